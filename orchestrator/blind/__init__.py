@@ -1,0 +1,1 @@
+"""The blind test: base against adapter, on prompts that training never saw."""

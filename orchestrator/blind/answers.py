@@ -1,0 +1,47 @@
+"""Reads what a model wrote: its answer after any thinking, and the JSON in it."""
+
+import json
+from typing import Any
+
+MOST_TRIES = 20
+
+
+def final_text(answer: str) -> str:
+    return answer.rpartition("</think>")[2].strip()
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def json_object_of(answer: str) -> dict[str, Any] | None:
+    """The answer as a JSON object, if it is that and nothing else."""
+    text = final_text(answer)
+    try:
+        return dict(_DECODER.decode(text)) if text.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def is_json(answer: str) -> bool:
+    """Whether the answer is one JSON object or array, and nothing else."""
+    try:
+        return isinstance(_DECODER.decode(final_text(answer)), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def first_json_object(answer: str) -> dict[str, Any] | None:
+    """Also from a code fence or amid prose, so that a base model isn't failed for manners alone."""
+    text, start = final_text(answer), -1
+    for _ in range(MOST_TRIES):
+        if (start := text.find("{", start + 1)) < 0:
+            break
+        try:
+            return dict(_DECODER.raw_decode(text, start)[0])
+        except (ValueError, RecursionError):
+            continue
+    return None

@@ -1,0 +1,85 @@
+"""Dotted keys: walking a tree by them, listing the schema's, and suggesting the nearest."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from orchestrator.config.schema import Config, FieldRule, Section
+
+# What other trainers call our keys.
+OTHER_NAMES = {
+    "learning_rate": "train.lr",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "batch_size": "train.global_batch",
+    "gradient_accumulation_steps": "train.global_batch",
+    "per_device_train_batch_size": "train.micro_batch",
+    "gradient_checkpointing": "train.recompute",
+    "warmup_ratio": "train.warmup",
+    "warmup_steps": "train.warmup",
+    "eval_steps": "train.eval_every",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+    "cutoff_len": "data.max_length",
+    "val": "data.validation",
+    "output_dir": "output",
+}
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    kinds = () if get_origin(field.annotation) is dict else get_args(field.annotation)
+    for kind in (field.annotation, *kinds):
+        if isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, Section):
+            return kind
+    return None
+
+
+def known_keys(
+    section: type[Section] = Config, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if inner := section_of(field):
+            yield from known_keys(inner, f"{prefix}{name}.")
+
+
+def nearest_key(unknown: str) -> str:
+    parent, _, leaf = unknown.lower().replace("-", "_").rpartition(".")
+    if parent.startswith("blind_test.fields."):
+        return f"{parent}.{difflib.get_close_matches(leaf, FieldRule.model_fields, 1, 0)[0]}"
+    if leaf in OTHER_NAMES:
+        return OTHER_NAMES[leaf]
+
+    def likeness(key: str) -> float:
+        key_parent, _, key_leaf = key.rpartition(".")
+        ratio = max(difflib.SequenceMatcher(None, leaf, name).ratio() for name in (key_leaf, key))
+        return ratio + 0.2 * (key_parent == parent)
+
+    return max((key for key, _ in known_keys()), key=likeness)
+
+
+def lookup(tree: Any, dotted: str) -> Any:
+    for part in dotted.split("."):
+        tree = tree.get(part) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def assign(tree: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, leaf = dotted.split(".")
+    for part in parents:
+        if not isinstance(tree.get(part), dict):
+            tree[part] = {}
+        tree = tree[part]
+    tree[leaf] = value
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

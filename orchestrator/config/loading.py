@@ -1,0 +1,137 @@
+"""From a file or a mapping, and overrides, to a checked config."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from orchestrator.config import yaml_text
+from orchestrator.config.deepspeed_json import read_deepspeed_json
+from orchestrator.config.keys import assign, known_keys, lookup, nearest_key
+from orchestrator.config.rules import Conflict, settled
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.text_files import read_small_text
+
+FILE_KEYS = ("output", "data.train", "data.validation", "data.test", "model.template")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+COMMAND_LINE = "override"
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Config,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> Config:
+    origins: dict[str, str] = {}
+    if isinstance(source, Config | Mapping):
+        tree = _plain(source.model_dump(mode="json") if isinstance(source, Config) else source)
+        folder, origins[""] = Path.cwd(), "config"
+    else:
+        path = Path(source)
+        document = yaml_text.parse(read_small_text(path), str(path))
+        if not isinstance(tree := document.tree, dict):
+            raise InputError(
+                f"{path}: should hold keys and values, at least model.path and data.train."
+            )
+        tree.setdefault("name", path.stem)
+        folder, origins[""] = path.absolute().parent, str(path)
+        origins |= {key: f"{path}:{line}" for key, line in document.lines.items()}
+    tree.setdefault("output", "runs")
+    _anchor_paths(tree, folder)
+    for key, value in parse_overrides(overrides).items():
+        assign(layer := {}, key, value)
+        _anchor_paths(layer, Path.cwd())
+        assign(tree, key, lookup(layer, key))
+        origins = {k: origin for k, origin in origins.items() if not k.startswith(f"{key}.")}
+        origins[key] = COMMAND_LINE
+        if key in RIVALS and value is not None and origins.get(RIVALS[key]) != COMMAND_LINE:
+            assign(tree, RIVALS[key], None)
+    try:
+        return settled(Config.model_validate(tree))
+    except ValidationError as error:
+        problems = [_explain(details, origins) for details in error.errors()]
+        raise InputError("\n".join(dict.fromkeys(problems))) from None
+    except Conflict as conflict:
+        raise InputError(f"{_origin(conflict.key, origins)}: {conflict.key}: {conflict}") from None
+
+
+def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return _plain(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, _, text = (part.strip() for part in override.partition("="))
+        if not text or not all(key.split(".")):
+            raise InputError(f"{key!r} is not an override. Write KEY=VALUE, as in train.lr=1e-4.")
+        structured = text.startswith(("[", "{", '"', "'"))
+        parsed[key] = yaml_text.parse(text, key).tree if structured else yaml_text.scalar(text)
+    return parsed
+
+
+def _plain(value: Any) -> Any:
+    """A copy that can be changed."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
+    def anchored(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(key, inner) for inner in value]
+        if not isinstance(value, str):
+            return value
+        if "://" in value or "\0" in value:
+            raise InputError(f"{key}: should be a local or mounted path; URIs are not supported.")
+        return os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111
+
+    for key in FILE_KEYS:
+        if (value := lookup(tree, key)) is not None:
+            assign(tree, key, anchored(key, value))
+    if isinstance(model := lookup(tree, "model.path"), str):
+        local = anchored("model.path", model)
+        if os.path.isdir(local) or not HUB_ID.fullmatch(model):  # noqa: PTH112
+            assign(tree, "model.path", local)
+    if isinstance(scorer := lookup(tree, "blind_test.scorer"), str) and ".py:" in scorer:
+        assign(tree, "blind_test.scorer", anchored("blind_test.scorer", scorer))
+    if isinstance(file := lookup(tree, "parallel.deepspeed"), str):
+        content = read_deepspeed_json(Path(anchored("parallel.deepspeed", file)))
+        assign(tree, "parallel.deepspeed", content)
+
+
+def _origin(key: str, origins: dict[str, str]) -> str:
+    if key not in origins and any(k.startswith(f"{key}.") for k in origins):
+        return COMMAND_LINE
+    while key not in origins:
+        key = key.rpartition(".")[0]
+    return origins[key]
+
+
+def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
+    key = ".".join(part for part in details["loc"] if isinstance(part, str) and part != "[key]")
+    where, kind, given = _origin(key, origins), details["type"], details["input"]
+    if kind == "extra_forbidden":
+        if key in dict(known_keys()):
+            parent, _, leaf = key.partition(".")
+            return f"{where}: write {key} nested, as `{parent}: {{{leaf}: ...}}`."
+        typed_out = next((k for k in origins if k.startswith(f"{key}.")), key)
+        if where == COMMAND_LINE and typed_out != key:
+            key = typed_out
+        return f"{where}: unknown key {key}. Did you mean {nearest_key(key)}?"
+    if kind == "missing":
+        return f"{where}: {dict(model='model.path', data='data.train').get(key, key)} is required."
+    if kind == "model_type":
+        example = next(k for k, _ in known_keys() if k.startswith(f"{key.split('.')[0]}."))
+        return f"{where}: {key} is a section, with keys such as {example}."
+    problem = re.sub(r"^(Input|Value error,|String|List|Tuple) ", "", details["msg"]).split(
+        ", unable"
+    )[0]
+    shown = "" if key.startswith("env") or isinstance(given, dict) else f", not {str(given)[:80]!r}"
+    return f"{where}: {key} {problem}{shown}."

@@ -1,0 +1,94 @@
+"""Rules that span several keys. Each refusal names a combination that does work."""
+
+from orchestrator.config.deepspeed_json import Conflict, adopt_deepspeed_json
+from orchestrator.config.schema import DEFAULT_EPOCHS, Config
+
+__all__ = ["Conflict", "settled"]
+
+DEFAULT_ZERO = 2
+ENGINE_KEYS = {
+    "deepspeed": ("zero", "offload_optimizer", "offload_parameters", "nvme_path", "deepspeed"),
+    "fsdp": ("hybrid",),
+}
+RESERVED_TEMPLATE_ARGS = {
+    "messages",
+    "conversation",
+    "tools",
+    "tokenize",
+    "add_generation_prompt",
+    "chat_template",
+}
+
+
+def settled(config: Config) -> Config:
+    """The config with the defaults that depend on other keys filled in."""
+    _check_training(config)
+    _check_engine_keys(config)
+    train, parallel = config.train, config.parallel
+    if train.steps is None and train.epochs is None:
+        train = train.model_copy(update={"epochs": float(DEFAULT_EPOCHS)})
+    if parallel.engine == "deepspeed":
+        parallel = adopt_deepspeed_json(config)
+        parallel = parallel.model_copy(update={"zero": parallel.zero or DEFAULT_ZERO})
+    config = config.model_copy(update={"train": train, "parallel": parallel})
+    _check_offload(config)
+    _check_quantization(config)
+    return config
+
+
+def _check_training(config: Config) -> None:
+    train = config.train
+    if train.steps is not None and train.epochs is not None:
+        raise Conflict("train.epochs", "train.steps is given too; keep one of them.")
+    if train.warmup >= 1 and not float(train.warmup).is_integer():
+        raise Conflict("train.warmup", "give a share below 1, or a whole number of steps.")
+    if train.router_balance is not None and not train.router:
+        raise Conflict("train.router_balance", "has no effect unless train.router is true.")
+    for name in RESERVED_TEMPLATE_ARGS & set(config.model.template_args):
+        raise Conflict(f"model.template_args.{name}", "is set by raysft itself; remove it.")
+    for name, rule in config.blind_test.fields.items():
+        if (rule.equals is None) == (rule.contained_in is None):
+            raise Conflict(f"blind_test.fields.{name}", "give either `equals` or `contained_in`.")
+
+
+def _check_engine_keys(config: Config) -> None:
+    parallel = config.parallel
+    for engine, keys in ENGINE_KEYS.items():
+        for key in keys:
+            if parallel.engine != engine and getattr(parallel, key):
+                off = "false" if getattr(parallel, key) is True else "null"
+                raise Conflict(
+                    f"parallel.{key}",
+                    f"belongs to parallel.engine={engine}, and the engine is {parallel.engine}. "
+                    f"Choose that engine, or set parallel.{key}={off}.",
+                )
+
+
+def _check_offload(config: Config) -> None:
+    parallel = config.parallel
+    if parallel.offload_parameters and parallel.zero != 3:
+        raise Conflict("parallel.offload_parameters", "needs parallel.zero=3.")
+    if parallel.offload_optimizer == "nvme" and parallel.zero != 3:
+        raise Conflict(
+            "parallel.offload_optimizer", "nvme needs parallel.zero=3; cpu works on any stage."
+        )
+    on_nvme = "nvme" in (parallel.offload_optimizer, parallel.offload_parameters)
+    if on_nvme and parallel.nvme_path is None:
+        raise Conflict("parallel.nvme_path", "is required for nvme offload: a folder on each node.")
+    if parallel.nvme_path is not None and not on_nvme:
+        raise Conflict("parallel.nvme_path", "has no effect unless something is offloaded to nvme.")
+
+
+def _check_quantization(config: Config) -> None:
+    if config.model.quantize is None:
+        return
+    if config.lora is None:
+        raise Conflict(
+            "model.quantize",
+            "nf4 weights cannot be trained. Keep a `lora` section (QLoRA), or set model.quantize=null.",
+        )
+    if config.parallel.zero == 3:
+        raise Conflict(
+            "model.quantize",
+            "ZeRO-3 cannot shard nf4 weights. Use parallel.engine=fsdp, which can, or parallel.zero=2.",
+        )

@@ -1,0 +1,219 @@
+"""Every config key, with its type, default and meaning. docs/config.md is generated from this."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from orchestrator.config.yaml_text import DECIMAL, typed
+
+DEFAULT_EPOCHS = 3
+SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
+URL_PASSWORD = re.compile(r"://[^/\s]+@")
+REDACTED = "<redacted>"
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and DECIMAL.fullmatch(value) and not value.lstrip("+-").isdigit():
+        return float(value)
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _auto(value: Any) -> Any:
+    return None if value == "auto" else value
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip(".") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
+        raise ValueError("should be a folder's name, without slashes; the folder above is `output`")
+    return name
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        raise ValueError("is not the name of an environment variable")
+    return name
+
+
+Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_names)]
+Files = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
+OpenMapping = Annotated[dict[str, Any], BeforeValidator(typed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class ModelSection(Section):
+    path: Name
+    """A hub id or a folder."""
+    revision: str | None = None
+    """A hub branch, tag or commit. The commit is recorded, and a resume keeps to it."""
+    template: str | None = None
+    """A Jinja file, in place of the model's own chat template."""
+    template_args: OpenMapping = {}
+    """Passed to the template, in training and generation alike: `{enable_thinking: false}`."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 on CPU; on GPU bfloat16, or float16 where that is missing."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` for QLoRA."""
+
+
+class DataSection(Section):
+    train: Files
+    """A file, or a list of files."""
+    validation: Files | None = None
+    """Without it, `validation_fraction` of the training rows is held out."""
+    test: Files | None = None
+    """Prompts for the blind test."""
+    max_length: Annotated[Whole, Field(ge=2)] = 2048
+    """In tokens."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """What happens to a row over `max_length`. One left with no label is always dropped."""
+    skip_bad_rows: bool = False
+    """List bad rows and go on, instead of stopping."""
+    validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
+    """Held out by `seed`: at least 1 row and at most 1,000."""
+
+
+class LoraSection(Section):
+    rank: Annotated[Count, Field(le=4096)] = 8
+    """The adapter's rank."""
+    alpha: Positive = 32
+    """The update is scaled by `alpha / rank`."""
+    dropout: Fraction = 0
+    """On the adapter's input. Above 0, the curve depends on the number of workers."""
+    targets: Annotated[Names, Field(min_length=1)] = ["all-linear"]
+    """`all-linear`, `attention`, `experts`, or layer names such as `q_proj`; one or a list."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(rank)`."""
+    modules_to_save: Names = []
+    """Modules that are trained whole and saved with the adapter, such as `lm_head`."""
+
+
+class TrainSection(Section):
+    steps: Count | None = None
+    """Optimizer steps. Give this or `epochs`."""
+    epochs: Positive | None = None
+    """Passes over the data; 3 if neither this nor `steps` is given."""
+    global_batch: Count = 8
+    """Rows in a step, over all workers."""
+    micro_batch: AutoCount = None
+    """Rows in one forward pass of one worker. By default, as many as fit and help."""
+    recompute: Annotated[bool | None, BeforeValidator(_auto)] = None
+    """Recompute activations in backward. By default, only when memory is short."""
+    lr: Annotated[Number, Field(ge=0)] = 1e-4
+    """The peak learning rate."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """After the warm-up."""
+    warmup: Annotated[Number, Field(ge=0)] = 0.05
+    """Below 1, a share of the steps; otherwise a number of steps."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0
+    """AdamW's; biases and norms are exempt."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """AdamW's."""
+    eps: Positive = 1e-8
+    """AdamW's."""
+    max_grad_norm: Positive | None = 1
+    """Gradients are clipped to this norm; `null` turns that off."""
+    eval_every: AutoCount = None
+    """Steps between validations, each with a checkpoint. By default a fifth of the run, at most 500."""
+    patience: Count | None = 3
+    """Stop after this many validations without a new best; `null` turns that off."""
+    keep_checkpoints: Count = 2
+    """The newest that are kept, beside the best."""
+    router: bool = False
+    """Train a mixture of experts' routers, with their balancing loss."""
+    router_balance: Annotated[Number, Field(ge=0)] | None = None
+    """That loss's weight. By default the model's own, or 0.001."""
+
+
+class ParallelSection(Section):
+    engine: Literal["ddp", "deepspeed", "fsdp"] = "ddp"
+    """How the model is spread over the workers."""
+    workers: Annotated[Count, Field(le=65536)] = 1
+    """One for each GPU. On CPU, more workers than cores is allowed."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs when the cluster has any."""
+    zero: Annotated[Whole, Field(ge=1, le=3)] | None = None
+    """DeepSpeed's stage; 2 unless given here or in `deepspeed`."""
+    offload_optimizer: Literal["cpu", "nvme"] | None = None
+    """DeepSpeed: where the optimizer's state lives. `nvme` needs stage 3."""
+    offload_parameters: Literal["cpu", "nvme"] | None = None
+    """DeepSpeed stage 3: where the parameters live."""
+    nvme_path: Path | None = None
+    """A folder on each node's NVMe disk."""
+    deepspeed: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
+    """Your own DeepSpeed JSON: a file, or its content."""
+    hybrid: bool = False
+    """FSDP: shard within each node and replicate across nodes."""
+
+
+class FieldRule(Section):
+    equals: Name | None = None
+    """The answer's field that must equal the gold value."""
+    contained_in: Name | None = None
+    """The answer's field in which the gold value must occur."""
+
+
+class BlindTestSection(Section):
+    max_new_tokens: AutoCount = None
+    """By default, a quarter more than the longest answer in the data, and 16."""
+    batch: Count = 32
+    """Prompts that a worker answers at once."""
+    fields: dict[str, FieldRule] = {}
+    """For a gold key: `{equals: FIELD}` or `{contained_in: FIELD}`. By default it equals its namesake."""
+    required_fields: Names | None = None
+    """By default, the fields that every JSON answer in the training data has."""
+    scorer: str | None = None
+    """`file.py:function` or `module:function`, called with the answer and the test row."""
+
+
+class Config(Section):
+    name: Annotated[str, AfterValidator(_folder_name)] = "run"
+    """The run lives in `<output>/<name>`. By default, the config file's name."""
+    output: Path = Path("runs")
+    """A folder that all workers can reach."""
+    seed: Annotated[Whole, Field(ge=0)] = 42
+    """Decides batch order, the held-out rows, the adapter's first values and dropout."""
+    model: ModelSection
+    data: DataSection
+    lora: LoraSection | None = LoraSection()
+    """`null` trains all weights."""
+    train: TrainSection = TrainSection()
+    parallel: ParallelSection = ParallelSection()
+    blind_test: BlindTestSection = BlindTestSection()
+    env: Annotated[
+        dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)
+    ] = {}
+    """Set in the workers before the process group starts. Secret values are not recorded."""
+
+    def recorded(self) -> dict[str, Any]:
+        """As JSON, without secrets."""
+        env = {
+            name: REDACTED if SECRET_NAME.search(name) or URL_PASSWORD.search(value) else value
+            for name, value in self.env.items()
+        }
+        return {**self.model_dump(mode="json"), "env": env}

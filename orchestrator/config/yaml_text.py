@@ -1,0 +1,119 @@
+"""Reads YAML into dicts, lists and text. The schema, not YAML's rules, decides what is a number."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from orchestrator.errors import InputError
+
+DEEPEST, MOST_VALUES = 32, 100_000
+NULLS = {"null", "Null", "NULL", "~", "None"}
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}")
+DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+class Unquoted(str):
+    """A scalar without quotes: `1e-4` is a number as `train.lr`, and text as `name`."""
+
+
+@dataclass
+class Document:
+    tree: Any = None
+    lines: dict[str, int] = field(default_factory=dict)
+    """The line of each dotted key."""
+
+
+def scalar(text: str) -> Unquoted | None:
+    return None if text in NULLS else Unquoted(text)
+
+
+def typed(value: Any) -> Any:
+    """For the places where the schema leaves the type open."""
+    if isinstance(value, dict):
+        return {key: typed(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [typed(inner) for inner in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if INTEGER.fullmatch(value):
+        return int(value.replace("_", ""))
+    if DECIMAL.fullmatch(value):
+        return float(value)
+    return TRUTHS.get(value.lower(), str(value))
+
+
+def parse(text: str, source: str) -> Document:
+    try:
+        _check_depth(text, source)
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = error.problem or ""
+        hint = (
+            "Indent with spaces." if "\\t" in problem else "Check indentation, colons and quotes."
+        )
+        raise InputError(f"{source}:{line}: not valid YAML: {problem}. {hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{source}:{line}: holds a control character; remove it.") from None
+    builder = _Builder(source)
+    return Document(None if root is None else builder.build(root, ()), builder.lines)
+
+
+def _check_depth(text: str, source: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > DEEPEST:
+            raise InputError(f"{source}:{event.start_mark.line + 1}: nested over {DEEPEST} deep.")
+
+
+class _Builder:
+    def __init__(self, source: str) -> None:
+        self.lines: dict[str, int] = {}
+        self._source = source
+        self._values = 0
+
+    def build(self, node: yaml.Node, path: tuple[str, ...], depth: int = 0) -> Any:
+        self._values += 1
+        if self._values > MOST_VALUES or depth > DEEPEST:
+            raise self._error(
+                node, f"its aliases expand to over {MOST_VALUES:,} values or {DEEPEST} levels"
+            )
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise self._error(node, f"the tag {node.tag} is not supported; write a plain value")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, path, depth + 1) for item in node.value]
+        mapping: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        seen: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "a key must be a plain name")
+            key = key_node.value
+            if key == "<<":
+                merged = self.build(value_node, path, depth + 1)
+                for part in merged if isinstance(merged, list) else [merged]:
+                    if not isinstance(part, dict):
+                        raise self._error(key_node, "<< takes a mapping")
+                    inherited = part | inherited
+                continue
+            dotted = ".".join((*path, key))
+            if key in seen:
+                raise self._error(
+                    key_node, f"{dotted} is already set on line {seen[key]}; keep one"
+                )
+            seen[key] = self.lines[dotted] = key_node.start_mark.line + 1
+            # `lora:` with its lines commented out is no request for `lora: null`.
+            if value_node.value != "" or value_node.style:
+                mapping[key] = self.build(value_node, (*path, key), depth + 1)
+        return inherited | mapping
+
+    def _error(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self._source}:{node.start_mark.line + 1}: {problem}.")

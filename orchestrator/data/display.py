@@ -1,0 +1,51 @@
+"""What `raysft data` draws."""
+
+from itertools import groupby
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.data.preparation import PreparedData
+from orchestrator.data.template import ChatTemplate
+from orchestrator.terminal import Terminal, printable
+from trainers.tokens import TokenFile, TokenSequence
+
+COLUMNS = ("rows", "kept", "truncated", "dropped", "bad", "tokens", "labelled_tokens", "longest")
+TRAINED_STYLE, CONTEXT_STYLE = "bold green", "dim"
+LONGEST_SPAN = 1200
+
+
+def show_data(data: PreparedData, template: ChatTemplate, samples: int, terminal: Terminal) -> None:
+    table = Table("split", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for column in COLUMNS:
+        table.add_column(column.removesuffix("_tokens"), justify="right")
+    for split in data.splits:
+        name = f"{split.name} (held out)" if split.held_out else split.name
+        table.add_row(name, *(f"{getattr(split.counts, column):,}" for column in COLUMNS))
+    terminal.show(table)
+
+    file = TokenFile(data.train.tokens)
+    coloured = terminal.console.color_system is not None and not terminal.console.no_color
+    if samples:
+        terminal.say(f"The loss counts the tokens in {'green' if coloured else '⟦brackets⟧'}.")
+    for row in range(min(samples, file.rows)):
+        for index in file.sequences_of(row):
+            terminal.say(f"\n{data.train.locate(row)}", "bold")
+            terminal.console.print(
+                _masked(file.sequence(index), template, coloured), soft_wrap=True
+            )
+
+
+def _masked(sequence: TokenSequence, template: ChatTemplate, coloured: bool) -> Text:
+    text = Text()
+    pairs = zip(sequence.input_ids.tolist(), sequence.labelled.tolist(), strict=True)
+    for labelled, run in groupby(pairs, key=lambda pair: pair[1]):
+        span = printable(template.decode([token for token, _ in run]))
+        if len(span) > LONGEST_SPAN:
+            half = LONGEST_SPAN // 2
+            span = f"{span[:half]} [... {len(span) - LONGEST_SPAN:,} characters ...] {span[-half:]}"
+        if labelled and not coloured:
+            span = f"⟦{span}⟧"
+        text.append(span, TRAINED_STYLE if labelled else CONTEXT_STYLE)
+    return text

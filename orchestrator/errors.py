@@ -1,0 +1,19 @@
+"""The two ways in which a command ends badly. Both carry a message that is meant for the user."""
+
+
+class InputError(Exception):
+    """The config, the data or the model was refused. Exit status 2."""
+
+
+class RunFailed(Exception):
+    """The work began and did not finish. Exit status 1."""
+
+    def __init__(self, message: str, details: str | None = None) -> None:
+        super().__init__(message)
+        self.details = details
+        """A worker's traceback, if there is one."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries explain at length; the first line says what happened."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]

@@ -1,0 +1,146 @@
+"""What the driver knows of a model before any weights are loaded."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+
+from orchestrator.config.schema import ModelSection
+from orchestrator.data.template import ChatTemplate
+from orchestrator.errors import InputError, first_line
+from orchestrator.terminal import Terminal
+from trainers import model_files
+from trainers.job import ModelSpec
+
+SAMPLES, SAMPLE_BYTES = 64, 4096
+
+
+@dataclass
+class Model:
+    section: ModelSection
+    spec: ModelSpec
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate.load(self.spec.folder, self.section)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its config.json."""
+        path = self.spec.folder / "config.json"
+        if not path.is_file():
+            adapter = (self.spec.folder / "adapter_config.json").exists()
+            hint = (
+                "It holds an adapter; name that adapter's base."
+                if adapter
+                else "Name a transformers model."
+            )
+            raise InputError(f"model.path: {self.section.path} has no config.json. {hint}")
+        try:
+            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError, OSError) as error:
+            raise InputError(f"{path}: cannot be read: {first_line(error)}") from None
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model on torch's meta device."""
+        from trainers.loading import skeleton
+
+        kind = self.settings.get("model_type")
+        try:
+            return skeleton(self.spec.folder, self.spec.trust_remote_code)
+        except Exception as error:  # Each architecture refuses its config in a way of its own.
+            own_code = "auto_map" in self.settings and not self.spec.trust_remote_code
+            hint = (
+                " It brings its own code: set model.trust_remote_code=true to run it."
+                if own_code
+                else ""
+            )
+            raise InputError(
+                f"model.path: the installed transformers cannot build {self.section.path} "
+                f"(type {kind}) as a causal language model: {first_line(error)}{hint}"
+            ) from None
+
+    @property
+    def positions(self) -> int | None:
+        """The longest sequence that the model was made for."""
+        text = self.settings.get("text_config") or self.settings
+        return text.get("max_position_embeddings") or text.get("n_positions")
+
+    def fingerprint(self) -> str:
+        """A hub model's commit. For a folder: its config, and samples from all over its weights."""
+        if self.spec.revision:
+            return self.spec.revision
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
+        for path in model_files.weight_files(self.spec.folder):
+            if not path.is_file():
+                raise InputError(
+                    f"model.path: {path} is missing. raysft reads safetensors weights only; "
+                    "convert others by loading the model in transformers and saving it again."
+                )
+            size = path.stat().st_size
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for sample in range(SAMPLES):
+                    file.seek(size * sample // SAMPLES)
+                    digest.update(file.read(SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def download_weights(self, terminal: Terminal) -> None:
+        spec = self.spec
+        if spec.hub_id and not all(path.exists() for path in model_files.weight_files(spec.folder)):
+            terminal.say(f"Downloading {spec.hub_id} ...")
+            folder = _download(spec.hub_id, spec.revision, terminal, weights=True)
+            if not all(path.exists() for path in model_files.weight_files(folder)):
+                raise InputError(
+                    f"model.path: no safetensors weights of {spec.hub_id} could be had."
+                )
+
+
+def open_model(section: ModelSection, terminal: Terminal, commit: str | None = None) -> Model:
+    """Fetches a hub model's config and tokenizer. `commit` pins a run that has begun."""
+    hub_id = revision = None
+    folder = Path(section.path)
+    if not folder.is_absolute():
+        hub_id = section.path
+        folder = _download(hub_id, commit or section.revision, terminal, weights=False)
+        revision = folder.name
+    elif not folder.is_dir():
+        raise InputError(
+            f"model.path: {folder} is not a folder. Name a model's folder, or a hub id."
+        )
+    elif section.revision:
+        terminal.warn(f"model.revision is ignored, because {folder} is a folder.")
+    spec = ModelSpec(
+        folder, hub_id, revision, section.dtype, section.quantize, section.trust_remote_code
+    )
+    return Model(section, spec)
+
+
+def _download(hub_id: str, revision: str | None, terminal: Terminal, *, weights: bool) -> Path:
+    try:
+        return model_files.download(hub_id, revision, weights=weights)
+    except hub_errors.GatedRepoError:
+        problem = "is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
+    except hub_errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}. Check model.revision"
+    except hub_errors.RepositoryNotFoundError:
+        problem = (
+            "is neither a folder nor on the hub. Check the name; for a private model set HF_TOKEN"
+        )
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        try:
+            folder = model_files.download(hub_id, revision, weights=weights, offline=True)
+        except (OSError, ValueError):
+            problem = (
+                f"is not a folder, and could not be downloaded ({first_line(error)}). "
+                "Check the name and the network"
+            )
+        else:
+            terminal.warn(f"The hub cannot be reached; using the cached copy of {hub_id}.")
+            return folder
+    raise InputError(f"model.path: {hub_id} {problem}.")

@@ -1,0 +1,1 @@
+"""Ray: the cluster, and the worker groups on it that take jobs."""

@@ -1,0 +1,104 @@
+"""The driver's end of one worker group."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from orchestrator.errors import RunFailed, first_line
+from orchestrator.pool.exchange import Exchange, Failure, GroupEnded, GroupShape, Seat, Seated
+from trainers.events import Outcome, Report
+from trainers.job import Job
+
+POLL_SECONDS, STOP_SECONDS = 1.0, 20.0
+# A rank whose peer died reports a broken connection first; the death is the better explanation.
+BROKEN_CONNECTION = (
+    "Connection closed",
+    "Connection reset",
+    "Broken pipe",
+    "DistNetworkError",
+    "NCCL",
+)
+DEATH_NOTICE_SECONDS = 5.0
+
+
+class WorkerGroup:
+    def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
+        self.seats: list[Seat] = []
+        self._unread: deque[Any] = deque()
+        self._busy = False
+        self._ended = False
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=2 * shape.workers + 100)
+        self._exchange = actor(Exchange).remote(shape, env)
+        self._exchange.host.remote(self._exchange)
+
+    def wait_until_seated(self, seconds: float) -> bool:
+        if isinstance(event := self._next(seconds), Seated):
+            self.seats = event.seats
+        return bool(self.seats)
+
+    def run(self, job: Job, report: Report) -> Outcome:
+        self._busy = True
+        self._exchange.submit.remote(job)
+        while not isinstance(event := self._next(POLL_SECONDS), Outcome):
+            if event is not None:
+                report(event)
+        self._busy = False
+        return event
+
+    def stop(self) -> None:
+        """Lets Ray Train end the group, so that it leaves no actor or placement group behind."""
+        with suppress(RayError):
+            if self.seats and not self._ended:
+                if self._busy:
+                    ray.util.remove_placement_group(self.seats[0].placement_group)
+                else:
+                    self._exchange.submit.remote(None)
+                self._wait_for_end(STOP_SECONDS)
+            ray.kill(self._exchange)
+
+    def _next(self, seconds: float) -> Any:
+        try:
+            event = self._receive(seconds)
+            if isinstance(event, Failure):
+                broken = any(sign in event.message for sign in BROKEN_CONNECTION)
+                event = (broken and self._wait_for_end(DEATH_NOTICE_SECONDS)) or event
+        except RayError as error:
+            raise RunFailed(
+                f"The connection to the workers was lost: {first_line(error)}"
+            ) from error
+        if isinstance(event, Failure):
+            where = f"Rank {event.rank}: " if len(self.seats) > 1 else ""
+            raise RunFailed(where + event.message, event.traceback)
+        if isinstance(event, GroupEnded):
+            raise RunFailed(_explain_end(event.error or ""), event.error)
+        return event
+
+    def _receive(self, seconds: float) -> Any:
+        if not self._unread:
+            self._unread += ray.get(self._exchange.take.remote(seconds))
+        event = self._unread.popleft() if self._unread else None
+        self._ended |= isinstance(event, GroupEnded)
+        return event
+
+    def _wait_for_end(self, seconds: float) -> GroupEnded | None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if isinstance(event := self._receive(POLL_SECONDS), GroupEnded):
+                return event
+        return None
+
+
+def _explain_end(error: str) -> str:
+    if "running low on memory" in error:
+        return (
+            "Ray killed a worker because its node ran out of host memory. Try a lower data.max_length, "
+            "train.micro_batch=1, train.recompute=true, model.quantize=nf4, or parallel.engine=fsdp."
+        )
+    if "died" in error or "health check" in error:
+        return "A worker died: it was killed, perhaps for lack of memory, or its node was lost."
+    return f"The worker group ended: {error.strip().splitlines()[-1] if error.strip() else 'no cause given'}"

@@ -1,0 +1,100 @@
+"""A private Ray for one command: on loopback, behind a token, calling nobody.
+
+Ray has no public switches for all of that, so this module, and only this, uses its private names.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from pathlib import Path
+from unittest import mock
+
+LOOPBACK = "127.0.0.1"
+# Ray puts Unix sockets in its folder, and their paths may be only 107 bytes long.
+LONGEST_TEMP_PATH = 20
+# Only small messages pass through the object store; tokens and weights are files.
+OBJECT_STORE_BYTES = 200 * 2**20
+
+
+@contextmanager
+def private_environment() -> Iterator[Path]:
+    """Settings that every Ray process started within inherits. Gives a folder for Ray's files."""
+    parent = tempfile.gettempdir()
+    folder = Path(
+        tempfile.mkdtemp(
+            prefix="raysft-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"
+        )
+    )
+    (folder / "token").write_text(secrets.token_hex(32))
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    settings = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+    }
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.callback(_reread_settings)
+        stack.enter_context(mock.patch.dict(os.environ, settings))
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        _reread_settings()
+        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # Even when switched off, the dashboard starts, and asks cloud metadata services where it is.
+        stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        yield folder
+
+
+@contextmanager
+def private_ray(*, verbose: bool) -> Iterator[None]:
+    import ray
+
+    with private_environment() as folder:
+        try:
+            # Workers put the driver's folder on their path, where a `trainers` would shadow ours.
+            with chdir(folder):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    log_to_driver=verbose,
+                    logging_level=logging.INFO if verbose else logging.CRITICAL,
+                    _temp_dir=str(folder),
+                    _node_ip_address=LOOPBACK,
+                )
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+def address_of_this_nodes_cluster() -> str | None:
+    """What `ray start` left on this machine, if that cluster is still up."""
+    from ray._private.utils import read_ray_address
+
+    address: str | None = read_ray_address()
+    return address if address and answers(address) else None
+
+
+def answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def _reread_settings() -> None:
+    """Ray reads them once, when it is imported."""
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()

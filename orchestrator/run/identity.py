@@ -1,0 +1,58 @@
+"""Decides whether a config continues the run in a folder, or would change its result."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.keys import flattened
+from orchestrator.errors import InputError
+
+# These change the speed, the place or the test, and never the curve.
+FREE_KEYS = (
+    "name", "output", "parallel", "env", "blind_test", "data.test", "data.skip_bad_rows",
+    "train.micro_batch", "train.recompute", "train.keep_checkpoints", "model.trust_remote_code",
+)  # fmt: skip
+# These are compared by what they point at, so that files may move.
+POINTER_KEYS = ("model.path", "model.template", "data.train", "data.validation")
+
+
+def changed_keys(
+    old: dict[str, Any], new: dict[str, Any], among: tuple[str, ...] = ()
+) -> list[str]:
+    """Between two recorded configs: the keys that decide the curve, or else those `among`."""
+    before, after = flattened(old), flattened(new)
+    if not among and (old["lora"] is None) != (new["lora"] is None):
+        return [f"lora ({'null, now set' if old['lora'] is None else 'set, now null'})"]
+    return [
+        f"{key} ({json.dumps(before.get(key))}, now {json.dumps(after.get(key))})"
+        for key in dict.fromkeys([*before, *after])
+        if before.get(key) != after.get(key)
+        and (_under(key, among) if among else not _under(key, FREE_KEYS + POINTER_KEYS))
+    ]
+
+
+def changed_contents(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Between two records."""
+    changes = []
+    if old["model"]["fingerprint"] != new["model"]["fingerprint"]:
+        changes.append(f"model.path (no longer the model that {old['model']['path']} was)")
+    if old["template"]["sha256"] != new["template"]["sha256"]:
+        changes.append("model.template (the chat template differs)")
+    for split in ("train", "validation"):
+        before, after = old["data"][split], new["data"][split]
+        # A template that prints the date gives other tokens for the same input; the run keeps its own.
+        if all(before[digest] != after[digest] for digest in ("token_sha256", "input_sha256")):
+            changes.append(f"data.{split} (its rows differ)")
+    return changes
+
+
+def refuse_changes(changes: list[str], folder: Path) -> None:
+    if changes:
+        raise InputError(
+            f"{folder} holds a run that this config would change: {'; '.join(changes)}. "
+            "Undo that to go on with it, or start a new run with name=ANOTHER."
+        )
+
+
+def _under(key: str, roots: tuple[str, ...]) -> bool:
+    return any(key == root or key.startswith(f"{root}.") for root in roots)

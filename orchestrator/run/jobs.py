@@ -1,0 +1,133 @@
+"""Turns a config into the job that the workers get, refusing what the model cannot do."""
+
+import math
+from importlib.util import find_spec
+
+from orchestrator.config.deepspeed_json import passed_through
+from orchestrator.config.schema import Config, ParallelSection, TrainSection
+from orchestrator.data.preparation import PreparedData
+from orchestrator.errors import InputError
+from orchestrator.model import Model
+from orchestrator.run.folder import RunFolder
+from orchestrator.terminal import Terminal
+from trainers.job import EngineSpec, LoraSpec, OptimizerSpec, TrainJob
+from trainers.order import steps_per_epoch
+
+DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
+
+
+def check_software(config: Config) -> None:
+    needs = (
+        (
+            config.parallel.engine == "deepspeed",
+            "parallel.engine=deepspeed",
+            "deepspeed",
+            "deepspeed",
+        ),
+        (config.model.quantize is not None, "model.quantize", "bitsandbytes", "qlora"),
+    )
+    for needed, key, module, extra in needs:
+        if needed and find_spec(module) is None:
+            raise InputError(f"{key} needs {module}. Install raysft with its `{extra}` extra.")
+
+
+def engine_spec(parallel: ParallelSection) -> EngineSpec:
+    return EngineSpec(
+        name=parallel.engine,
+        zero=parallel.zero,
+        offload_optimizer=parallel.offload_optimizer,
+        offload_parameters=parallel.offload_parameters,
+        nvme_path=parallel.nvme_path,
+        deepspeed_options=passed_through(parallel),
+        hybrid=parallel.hybrid,
+    )
+
+
+def total_steps(train: TrainSection, rows: int) -> int:
+    return train.steps or _ceiling((train.epochs or 0) * steps_per_epoch(rows, train.global_batch))
+
+
+def train_job(
+    config: Config, model: Model, data: PreparedData, folder: RunFolder, terminal: Terminal
+) -> TrainJob:
+    train, rows = config.train, data.train.counts.kept
+    steps = total_steps(train, rows)
+    warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
+    if warmup >= steps:
+        terminal.warn(f"train.warmup covers all {steps} steps, so train.lr is never reached.")
+    if train.global_batch > rows:
+        terminal.warn(
+            f"train.global_batch is {train.global_batch}, but a step can hold only the {rows} rows."
+        )
+    _check_model(config, model, data)
+    return TrainJob(
+        model=model.spec,
+        engine=engine_spec(config.parallel),
+        lora=lora_spec(config, model, terminal),
+        optimizer=OptimizerSpec(
+            train.lr,
+            train.schedule,
+            warmup,
+            train.weight_decay,
+            train.betas,
+            train.eps,
+            train.max_grad_norm,
+        ),
+        seed=config.seed,
+        train_tokens=folder.tokens("train"),
+        validation_tokens=folder.tokens("validation"),
+        staging=folder.staging,
+        steps=steps,
+        global_batch=train.global_batch,
+        eval_every=train.eval_every
+        or min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL),
+        patience=train.patience,
+        micro_batch=train.micro_batch,
+        recompute=train.recompute,
+        train_router=train.router,
+        router_balance=train.router_balance,
+    )
+
+
+def lora_spec(config: Config, model: Model, terminal: Terminal) -> LoraSpec | None:
+    from trainers.anatomy import anatomy_of
+    from trainers.targets import TargetError, resolve_saved_modules, resolve_targets
+
+    lora, anatomy = config.lora, anatomy_of(model.skeleton)
+    if config.train.router and not anatomy.routers:
+        raise InputError(f"train.router: {config.model.path} has no routers. Remove the key.")
+    if lora is None:
+        return None
+    key = "lora.modules_to_save"
+    try:
+        saved = resolve_saved_modules(
+            model.skeleton, anatomy, lora.modules_to_save, routers=config.train.router
+        )
+        key = "lora.targets"
+        modules, experts = resolve_targets(model.skeleton, anatomy, lora.targets, saved)
+    except TargetError as error:
+        raise InputError(f"{key}: {error}") from None
+    if anatomy.odd_linears and {"all-linear", "attention"} & set(lora.targets):
+        names = sorted({name.rpartition(".")[2] for name in anatomy.odd_linears})
+        terminal.warn(f"LoRA leaves out {', '.join(names)}: not a plain matrix product.")
+    return LoraSpec(lora.rank, lora.alpha, modules, experts, saved, lora.dropout, lora.rslora)
+
+
+def _check_model(config: Config, model: Model, data: PreparedData) -> None:
+    vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
+    if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
+        raise InputError(
+            f"model.path: the tokenizer gives token {highest}, and the model has only {vocabulary} "
+            "embeddings. Check that they belong together."
+        )
+    method = (model.settings.get("quantization_config") or {}).get("quant_method")
+    if method is not None and (method != "fp8" or config.model.quantize):
+        raise InputError(
+            f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
+            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it."
+        )
+
+
+def _ceiling(value: float) -> int:
+    """0.07 * 100 is a hair over 7 in floating point."""
+    return math.ceil(round(value, 9))

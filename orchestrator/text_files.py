@@ -1,0 +1,52 @@
+"""Opens users' text files, however their editor encoded them."""
+
+import codecs
+import io
+from pathlib import Path
+from typing import TextIO
+
+from orchestrator.errors import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def open_text(path: Path) -> TextIO:
+    """Bytes that aren't UTF-8 arrive as lone surrogates, so the reader can name their line."""
+    try:
+        raw = path.open("rb")
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    start = raw.peek(4)[:4]
+    for mark, encoding in BYTE_ORDER_MARKS:
+        if start.startswith(mark):
+            return io.TextIOWrapper(raw, encoding, errors="replace")
+    if len(start) == 4 and b"\0\0" in (start[::2], start[1::2]):
+        return io.TextIOWrapper(raw, "utf-16-le" if start[0] else "utf-16-be", errors="replace")
+    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
+
+
+def first_undecodable(text: str) -> int | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def read_small_text(path: Path, limit: int = 2**20) -> str:
+    with open_text(path) as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        raise InputError(f"{path}: over {limit // 2**20} MiB, too large to be the file meant here.")
+    if (position := first_undecodable(text)) is not None:
+        line = text.count("\n", 0, position) + 1
+        raise InputError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.")
+    return text

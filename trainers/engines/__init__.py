@@ -1,0 +1,22 @@
+"""How a model and its optimizer are spread over the ranks."""
+
+import torch
+
+from trainers.engines.base import Engine
+from trainers.job import EngineSpec
+from trainers.ranks import Ranks
+
+
+def create_engine(spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> Engine:
+    # Imported late: each is slow to import, and DeepSpeed is optional.
+    if spec.name == "deepspeed":
+        from trainers.engines.deepspeed import DeepSpeedEngine
+
+        return DeepSpeedEngine(spec, ranks, dtype, full=full)
+    if spec.name == "fsdp":
+        from trainers.engines.fsdp import FsdpEngine
+
+        return FsdpEngine(spec, ranks, dtype, full=full)
+    from trainers.engines.ddp import DdpEngine
+
+    return DdpEngine(spec, ranks, dtype, full=full)

@@ -1,0 +1,103 @@
+"""What the loop asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainers.batches import Batch
+from trainers.forward import Scores
+from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
+from trainers.ranks import Ranks
+
+Moment = Literal["exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")
+Objective = Callable[[Scores], torch.Tensor]
+FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW = 2.0**16, 1000
+
+
+class Engine(ABC):
+    """Loads one base, then serves any number of jobs, each between `start` and `finish`.
+
+    Every method may be a collective: all ranks call them in the same order.
+    """
+
+    model: PreTrainedModel
+    lockstep: bool = False
+    """Whether each forward pass is a collective too."""
+
+    def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
+        self.spec, self.ranks, self.dtype, self.full = spec, ranks, dtype, full
+
+    @abstractmethod
+    def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
+        """Sets `self.model`, with every parameter frozen."""
+
+    @abstractmethod
+    def start(
+        self,
+        trained: Sequence[nn.Parameter],
+        optimizer: OptimizerSpec | None,
+        indivisible: Sequence[nn.Module] = (),
+    ) -> None:
+        """`indivisible` modules use their children's parameters without calling them."""
+
+    @abstractmethod
+    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
+        """Forward and backward. Gradients are summed over batches and averaged over ranks."""
+
+    @abstractmethod
+    def step(self, lr: float) -> float:
+        """The gradient's norm before clipping. If it isn't finite, the step does not count."""
+
+    @abstractmethod
+    def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
+        """A parameter, at the best precision that is held, or one of its moments; whole."""
+
+    @abstractmethod
+    def write(
+        self, parameter: nn.Parameter, value: torch.Tensor, moment: Moment | None = None
+    ) -> None:
+        """The inverse of `read`. Weights take effect with the next step; moments need one before."""
+
+    @abstractmethod
+    def set_step_count(self, steps: int) -> None:
+        """For Adam's bias correction."""
+
+    @property
+    @abstractmethod
+    def loss_scale(self) -> float: ...
+
+    @abstractmethod
+    def set_loss_scale(self, scale: float) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Drops the optimizer and all else that `start` made."""
+
+
+def adamw(parameters: Sequence[nn.Parameter], spec: OptimizerSpec) -> torch.optim.AdamW:
+    """Biases and norms don't decay, as in transformers' trainer."""
+    groups: dict[bool, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+        groups.setdefault(matrix or not spec.weight_decay, []).append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": members, "weight_decay": spec.weight_decay if decays else 0.0}
+            for decays, members in groups.items()
+        ],
+        lr=spec.lr,
+        betas=spec.betas,
+        eps=spec.eps,
+        fused=True,
+    )
+
+
+def set_adam_steps(optimizer: torch.optim.Optimizer, steps: int) -> None:
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(steps)

@@ -1,0 +1,232 @@
+"""DeepSpeed ZeRO-1, 2 and 3."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as zero_state
+from torch import nn
+
+from trainers.batches import Batch
+from trainers.engines.base import (
+    FIRST_LOSS_SCALE,
+    LOSS_SCALE_WINDOW,
+    Engine,
+    Moment,
+    Objective,
+    adamw,
+    set_adam_steps,
+)
+from trainers.forward import Scores
+from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
+from trainers.loading import load_model, replace_parameters, shard_of
+from trainers.ranks import Ranks
+
+# In elements. DeepSpeed's own default reserves 2 GB whatever the model.
+LARGEST_BUCKET = 50_000_000
+
+
+class DeepSpeedEngine(Engine):
+    def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
+        super().__init__(spec, ranks, dtype, full=full)
+        self.lockstep = True
+        self._sharded = spec.zero == 3
+        self._engine: Any = None
+        # On CPU this op would be compiled at the first start, for minutes; gloo does its work.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
+
+    def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
+        first: Any = None
+
+        def partition(loaded: nn.Parameter) -> torch.Tensor:
+            nonlocal first
+            parameter = nn.Parameter(
+                loaded.data.to(self.ranks.device, copy=True), requires_grad=False
+            )
+            if first is None:
+                first = parameter
+                deepspeed.zero.Init(
+                    module=nn.ParameterList([parameter]),
+                    config_dict_or_path=self._config(LARGEST_BUCKET, None),
+                    dtype=self.dtype,
+                )
+            else:
+                first.convert_to_zero_parameters([parameter])
+            return parameter
+
+        cut = partition if self._sharded else None
+        self.model = load_model(
+            model, self.dtype, self.ranks.device, unquantized=unquantized, cut=cut
+        )
+        if self._sharded:
+            replace_parameters(self.model, shard_of)  # type: ignore[arg-type]
+
+    def _config(self, trained_elements: int, max_grad_norm: float | None) -> dict[str, Any]:
+        spec = self.spec
+        width = self.model.config.get_text_config().hidden_size if hasattr(self, "model") else 4096
+        bucket = min(LARGEST_BUCKET, max(trained_elements, 1024))
+        zero: dict[str, Any] = {"stage": spec.zero, "reduce_bucket_size": bucket}
+        if self._sharded:
+            zero["stage3_prefetch_bucket_size"] = width * width
+            zero["stage3_param_persistence_threshold"] = 10 * width
+            # Otherwise up to a billion parameters stay gathered from forward to backward.
+            zero["stage3_max_reuse_distance"] = 0
+        else:
+            zero["allgather_bucket_size"] = bucket
+        offloads = {
+            "offload_optimizer": spec.offload_optimizer,
+            "offload_param": spec.offload_parameters,
+        }
+        for key, target in offloads.items():
+            if target:
+                zero[key] = {"device": target, "pin_memory": self.ranks.device.type != "cpu"}
+            if target == "nvme":
+                zero[key]["nvme_path"] = str(spec.nvme_path)
+        tunable = {
+            "zero_optimization": zero,
+            "fp16": {
+                "initial_scale_power": int(math.log2(FIRST_LOSS_SCALE)),
+                "loss_scale_window": LOSS_SCALE_WINDOW,
+                "hysteresis": 1,
+            },
+        }
+        ours = {
+            # The loop decides where a step ends, and weighs each batch by its labelled tokens.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": max_grad_norm or 0.0,
+            "fp16": {"enabled": self.dtype == torch.float16},
+            "bf16": {"enabled": self.dtype == torch.bfloat16},
+            # torch's fused AdamW runs on the CPU too, and needs no compiler.
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        return _merged(_merged(tunable, spec.deepspeed_options), ours)
+
+    def start(
+        self,
+        trained: Sequence[nn.Parameter],
+        optimizer: OptimizerSpec | None,
+        indivisible: Sequence[nn.Module] = (),
+    ) -> None:
+        if optimizer is None and not self._sharded:
+            return
+        for parameter in self.model.parameters():
+            if parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
+                parameter.data = parameter.data.to(self.dtype)
+        for module in indivisible:
+            zero_state.set_z3_leaf_module(module, True)
+        elements = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
+        self._adam = None if optimizer is None else adamw(trained, optimizer)
+        self._engine, *_ = deepspeed.initialize(
+            model=self.model,
+            optimizer=self._adam,
+            config=self._config(elements, optimizer.max_grad_norm if optimizer else None),
+            dist_init_required=False,
+        )
+
+    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
+        self._engine.set_gradient_accumulation_boundary(last)
+        with self._without_pinning_weights():
+            scores = Scores(*self._engine(batch))
+        self._engine.backward(objective(scores), scale_wrt_gas=False)
+        if not last:
+            self._engine.step()  # Only counts the batch.
+        return scores
+
+    def _without_pinning_weights(self) -> AbstractContextManager[Any]:
+        """A view of a gathered weight, saved for backward, would keep all of it in memory."""
+
+        def pack(tensor: torch.Tensor) -> Any:
+            base = tensor._base
+            if base is None or not hasattr(base, "ds_id"):
+                return tensor if hasattr(tensor, "ds_id") else tensor.detach()
+            return (
+                base,
+                tensor.shape,
+                tensor.stride(),
+                tensor.storage_offset() - base.storage_offset(),
+            )
+
+        def unpack(packed: Any) -> torch.Tensor:
+            if isinstance(packed, torch.Tensor):
+                return packed
+            weight, shape, stride, offset = packed
+            view: torch.Tensor = weight.data.as_strided(
+                shape, stride, weight.storage_offset() + offset
+            )
+            return view
+
+        return (
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+            if self._sharded
+            else nullcontext()
+        )
+
+    def step(self, lr: float) -> float:
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = lr
+        if self.dtype == torch.float16:
+            # It raises when it overflows at the smallest scale; the loop reports that better.
+            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm()
+        # DeepSpeed writes -1 for a norm that isn't finite.
+        return float(norm) if self._engine.was_step_applied() and norm >= 0 else math.nan
+
+    def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
+        value: torch.Tensor
+        if moment is not None:
+            value = zero_state.safe_get_full_optimizer_state(parameter, moment)
+        elif parameter.requires_grad:
+            value = zero_state.safe_get_full_fp32_param(parameter)
+        else:
+            with deepspeed.zero.GatheredParameters([parameter]):
+                value = parameter.detach().clone()
+        return value
+
+    def write(
+        self, parameter: nn.Parameter, value: torch.Tensor, moment: Moment | None = None
+    ) -> None:
+        value = value.to(self.ranks.device, torch.float32)
+        if self._sharded:
+            # DeepSpeed's whole-tensor setters fail on sizes that the ranks don't divide.
+            sharded: Any = parameter
+            size = sharded.ds_tensor.ds_numel
+            piece = value.flatten()[size * self.ranks.rank :][:size]
+            value = F.pad(piece, (0, size - len(piece)))
+        scope = "local" if self._sharded else "full"
+        if moment is None:
+            getattr(zero_state, f"safe_set_{scope}_fp32_param")(parameter, value)
+        else:
+            getattr(zero_state, f"safe_set_{scope}_optimizer_state")(parameter, value, moment)
+
+    def set_step_count(self, steps: int) -> None:
+        assert self._adam is not None
+        set_adam_steps(self._adam, steps)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._engine.optimizer.loss_scaler.cur_scale)
+
+    def set_loss_scale(self, scale: float) -> None:
+        self._engine.optimizer.loss_scaler.cur_scale = scale
+
+    def finish(self) -> None:
+        if self._engine is not None:
+            if self._sharded:
+                self._engine.empty_partition_cache()
+            self._engine.destroy()
+        self._engine = self._adam = None
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both else value
+    return merged

@@ -1,0 +1,99 @@
+"""What DDP and FSDP2 share: torch's AdamW, clipping, and loss scaling for float16."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from trainers.batches import Batch
+from trainers.engines.base import (
+    FIRST_LOSS_SCALE,
+    LOSS_SCALE_WINDOW,
+    Engine,
+    Moment,
+    Objective,
+    adamw,
+    set_adam_steps,
+)
+from trainers.forward import Scores
+from trainers.job import OptimizerSpec
+
+
+class TorchEngine(Engine):
+    @property
+    def storage_dtype(self) -> torch.dtype:
+        """Trained weights stay float32: half precision would round most updates away."""
+        return torch.float32 if self.full else self.dtype
+
+    def start(
+        self,
+        trained: Sequence[nn.Parameter],
+        optimizer: OptimizerSpec | None,
+        indivisible: Sequence[nn.Module] = (),
+    ) -> None:
+        self._trained = list(trained)
+        self._scale = FIRST_LOSS_SCALE if self.dtype == torch.float16 else 1.0
+        self._steps_at_scale = 0
+        if optimizer is not None:
+            self._optimizer = adamw(trained, optimizer)
+            self._max_norm = optimizer.max_grad_norm or math.inf
+
+    def _backward(self, module: nn.Module, batch: Batch, objective: Objective) -> Scores:
+        scores = Scores(*module(batch))
+        (objective(scores) * self._scale).backward()
+        return scores
+
+    def step(self, lr: float) -> float:
+        gradients = [p.grad for p in self._trained if p.grad is not None]
+        norm = self._whole(nn.utils.get_total_norm(gradients)).item() / self._scale
+        if math.isfinite(norm):
+            factor = min(1.0, self._max_norm / (norm + 1e-6)) / self._scale
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self.dtype == torch.float16:
+            self._steps_at_scale += 1
+            if not math.isfinite(norm):
+                self.set_loss_scale(max(1.0, self._scale / 2))
+            elif self._steps_at_scale == LOSS_SCALE_WINDOW:
+                self.set_loss_scale(self._scale * 2)
+        return norm
+
+    def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
+        if moment is None:
+            return self._whole(parameter.detach())
+        held = self._optimizer.state.get(parameter, {}).get(moment)
+        return torch.zeros(parameter.shape) if held is None else self._whole(held)
+
+    def write(
+        self, parameter: nn.Parameter, value: torch.Tensor, moment: Moment | None = None
+    ) -> None:
+        held = (
+            self._optimizer.state.get(parameter, {}).get(moment) if moment else parameter.detach()
+        )
+        if held is not None:  # A parameter that never gets a gradient has no moments.
+            self._assign(held, value)
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def _assign(self, held: torch.Tensor, value: torch.Tensor) -> None:
+        held.copy_(value)
+
+    def set_step_count(self, steps: int) -> None:
+        set_adam_steps(self._optimizer, steps)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale
+
+    def set_loss_scale(self, scale: float) -> None:
+        self._scale, self._steps_at_scale = scale, 0
+
+    def finish(self) -> None:
+        self._trained = []
+        vars(self).pop("_optimizer", None)

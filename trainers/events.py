@@ -1,0 +1,65 @@
+"""What the workers tell the driver, in order, from rank 0."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Ending = Literal["completed", "early_stopped", "paused", "diverged"]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The model is loaded; `setup` is what the workers really chose."""
+
+    setup: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One line of metrics.jsonl: a step's, or a validation's."""
+
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Answer:
+    row: int
+    tokens: list[int]
+    cut_off: bool
+
+
+@dataclass(frozen=True)
+class Answered:
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The last event of a job."""
+
+    ending: Ending
+    step: int = 0
+    peak_memory_bytes: int = 0
+    suspect_rows: tuple[int, ...] = ()
+    """Training rows of the step that diverged; empty when its validation did."""
+
+
+class WorkerError(Exception):
+    """A failure whose message already says what to do."""
+
+
+Event = Notice | Ready | Measured | Saved | Answered
+Report = Callable[[Event], None]

@@ -1,0 +1,115 @@
+"""The forward pass of a micro-batch, from tokens to loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainers.attention import PACKED_ATTENTION
+from trainers.batches import Batch
+from trainers.head_loss import HeadLoss, LogitShaping
+from trainers.routing import RouterWatch
+
+
+@dataclass(frozen=True)
+class StepMode:
+    packed: bool
+    chunked_logits: bool
+
+
+class Scores(NamedTuple):
+    loss_sum: torch.Tensor
+    token_losses: torch.Tensor
+    correct: torch.Tensor
+    balance_sum: torch.Tensor
+    """The routers' balancing loss of each sequence, times its length."""
+
+
+@contextmanager
+def scoring(
+    model: PreTrainedModel, mode: StepMode, dtype: torch.dtype, routers: RouterWatch | None = None
+) -> Iterator[None]:
+    """Within this, `model(batch)` gives `Scores`.
+
+    Engines hang their hooks on the model's call, so the loss has to be computed inside it.
+    """
+    plain_forward = model.forward
+    shaping = LogitShaping.of(model.config)
+
+    def chunked(batch: Batch) -> tuple[torch.Tensor, ...]:
+        packing = {"position_ids": batch.position_ids, "packing": batch} if mode.packed else {}
+        hidden = model.base_model(input_ids=batch.input_ids, use_cache=False, **packing)[0]
+        head = live_head(model)
+        assert head is not None
+
+        def head_loss(states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return HeadLoss.apply(
+                states,
+                head.weight,
+                head.bias,
+                batch.targets,
+                shaping,
+                dtype,
+                torch.is_grad_enabled(),
+            )
+
+        # One call of the head, whatever the number of chunks: ZeRO-3 gathers at each call.
+        with _forward_replaced(head, head_loss):
+            return head(hidden.flatten(0, 1)[batch.scored_slots])
+
+    def whole(batch: Batch) -> tuple[torch.Tensor, ...]:
+        logits = plain_forward(input_ids=batch.input_ids, use_cache=False).logits
+        logits = logits.flatten(0, 1)[batch.scored_slots].float()
+        losses = F.cross_entropy(logits, batch.targets, reduction="none")
+        return losses.sum(), losses.detach(), (logits.argmax(1) == batch.targets).sum()
+
+    def score(batch: Batch) -> Scores:
+        if routers is not None and model.training:
+            routers.begin(batch)
+        with mixed_precision(batch.input_ids.device, dtype):
+            loss_sum, losses, correct = chunked(batch) if mode.chunked_logits else whole(batch)
+        balance = routers.end() if routers is not None and model.training else None
+        return Scores(
+            loss_sum, losses, correct, losses.new_zeros(()) if balance is None else balance
+        )
+
+    plain_attention = model.config._attn_implementation
+    if mode.packed:
+        model.set_attn_implementation(PACKED_ATTENTION)
+    try:
+        with _forward_replaced(model, score):
+            yield
+    finally:
+        if mode.packed:
+            model.set_attn_implementation(plain_attention)
+
+
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Adapters and master weights are float32; their products still run in `dtype`."""
+    half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if half else None, enabled=half, cache_enabled=False)
+
+
+def live_head(model: PreTrainedModel) -> nn.Linear | None:
+    """The head that the forward pass uses, if it is one plain matrix product."""
+    head = model.get_output_embeddings()
+    if copies := getattr(head, "modules_to_save", None):
+        (head,) = copies.values()
+    return head if isinstance(head, nn.Linear) else None
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own

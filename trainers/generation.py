@@ -1,0 +1,79 @@
+"""Answers prompts by greedy, batched decoding, on a model that may be sharded."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from trainers.adapter import Adapter, read_spec
+from trainers.engines.base import Engine
+from trainers.events import Answer, Answered, Outcome, Report, WorkerError
+from trainers.forward import mixed_precision
+from trainers.job import AnswerJob
+from trainers.tensor_files import read_folder
+from trainers.tokens import TokenFile
+
+
+def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: ExitStack) -> Outcome:
+    ranks = engine.ranks
+    adapter = None if job.adapter is None else _attach(job.adapter, engine, cleanup)
+    engine.start([], None, adapter.expert_blocks if adapter else ())
+    cleanup.callback(engine.finish)
+    engine.model.eval()
+    # transformers fills unset options from the model's own: sampling, repetition penalties.
+    cleanup.callback(setattr, engine.model, "generation_config", engine.model.generation_config)
+    engine.model.generation_config = GenerationConfig()
+
+    file = TokenFile(job.prompts)
+    prompts = [file.sequence(row).prompt() for row in range(file.rows)]
+    longest_first = sorted(range(file.rows), key=lambda row: -len(prompts[row]))
+    for start in range(0, file.rows, job.batch * ranks.size):
+        rows = longest_first[start : start + job.batch * ranks.size][ranks.rank :: ranks.size]
+        answers = []
+        if rows or engine.lockstep:
+            outputs = _decode([prompts[row] for row in rows or longest_first[-1:]], job, engine)
+            answers = [_answer(row, out, job) for row, out in zip(rows, outputs, strict=False)]
+        report(Answered([answer for share in ranks.gather(answers) for answer in share]))
+    return Outcome("completed")
+
+
+def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> Adapter:
+    adapter = Adapter(engine.model, read_spec(folder), 0, engine.ranks.device, engine.read)
+    cleanup.callback(adapter.remove)
+    with read_folder(folder) as stored:
+        for name, parameter in adapter.parameters.items():
+            if name not in stored or (value := stored[name]()).shape != parameter.shape:
+                raise WorkerError(f"{folder} does not fit this base model: see {name}.")
+            parameter.requires_grad_(False).copy_(value)
+    return adapter
+
+
+@torch.no_grad()
+def _decode(prompts: list[np.ndarray], job: AnswerJob, engine: Engine) -> list[list[int]]:
+    device = engine.ranks.device
+    width = max(map(len, prompts))
+    input_ids = torch.full((len(prompts), width), job.stop_tokens[0])
+    attention_mask = torch.zeros_like(input_ids)
+    for index, prompt in enumerate(prompts):
+        input_ids[index, -len(prompt) :] = torch.tensor(prompt)
+        attention_mask[index, -len(prompt) :] = 1
+    with mixed_precision(device, engine.dtype):
+        outputs = engine.model.generate(  # type: ignore[operator]
+            input_ids=input_ids.to(device),
+            attention_mask=attention_mask.to(device),
+            do_sample=False,
+            use_cache=True,
+            max_new_tokens=job.max_new_tokens,
+            eos_token_id=list(job.stop_tokens),
+            pad_token_id=job.stop_tokens[0],
+            synced_gpus=engine.lockstep and engine.ranks.size > 1,
+        )
+    tokens: list[list[int]] = outputs[:, width:].tolist()
+    return tokens
+
+
+def _answer(row: int, tokens: list[int], job: AnswerJob) -> Answer:
+    end = next((i for i, token in enumerate(tokens) if token in job.stop_tokens), None)
+    return Answer(row, tokens[:end], cut_off=end is None)

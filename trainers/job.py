@@ -1,0 +1,91 @@
+"""What the driver asks of the workers. Plain data: importing this needs no torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Schedule = Literal["cosine", "linear", "constant"]
+Offload = Literal["cpu", "nvme"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    folder: Path
+    """On the driver. A node that lacks it downloads `hub_id` at `revision`."""
+    hub_id: str | None = None
+    revision: str | None = None
+    dtype: str = "auto"
+    quantize: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    """An adapter whose targets are resolved to name suffixes that select exactly them."""
+
+    rank: int
+    alpha: float
+    modules: tuple[str, ...]
+    expert_parameters: tuple[str, ...] = ()
+    saved_modules: tuple[str, ...] = ()
+    dropout: float = 0.0
+    rslora: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    name: str = "ddp"
+    zero: int | None = None
+    offload_optimizer: Offload | None = None
+    offload_parameters: Offload | None = None
+    nvme_path: Path | None = None
+    deepspeed_options: dict[str, Any] = field(default_factory=dict)
+    hybrid: bool = False
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    lr: float
+    schedule: Schedule = "constant"
+    warmup_steps: int = 0
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    max_grad_norm: float | None = 1.0
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    model: ModelSpec
+    engine: EngineSpec
+    lora: LoraSpec | None
+    optimizer: OptimizerSpec
+    seed: int
+    train_tokens: Path
+    validation_tokens: Path
+    staging: Path
+    """Checkpoints are written here. Only the driver publishes them."""
+    steps: int
+    global_batch: int
+    eval_every: int
+    patience: int | None = None
+    micro_batch: int | None = None
+    recompute: bool | None = None
+    train_router: bool = False
+    router_balance: float | None = None
+    from_checkpoint: Path | None = None
+    until_step: int | None = None
+
+
+@dataclass(frozen=True)
+class AnswerJob:
+    model: ModelSpec
+    engine: EngineSpec
+    adapter: Path | None
+    prompts: Path
+    stop_tokens: tuple[int, ...]
+    max_new_tokens: int
+    batch: int
+
+
+Job = TrainJob | AnswerJob

@@ -1,0 +1,129 @@
+"""Loads a base model: whole, quantized, or cut into shards as its tensors are read."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, PreTrainedModel
+
+from trainers.anatomy import anatomy_of
+from trainers.events import WorkerError
+from trainers.job import ModelSpec
+from trainers.model_files import folder_with_weights
+from trainers.quantization import nf4_config, steady_nf4_layers
+
+Cut = Callable[[nn.Parameter], torch.Tensor]
+
+
+def compute_dtype(requested: str, device: torch.device) -> torch.dtype:
+    if requested != "auto":
+        dtype: torch.dtype = getattr(torch, requested)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
+def skeleton(folder: Path, trust_remote_code: bool) -> PreTrainedModel:
+    """The model with shapes and no values. Of a multimodal one, the text part where it has a class."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config, trust_remote_code=trust_remote_code
+        )
+    return model
+
+
+def load_model(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    unquantized: tuple[str, ...] = (),
+    cut: Cut | None = None,
+) -> PreTrainedModel:
+    """With `cut`, each parameter is a placeholder of the right shape; see `shard_of`."""
+    folder = folder_with_weights(spec)
+    shapes = skeleton(folder, spec.trust_remote_code)
+    options: dict[str, Any] = {}
+    if spec.quantize:
+        options["quantization_config"] = nf4_config(shapes, anatomy_of(shapes), dtype, unquantized)
+    elif getattr(shapes.config, "quantization_config", None):
+        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+    # transformers reserves room for the whole model on any device that it is given.
+    if cut is None:
+        options["device_map"] = {"": device}
+    elif spec.quantize:
+        options["device_map"] = {"": "cpu"}
+    with _cutting(cut):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=spec.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise WorkerError(
+            f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}; they "
+            "would be random. Check that config.json and the weights belong together."
+        )
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    if spec.quantize:
+        steady_nf4_layers(model, device)
+    if hasattr(model.config, "output_router_logits"):
+        model.config.output_router_logits = False
+    model.requires_grad_(False)
+    return model
+
+
+def shard_of(placeholder: torch.Tensor) -> torch.Tensor:
+    shard: torch.Tensor = vars(placeholder)["shard"]
+    return shard
+
+
+def replace_parameters(model: nn.Module, new: Callable[[nn.Parameter], nn.Parameter]) -> None:
+    """Tied parameters stay tied."""
+    replacements = {parameter: new(parameter) for parameter in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, replacements[parameter])
+
+
+@contextmanager
+def _cutting(cut: Cut | None) -> Iterator[None]:
+    """Meets each parameter as transformers sets it, after its renaming, fusing and dequantizing."""
+    if cut is None:
+        yield
+        return
+    busy = False
+
+    def swap(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        nonlocal busy
+        if busy or parameter.is_meta or "shard" in vars(parameter):
+            return None
+        empty = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        placeholder = nn.Parameter(empty, requires_grad=False)
+        busy = True
+        try:
+            vars(placeholder).update(shard=cut(parameter), _is_hf_initialized=True)
+        finally:
+            busy = False
+        return placeholder
+
+    # Otherwise a thread pool reads ahead without limit.
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        nn.modules.module.register_module_parameter_registration_hook(swap),
+    ):
+        yield

@@ -1,0 +1,87 @@
+"""Finds the fastest step that gives the same losses as the model's plain forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import PreTrainedModel
+
+from trainers.attention import WINDOWS_SEEN
+from trainers.batches import Batch
+from trainers.forward import StepMode, live_head, mixed_precision, scoring
+from trainers.ranks import Ranks
+from trainers.tokens import TokenSequence
+
+PROBE_LENGTHS = (11, 29, 18)
+# Mean difference in a token's loss. Half precision differs this much between kernels alone.
+FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-4, 0.15
+
+
+@torch.no_grad()
+def choose_mode(
+    model: PreTrainedModel, dtype: torch.dtype, ranks: Ranks, sample: np.ndarray, longest: int
+) -> tuple[StepMode, str | None]:
+    """The mode, and what it gives up and why if it is not the fastest."""
+    model.eval()
+    sequences = [
+        TokenSequence(np.resize(np.roll(sample, -length), length), np.arange(length) > 0)
+        for length in PROBE_LENGTHS
+    ]
+    expected = torch.cat([_plain_losses(model, s, dtype, ranks.device) for s in sequences[1:]])
+    tolerance = FLOAT32_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
+
+    def agrees(mode: StepMode) -> bool:
+        batch = Batch(sequences, ranks.device, packed=mode.packed)
+        with scoring(model, mode, dtype), _first_poisoned(model) if mode.packed else nullcontext():
+            losses = model(batch).token_losses[-len(expected) :]
+        return all(ranks.gather(bool((losses - expected).abs().mean() <= tolerance)))
+
+    if live_head(model) is not None:
+        if model.is_backend_compatible() and agrees(fast := StepMode(True, True)):
+            if _windows_honoured(model, longest):
+                return fast, None
+            cause = "this model limits attention to a window that packing cannot see"
+        else:
+            cause = "packed rows don't give this model's plain losses"
+        if agrees(padded := StepMode(False, True)):
+            return padded, f"Rows are padded in groups of like length, which is slower: {cause}."
+    return StepMode(False, False), (
+        "Rows are padded and all logits are computed, which is slower and takes more memory: "
+        "this model's logits are not those of its head alone."
+    )
+
+
+def _plain_losses(
+    model: PreTrainedModel, sequence: TokenSequence, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    input_ids = torch.tensor(sequence.input_ids, dtype=torch.long, device=device)
+    with mixed_precision(device, dtype):
+        logits = model(input_ids=input_ids[None], use_cache=False).logits[0]
+    return F.cross_entropy(logits[:-1].float(), input_ids[1:], reduction="none")
+
+
+@contextmanager
+def _first_poisoned(model: PreTrainedModel) -> Iterator[None]:
+    """Makes the first sequence NaN, so that a leak shows at any precision, however faint."""
+
+    def poison(_module: object, _inputs: object, embedded: torch.Tensor) -> torch.Tensor:
+        embedded = embedded.clone()
+        embedded[:, : PROBE_LENGTHS[0]] = torch.nan
+        return embedded
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        yield
+
+
+def _windows_honoured(model: PreTrainedModel, longest: int) -> bool:
+    """The probe's rows are shorter than any real window, so windows are checked apart."""
+    config = model.config.get_text_config()
+    if (getattr(config, "attention_chunk_size", None) or longest) < longest:
+        return False
+    window = getattr(config, "sliding_window", None) or longest
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if window >= longest or "sliding_attention" not in layer_types:
+        return True
+    return any(vars(module).get(WINDOWS_SEEN) for module in model.modules())

@@ -1,0 +1,71 @@
+"""This process's place in its group, and the few collectives that the loop needs."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_size: int
+    device: torch.device
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+
+def open_rendezvous(host: str) -> socket.socket:
+    """Rank 0's listener. Left to itself, torch would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+def join(ranks: Ranks, host: str, port: int, listener: socket.socket | None) -> None:
+    on_gpu = ranks.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(ranks.device)
+    # DeepSpeed reads these, and takes LOCAL_RANK for the device's index.
+    os.environ.update(
+        RANK=str(ranks.rank),
+        WORLD_SIZE=str(ranks.size),
+        LOCAL_WORLD_SIZE=str(ranks.local_size),
+        LOCAL_RANK=str(ranks.device.index if on_gpu else ranks.rank % ranks.local_size),
+        MASTER_ADDR=host,
+        MASTER_PORT=str(port),
+    )
+    store = dist.TCPStore(
+        host,
+        port,
+        ranks.size,
+        is_master=listener is not None,
+        timeout=COLLECTIVE_TIMEOUT,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        timeout=COLLECTIVE_TIMEOUT,
+        device_id=ranks.device if on_gpu else None,
+    )

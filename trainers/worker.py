@@ -1,0 +1,75 @@
+"""Runs jobs one after another on one rank, and keeps the frozen base between those that share it."""
+
+import gc
+from contextlib import ExitStack
+
+import torch
+
+from trainers import out_of_memory
+from trainers.adapter import read_spec
+from trainers.anatomy import anatomy_of
+from trainers.engines import create_engine
+from trainers.engines.base import Engine
+from trainers.events import Outcome, Report, WorkerError
+from trainers.generation import answer_prompts
+from trainers.job import AnswerJob, Job, LoraSpec, TrainJob
+from trainers.loading import compute_dtype
+from trainers.loop import Training
+from trainers.ranks import Ranks
+
+
+class Worker:
+    """After an exception the ranks are out of step, and the group must be replaced."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._engine: Engine | None = None
+        self._loaded: object = None
+
+    def run(self, job: Job, report: Report) -> Outcome:
+        """Only rank 0 calls `report`."""
+        if self._ranks.rank != 0:
+            report = lambda _event: None  # noqa: E731
+        doing = "loading the model"
+        try:
+            engine = self._engine_for(job)
+            # Not a `with`: undoing is collective, and would hang after one rank's exception.
+            cleanup = ExitStack()
+            if isinstance(job, AnswerJob):
+                doing = "answering"
+                outcome = answer_prompts(job, engine, report, cleanup)
+            else:
+                doing = "training"
+                outcome = Training(job, engine, self._anatomy, report, cleanup).run()
+            cleanup.close()
+        except Exception as error:
+            if out_of_memory.is_out_of_memory(error):
+                message = out_of_memory.explain(error, job, self._ranks.device, doing)
+                raise WorkerError(message) from error
+            raise
+        return outcome
+
+    def _engine_for(self, job: Job) -> Engine:
+        full = isinstance(job, TrainJob) and job.lora is None
+        lora = _lora_of(job)
+        unquantized = lora.saved_modules if lora and job.model.quantize else ()
+        wanted = (job.model, job.engine, unquantized)
+        if full or wanted != self._loaded:
+            self._engine = self._loaded = None
+        gc.collect()  # The last job's optimizer, or its whole model, hangs in cycles of hooks.
+        if self._ranks.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        if self._engine is None:
+            dtype = compute_dtype(job.model.dtype, self._ranks.device)
+            self._engine = create_engine(job.engine, self._ranks, dtype, full=full)
+            self._engine.load(job.model, unquantized)
+            self._anatomy = anatomy_of(self._engine.model)
+            self._loaded = None if full else wanted
+        return self._engine
+
+
+def _lora_of(job: Job) -> LoraSpec | None:
+    if isinstance(job, TrainJob):
+        return job.lora
+    return None if job.adapter is None else read_spec(job.adapter)
