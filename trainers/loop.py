@@ -65,7 +65,9 @@ class Training:
             recompute=job.recompute,
         )
         if recompute:
-            self._model.gradient_checkpointing_enable({"use_reentrant": False})
+            # The check would meet frozen weights that ZeRO-3 has released and will gather again.
+            options = {"use_reentrant": False, "determinism_check": "none"}
+            self._model.gradient_checkpointing_enable(options)
             self._model.disable_input_require_grads()
             cleanup.callback(self._model.gradient_checkpointing_disable)
         cleanup.enter_context(scoring(self._model, mode, engine.dtype, self._routers))

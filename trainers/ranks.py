@@ -34,32 +34,40 @@ class Ranks:
         return values
 
 
-def open_rendezvous(host: str) -> socket.socket:
-    """Rank 0's listener. Left to itself, torch would listen on every interface."""
+def open_listener(host: str) -> socket.socket:
+    """For rank 0 of a group that spans nodes. Left to itself, torch listens on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 
 
-def join(ranks: Ranks, host: str, port: int, listener: socket.socket | None) -> None:
-    on_gpu = ranks.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(ranks.device)
-    # DeepSpeed reads these, and takes LOCAL_RANK for the device's index.
-    os.environ.update(
-        RANK=str(ranks.rank),
-        WORLD_SIZE=str(ranks.size),
-        LOCAL_WORLD_SIZE=str(ranks.local_size),
-        LOCAL_RANK=str(ranks.device.index if on_gpu else ranks.rank % ranks.local_size),
-        MASTER_ADDR=host,
-        MASTER_PORT=str(port),
-    )
-    store = dist.TCPStore(
+def network_store(ranks: Ranks, host: str, port: int, listener: socket.socket | None) -> dist.Store:
+    return dist.TCPStore(
         host,
         port,
         ranks.size,
         is_master=listener is not None,
         timeout=COLLECTIVE_TIMEOUT,
         master_listen_fd=listener.detach() if listener else None,
+    )
+
+
+def file_store(ranks: Ranks, path: str) -> dist.Store:
+    """For a group on one node. A network store asks the name server about even a loopback peer."""
+    store = dist.FileStore(path, ranks.size)
+    store.set_timeout(COLLECTIVE_TIMEOUT)
+    return store
+
+
+def join(ranks: Ranks, store: dist.Store) -> None:
+    on_gpu = ranks.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(ranks.device)
+    # DeepSpeed and ms-swift read these, and take LOCAL_RANK for the device's index.
+    os.environ.update(
+        RANK=str(ranks.rank),
+        WORLD_SIZE=str(ranks.size),
+        LOCAL_WORLD_SIZE=str(ranks.local_size),
+        LOCAL_RANK=str(ranks.device.index if on_gpu else ranks.rank % ranks.local_size),
     )
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",

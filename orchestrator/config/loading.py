@@ -126,7 +126,8 @@ def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
             key = typed_out
         return f"{where}: unknown key {key}. Did you mean {nearest_key(key)}?"
     if kind == "missing":
-        return f"{where}: {dict(model='model.path', data='data.train').get(key, key)} is required."
+        required = {"model": "model.path", "data": "data.train"}.get(key, key)
+        return f"{where}: {required} is required."
     if kind == "model_type":
         example = next(k for k, _ in known_keys() if k.startswith(f"{key.split('.')[0]}."))
         return f"{where}: {key} is a section, with keys such as {example}."

@@ -23,6 +23,8 @@ def connected(*, verbose: bool) -> Iterator[bool]:
     private = address in (None, "local")
     on_terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
+        if not verbose:
+            stack.enter_context(local_ray.silenced())
         if private:
             stack.enter_context(local_ray.private_ray(verbose=verbose))
         else:

@@ -14,15 +14,14 @@ from trainers.events import Outcome, Report
 from trainers.job import Job
 
 POLL_SECONDS, STOP_SECONDS = 1.0, 20.0
-# A rank whose peer died reports a broken connection first; the death is the better explanation.
+# A rank that fails stays connected, so a broken connection means that a process is gone.
 BROKEN_CONNECTION = (
     "Connection closed",
     "Connection reset",
     "Broken pipe",
-    "DistNetworkError",
-    "NCCL",
+    "remote process exited",
 )
-DEATH_NOTICE_SECONDS = 5.0
+WORKER_DIED = "A worker died: it was killed, perhaps for lack of memory, or its node was lost."
 
 
 class WorkerGroup:
@@ -64,14 +63,13 @@ class WorkerGroup:
     def _next(self, seconds: float) -> Any:
         try:
             event = self._receive(seconds)
-            if isinstance(event, Failure):
-                broken = any(sign in event.message for sign in BROKEN_CONNECTION)
-                event = (broken and self._wait_for_end(DEATH_NOTICE_SECONDS)) or event
         except RayError as error:
             raise RunFailed(
                 f"The connection to the workers was lost: {first_line(error)}"
             ) from error
         if isinstance(event, Failure):
+            if any(sign in event.message for sign in BROKEN_CONNECTION):
+                raise RunFailed(WORKER_DIED, event.traceback)
             where = f"Rank {event.rank}: " if len(self.seats) > 1 else ""
             raise RunFailed(where + event.message, event.traceback)
         if isinstance(event, GroupEnded):
@@ -85,12 +83,10 @@ class WorkerGroup:
         self._ended |= isinstance(event, GroupEnded)
         return event
 
-    def _wait_for_end(self, seconds: float) -> GroupEnded | None:
+    def _wait_for_end(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            if isinstance(event := self._receive(POLL_SECONDS), GroupEnded):
-                return event
-        return None
+        while not self._ended and time.monotonic() < deadline:
+            self._receive(POLL_SECONDS)
 
 
 def _explain_end(error: str) -> str:
@@ -100,5 +96,6 @@ def _explain_end(error: str) -> str:
             "train.micro_batch=1, train.recompute=true, model.quantize=nf4, or parallel.engine=fsdp."
         )
     if "died" in error or "health check" in error:
-        return "A worker died: it was killed, perhaps for lack of memory, or its node was lost."
-    return f"The worker group ended: {error.strip().splitlines()[-1] if error.strip() else 'no cause given'}"
+        return WORKER_DIED
+    cause = (error.strip().splitlines() or ["no cause was given"])[-1]
+    return f"The worker group ended: {cause}"

@@ -6,14 +6,16 @@ Ray has no public switches for all of that, so this module, and only this, uses 
 import logging
 import os
 import secrets
-import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from pathlib import Path
 from unittest import mock
+
+from orchestrator.pool import janitor
 
 LOOPBACK = "127.0.0.1"
 # Ray puts Unix sockets in its folder, and their paths may be only 107 bytes long.
@@ -42,7 +44,11 @@ def private_environment() -> Iterator[Path]:
         "NCCL_SOCKET_IFNAME": interface,
     }
     with ExitStack() as stack:
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        # Its input closes when this block ends, or when this process dies.
+        command = [sys.executable, "-P", janitor.__file__, str(folder)]
+        stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        )
         stack.callback(_reread_settings)
         stack.enter_context(mock.patch.dict(os.environ, settings))
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -73,6 +79,11 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
+
+
+def silenced() -> AbstractContextManager[object]:
+    """Ray prints its nodes' complaints whatever `log_to_driver` says; ours explain them better."""
+    return mock.patch("ray._private.worker._worker_logs_enabled", False)
 
 
 def address_of_this_nodes_cluster() -> str | None:

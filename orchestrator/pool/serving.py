@@ -86,7 +86,7 @@ def _take_seat(exchange: Any) -> Any:
     import psutil
     import torch
 
-    from trainers.ranks import Ranks, join, open_rendezvous
+    from trainers.ranks import Ranks, file_store, join, network_store, open_listener
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     hardware: dict[str, Any] = {
@@ -107,12 +107,16 @@ def _take_seat(exchange: Any) -> Any:
         }
 
     host = ray.util.get_node_ip_address()
-    listener = open_rendezvous(host) if rank == 0 else None
+    listener = open_listener(host) if rank == 0 else None
     port = listener.getsockname()[1] if listener else None
     seat = Seat(rank, node_id, host, port, ray.util.get_current_placement_group(), hardware)
-    first = ray.get(exchange.meet.remote(seat))[0]
+    seats = ray.get(exchange.meet.remote(seat))
     ranks = Ranks(rank, context.get_world_size(), local_size, device)
-    join(ranks, first.host, first.port, listener)
+    if all(other.node_id == node_id for other in seats):
+        folder = ray.get_runtime_context().get_session_dir()
+        join(ranks, file_store(ranks, f"{folder}/group-{seat.placement_group.id.hex()}"))
+    else:
+        join(ranks, network_store(ranks, seats[0].host, seats[0].port, listener))
     return ranks
 
 

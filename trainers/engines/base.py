@@ -27,7 +27,7 @@ class Engine(ABC):
 
     model: PreTrainedModel
     lockstep: bool = False
-    """Whether each forward pass is a collective too."""
+    """Whether each forward or backward pass is a collective too."""
 
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         self.spec, self.ranks, self.dtype, self.full = spec, ranks, dtype, full

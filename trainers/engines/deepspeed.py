@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import deepspeed
@@ -15,12 +15,14 @@ from trainers.batches import Batch
 from trainers.engines.base import (
     FIRST_LOSS_SCALE,
     LOSS_SCALE_WINDOW,
+    MOMENTS,
     Engine,
     Moment,
     Objective,
     adamw,
     set_adam_steps,
 )
+from trainers.events import WorkerError
 from trainers.forward import Scores
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
 from trainers.loading import load_model, replace_parameters, shard_of
@@ -31,11 +33,14 @@ LARGEST_BUCKET = 50_000_000
 
 
 class DeepSpeedEngine(Engine):
+    lockstep = True
+
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         super().__init__(spec, ranks, dtype, full=full)
-        self.lockstep = True
         self._sharded = spec.zero == 3
         self._engine: Any = None
+        if dtype not in deepspeed.get_accelerator().supported_dtypes():
+            raise WorkerError(f"DeepSpeed has no {dtype} on this device. Set model.dtype=auto.")
         # On CPU this op would be compiled at the first start, for minutes; gloo does its work.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
@@ -118,16 +123,26 @@ class DeepSpeedEngine(Engine):
         for parameter in self.model.parameters():
             if parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
                 parameter.data = parameter.data.to(self.dtype)
-        for module in indivisible:
-            zero_state.set_z3_leaf_module(module, True)
+        self._hooks = ExitStack()
+        if indivisible and self._sharded:
+            for module in indivisible:
+                zero_state.set_z3_leaf_module(module, True)
+            # A leaf's gradients are reduced when its input's arrive, so that must have some.
+            embeddings = self.model.get_input_embeddings()
+            self._hooks.enter_context(
+                embeddings.register_forward_hook(lambda _m, _in, out: out.requires_grad_())
+            )
         elements = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
         self._adam = None if optimizer is None else adamw(trained, optimizer)
+        self._attributes = [(module, set(vars(module))) for module in self.model.modules()]
         self._engine, *_ = deepspeed.initialize(
             model=self.model,
             optimizer=self._adam,
             config=self._config(elements, optimizer.max_grad_norm if optimizer else None),
             dist_init_required=False,
         )
+        if self._adam is not None and not self._sharded:
+            _create_state(self._adam)
 
     def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -221,7 +236,27 @@ class DeepSpeedEngine(Engine):
             if self._sharded:
                 self._engine.empty_partition_cache()
             self._engine.destroy()
+            self._hooks.close()
+            self._remove_leftovers()
         self._engine = self._adam = None
+
+    def _remove_leftovers(self) -> None:
+        """`destroy` leaves backward hooks that are bound to the old engine, and the next reuses them."""
+        for module, attributes in self._attributes:
+            for name in set(vars(module)) - attributes:
+                del vars(module)[name]
+            module._parameters = dict(module._parameters.items())
+        for parameter in self.model.parameters():
+            vars(parameter).pop("ds_z3_leaf_module", None)
+        self._attributes = []
+
+
+def _create_state(adam: torch.optim.AdamW) -> None:
+    """ZeRO-1 and 2 look for every group's moments as soon as the first group has stepped."""
+    for group in adam.param_groups:
+        for partition in group["params"]:
+            moments = {moment: torch.zeros_like(partition) for moment in MOMENTS}
+            adam.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+import os
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(
+    HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error"
+)
+# Never the cluster of whoever runs the tests.
+os.environ["RAY_ADDRESS"] = "local"
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=100
+)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RAYSFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    yield
+    from tests.support.gloo import end_groups
+
+    end_groups()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the outside data in ../shared/data is absent")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny import make_model
+
+    return cache(
+        lambda kind="llama", **changes: make_model(tmp_path_factory.mktemp(kind), kind, **changes)
+    )
+
+
+@pytest.fixture(scope="session")
+def data_files(tmp_path_factory):
+    from tests.support.tiny import uneven_rows, write_jsonl
+
+    folder = tmp_path_factory.mktemp("data")
+    sizes = {"train": 17, "validation": 7, "test": 5}
+    return {
+        name: write_jsonl(folder / f"{name}.jsonl", uneven_rows(n, n)) for name, n in sizes.items()
+    }
+
+
+@pytest.fixture
+def make_config(tmp_path, tiny_model, data_files):
+    """Six steps of 4 on 17 rows: step 5 holds one row, and step 6 opens the second epoch."""
+    from orchestrator import load_config
+
+    def make(*overrides, kind="llama"):
+        return load_config(
+            {
+                "output": tmp_path / "runs",
+                "model": {"path": tiny_model(kind)},
+                "data": {"train": data_files["train"], "validation": data_files["validation"]},
+                "lora": {"rank": 4, "alpha": 8},
+                "train": {"steps": 6, "global_batch": 4, "lr": 3e-3, "warmup": 1, "eval_every": 3},
+            },
+            overrides,
+        )
+
+    return make
+
+
+@pytest.fixture
+def train_on_gloo(monkeypatch):
+    """`raysft train` with all its real parts but Ray."""
+    from orchestrator import train
+    from tests.support.gloo import GlooPool, Paused
+    from tests.support.runs import Run
+
+    def run(config, **options):
+        for module in ("training", "evaluation"):
+            monkeypatch.setattr(f"orchestrator.run.{module}.Pool", partial(GlooPool, **options))
+        with suppress(Paused):
+            train(config)
+        return Run(config.output / config.name)
+
+    return run

@@ -1,0 +1,203 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import InputError, load_config
+from orchestrator.config import yaml_text
+from orchestrator.config.keys import known_keys
+
+MINIMAL = "model: {path: org/model}\ndata: {train: train.jsonl}\n"
+BASE = {"model": {"path": "org/model"}, "data": {"train": "train.jsonl"}}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", *overrides, encoding="utf-8"):
+        (path := tmp_path / "job.yaml").write_bytes((MINIMAL + text).encode(encoding))
+        return load_config(path, overrides)
+
+    return load
+
+
+def test_defaults(load, tmp_path):
+    config = load()
+    assert (config.name, config.output) == ("job", tmp_path / "runs")
+    assert (config.lora.rank, config.lora.alpha, config.lora.targets) == (8, 32, ["all-linear"])
+    assert (config.train.epochs, config.parallel.engine) == (3, "ddp")
+
+
+def test_the_schema_decides_what_is_a_number(load):
+    text = (
+        "name: 1e-4\ntrain: {lr: 1e-4, steps: 1e3, betas: [9e-1, 0.95]}\nenv: {A: 010, B: true}\n"
+    )
+    config = load(
+        text, "model.template_args={t: 1e-4, thinking: no, quoted: '1'}", "train.eps=1E-6"
+    )
+    assert (config.name, config.train.lr, config.train.steps, config.train.eps) == (
+        "1e-4",
+        1e-4,
+        1000,
+        1e-6,
+    )
+    assert config.env == {"A": "010", "B": "true"}
+    assert config.model.template_args == {"t": 1e-4, "thinking": False, "quoted": "1"}
+
+
+def test_paths_start_from_the_config_and_in_overrides_from_here(load, tmp_path, monkeypatch):
+    (here := tmp_path / "here" / "local").mkdir(parents=True)
+    monkeypatch.chdir(here.parent)
+    config = load("", "data.test=[a.jsonl, b.jsonl]", "model.path=local")
+    assert config.data.train == [tmp_path / "train.jsonl"]
+    assert config.data.test == [here.parent / "a.jsonl", here.parent / "b.jsonl"]
+    assert config.model.path == str(here)
+
+
+def test_only_an_explicit_null_turns_lora_off(load):
+    assert load("lora:\n  # rank: 4\n").lora is not None
+    assert load("lora: null\n").lora is None
+    assert load("lora: null\n", "lora.rank=2").lora.rank == 2
+
+
+def test_an_override_of_epochs_replaces_steps(load):
+    train = load("train: {steps: 5}\n", "train.epochs=2").train
+    assert (train.steps, train.epochs) == (None, 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_files_from_windows(load, encoding):
+    assert load("name: größe\r\nseed: 3\r\n", encoding=encoding).name == "größe"
+
+
+def test_anchors_and_merges(load):
+    assert load("env: {<<: [&a {A: x, B: y}, {C: z}], B: w}\n").env == {
+        "A": "x",
+        "B": "w",
+        "C": "z",
+    }
+
+
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n"
+    for old, new in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        (
+            "train:\n  step: 5\n",
+            [],
+            r"job.yaml:4: unknown key train.step. Did you mean train.steps\?",
+        ),
+        ("lr: 1\n", [], r"Did you mean train.lr\?"),
+        ("train: {learning_rate: 1}\n", [], r"Did you mean train.lr\?"),
+        ("train.lr: 1\n", [], "write train.lr nested"),
+        ("", ["trian.lr=1"], r"override: unknown key trian.lr. Did you mean train.lr\?"),
+        ("", ["train.lr"], "KEY=VALUE"),
+        ("", ["train.lr=fast"], "train.lr should be a valid number, not 'fast'"),
+        ("", ["train.lr=nan"], "train.lr should be a finite number"),
+        ("", ["parallel.workers=0"], "parallel.workers should be greater"),
+        ("", ["name=../x"], "without slashes"),
+        ("", ["data.train=[]"], "data.train"),
+        ("lora: false\n", [], "lora is a section"),
+        ("seed: 1\nseed: 2\n", [], "job.yaml:4: seed is already set on line 3"),
+        ("train:\n\tlr: 1\n", [], "job.yaml:4: .*Indent with spaces"),
+        ("train: {steps: 1, epochs: 1}\n", [], "keep one"),
+        ("seed: !!python/object:os.system x\n", [], "tag"),
+        pytest.param("seed: " + "[" * 9999, [], "nested over 32", id="deep"),
+        pytest.param(BOMB, [], "aliases expand", id="bomb"),
+        ("seed: &a [*a]\n", [], "aliases expand"),
+        ("", ["lora=null", "model.quantize=nf4"], "QLoRA"),
+        (
+            "",
+            ["parallel={engine: deepspeed, zero: 3}", "model.quantize=nf4"],
+            "parallel.engine=fsdp",
+        ),
+        ("", ["parallel.zero=3"], "belongs to parallel.engine=deepspeed"),
+        ("", ["parallel={engine: deepspeed, offload_parameters: cpu}"], "needs parallel.zero=3"),
+        ("", ["parallel={engine: deepspeed, zero: 3, offload_optimizer: nvme}"], "nvme_path"),
+        ("", ["blind_test.fields.a={}"], "either"),
+    ],
+)
+def test_refusals_say_where_and_what_to_do(load, text, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load(text, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"zero_optimization": {"stage": 3}}, "stage is 3, but parallel.zero is 2"),
+        ({"zero_optimization": {"stage": 0}}, "parallel.engine=ddp"),
+        ({"train_batch_size": 64}, "train_batch_size is 64, but train.global_batch is 8"),
+        ({"gradient_accumulation_steps": 4}, "follows from"),
+        ({"optimizer": {"type": "Lamb"}}, "AdamW"),
+        ({"optimizer": {"params": {"lr": 0.1}}}, "train.lr is 0.0001"),
+        ({"scheduler": {"type": "WarmupLR"}}, "train.schedule"),
+        ({"bf16": {"enabled": True}}, "model.dtype"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "not supported"),
+    ],
+)
+def test_conflicts_with_a_deepspeed_json_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        load_config({**BASE, "parallel": {"engine": "deepspeed", "zero": 2, "deepspeed": options}})
+
+
+def test_secrets_are_not_recorded(load):
+    config = load("env: {HF_TOKEN: hunter2, PROXY: 'http://me:hunter2@x', NCCL_DEBUG: INFO}\n")
+    assert "hunter2" not in json.dumps(config.recorded()) + repr(config)
+    assert config.recorded()["env"]["NCCL_DEBUG"] == "INFO"
+
+
+def test_a_recorded_config_loads_as_itself(load):
+    config = load("parallel: {engine: deepspeed, deepspeed: {zero_optimization: {stage: 3}}}\n")
+    assert load_config(config.recorded()) == config
+
+
+TREES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(10**9), 10**9)
+    | st.floats(-1e9, 1e9)
+    | st.text("ab :#'\"é\n1.e-"),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text("abc", min_size=1), inner, max_size=3)
+    ),
+)
+
+
+@given(st.dictionaries(st.text("abc", min_size=1), TREES))
+def test_json_reads_as_itself(tree):
+    assert yaml_text.typed(yaml_text.parse(json.dumps(tree), "x").tree) == tree
+
+
+@given(st.sampled_from([key for key, _ in known_keys()]), TREES)
+def test_any_value_for_any_key_is_taken_or_refused_without_a_traceback(key, value):
+    try:
+        config = load_config(
+            BASE,
+            [
+                f"{key}={yaml.safe_dump(value, default_flow_style=True).removesuffix('...' + chr(10))}"
+            ],
+        )
+    except InputError as error:
+        assert str(error).strip()
+    else:
+        assert load_config(config.recorded()).recorded() == config.recorded()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "missing.yaml"]])
+def test_help_and_config_errors_import_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "ray"}
+    assert result.returncode == (0 if arguments == ["--help"] else 2)

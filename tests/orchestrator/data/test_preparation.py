@@ -1,0 +1,118 @@
+import json
+
+import pytest
+
+from orchestrator import InputError, inspect_data
+from orchestrator.data.template import ChatTemplate
+from tests.support import plain
+from tests.support.cli import raysft, write_config
+from tests.support.tiny import chat, write_jsonl
+
+GOOD = json.dumps(chat("disk", "full"))
+
+
+def test_json_counts_equal_a_count_by_hand(make_config, tmp_path, capsys, data_files):
+    config = make_config(f"data.test={data_files['test']}")
+    result = raysft(capsys, "data", write_config(config, tmp_path / "c.yaml"), "--json")
+    counts = json.loads(result.out)
+    rows = plain.encoded(config.model.path, config.data.train[0])
+    assert (result.status, list(counts)) == (0, ["train", "validation", "test"])
+    assert (counts["train"]["rows"], counts["train"]["kept"]) == (17, 17)
+    assert counts["train"]["tokens"] == sum(len(tokens) for tokens, _ in rows)
+    assert counts["train"]["labelled_tokens"] == sum((labels != -100).sum() for _, labels in rows)
+
+
+def test_the_mask_is_shown_and_data_cannot_steer_the_terminal(
+    make_config, tmp_path, capsys, monkeypatch
+):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [chat("\x1b[2J[red]x[/]", "full")])
+    config = write_config(make_config(f"data.train={rows}"), tmp_path / "c.yaml")
+    shown = raysft(capsys, "data", config).out
+    assert "\\x1b[2J[red]x[/]<|im_end|>" in shown
+    assert "assistant\n⟦full<|im_end|>⟧" in shown
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "\x1b[1;32mfull<|im_end|>\x1b[0m" in raysft(capsys, "data", config).out
+
+
+def test_spellings_of_one_file_give_one_hash(make_config, tmp_path):
+    rows = [chat("größe", "full"), chat("a\u2028b", "c")]
+    plainly = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    spellings = [
+        plainly.encode(),
+        plainly.encode("utf-8-sig"),
+        plainly.replace("\n", "\r\n\r\n").encode("utf-16"),
+        "\n".join(json.dumps({"id": 1, **row}) for row in rows).encode(),
+        "\n".join(json.dumps(row) for row in rows[::-1]).encode(),
+    ]
+    hashes = []
+    for content in spellings:
+        (path := tmp_path / "rows.jsonl").write_bytes(content)
+        hashes.append(inspect_data(make_config(f"data.train={path}"))["train"]["token_sha256"])
+    assert len(set(hashes[:-1])) == 1
+    assert hashes[-1] != hashes[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (GOOD[:-5], "not valid JSON"),
+        ("[1]", '"messages"'),
+        (json.dumps(chat("only a question")), "no assistant turn"),
+        (GOOD.replace("assistant", "robot"), "unknown role 'robot'"),
+        (GOOD.replace('"full"', "null"), '"content"'),
+        (GOOD.replace("full", "\\ud83d"), "surrogate"),
+        (GOOD.replace("full", "\udce9"), "UTF-8"),
+        pytest.param("[" * 100_000, "nested", id="deep"),
+    ],
+    ids=ascii,
+)
+def test_a_bad_row_stops_with_its_line_or_is_skipped_and_listed(make_config, tmp_path, line, cause):
+    (path := tmp_path / "rows.jsonl").write_text(f"{GOOD}\n\n{line}\n", errors="surrogateescape")
+    with pytest.raises(InputError, match=rf"(?s)skip_bad_rows.*rows.jsonl:3: .*{cause}"):
+        inspect_data(make_config(f"data.train={path}"))
+    counts = inspect_data(make_config(f"data.train={path}", "data.skip_bad_rows=true"))["train"]
+    assert (counts["rows"], counts["kept"], counts["bad"]) == (2, 1, 1)
+    assert counts["problems"][0].startswith(f"{path}:3: ")
+
+
+@pytest.mark.parametrize(("overlong", "expected"), [("truncate", (2, 1, 1)), ("drop", (1, 0, 2))])
+def test_long_rows_are_counted_and_said(make_config, tmp_path, capsys, overlong, expected):
+    rows = [chat("disk", "full"), chat("disk", "full " * 50), chat("disk " * 50, "full")]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    config = make_config(f"data.train={path}", "data.max_length=30", f"data.overlong={overlong}")
+    counts = inspect_data(config)["train"]
+    assert (counts["kept"], counts["truncated"], counts["dropped"]) == expected
+    assert counts["longest"] <= 30
+    assert f"train: {expected[2]} of 3 rows were dropped" in capsys.readouterr().out
+
+
+def test_no_usable_row_is_refused(make_config):
+    with pytest.raises(InputError, match=r"data\.max_length=4"):
+        inspect_data(make_config("data.max_length=4"))
+
+
+def test_a_seeded_split_is_held_out(make_config):
+    whole = inspect_data(make_config())["train"]
+    splits = [
+        inspect_data(
+            make_config("data.validation=null", "data.validation_fraction=0.2", f"seed={seed}")
+        )
+        for seed in (1, 1, 2)
+    ]
+    assert splits[0] == splits[1]
+    assert splits[0]["validation"]["token_sha256"] != splits[2]["validation"]["token_sha256"]
+    assert (splits[0]["train"]["kept"], splits[0]["validation"]["kept"]) == (14, 3)
+    assert splits[0]["train"]["tokens"] + splits[0]["validation"]["tokens"] == whole["tokens"]
+
+
+def test_tokenizing_happens_once_for_the_same_content(
+    make_config, tmp_path, monkeypatch, data_files
+):
+    first = inspect_data(make_config())["train"]["token_sha256"]
+    (copy := tmp_path / "moved.jsonl").write_bytes(data_files["train"].read_bytes())
+    monkeypatch.setattr(ChatTemplate, "training_sequences", None)
+    assert inspect_data(make_config(f"data.train={copy}"))["train"]["token_sha256"] == first
+    with pytest.raises(TypeError):
+        inspect_data(make_config("model.template_args.changed=true"))

@@ -1,0 +1,113 @@
+"""The real workers in plain processes on gloo, in place of Ray's, for the many tests of numerics."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from dataclasses import replace
+
+from orchestrator.errors import RunFailed
+from trainers.events import Outcome
+from trainers.job import TrainJob
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["trainers.worker", "trainers.engines.fsdp", "deepspeed"])
+PATIENCE_SECONDS = 180
+_groups = {}
+
+
+def _serve(rank, size, local_size, meeting, jobs, events):
+    import deepspeed
+    import torch
+
+    from trainers.ranks import Ranks, file_store, join
+    from trainers.worker import Worker
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    # DeepSpeed refuses float16 on CPUs that are slow at it; its loss scaling is worth the wait.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    ranks = Ranks(rank, size, local_size, torch.device("cpu"))
+    join(ranks, file_store(ranks, meeting))
+    worker = Worker(ranks)
+    while True:
+        job = jobs.get()
+        try:
+            outcome = job(worker, ranks) if callable(job) else worker.run(job, events.put)
+        except Exception as error:
+            events.put(RunFailed(str(error), traceback.format_exc()))
+            jobs.get()
+        if rank == 0:
+            events.put((outcome,))
+
+
+class Group:
+    def __init__(self, size, local_size):
+        self.events = CONTEXT.Queue()
+        self.queues = [CONTEXT.Queue() for _ in range(size)]
+        self.processes, self.folder = [], tempfile.TemporaryDirectory()
+        for rank, jobs in enumerate(self.queues):
+            arguments = (rank, size, local_size, f"{self.folder.name}/store", jobs, self.events)
+            self.processes.append(CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+
+    def end(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+def run_on(size, job, report=None, local_size=None):
+    """Groups are shared between tests, so each job also checks that the last left nothing behind."""
+    key = (size, local_size or size)
+    if key not in _groups:
+        _groups[key] = Group(*key)
+    group = _groups[key]
+    try:
+        for jobs in group.queues:
+            jobs.put(job)
+        while not isinstance(event := group.events.get(timeout=PATIENCE_SECONDS), tuple):
+            if isinstance(event, RunFailed):
+                print(event.details)
+                raise event
+            report(event)
+    except BaseException:
+        _groups.pop(key).end()
+        raise
+    return event[0]
+
+
+def end_groups():
+    while _groups:
+        _groups.popitem()[1].end()
+
+
+class Paused(KeyboardInterrupt):
+    pass
+
+
+class GlooPool:
+    """Stands in for `Pool`. With `pause_at`, the run is interrupted at that step's checkpoint."""
+
+    def __init__(self, config, *_, pause_at=None, local_size=None):
+        self._size, self._pause_at, self._local_size = config.parallel.workers, pause_at, local_size
+        self.hardware = [{"rank": rank, "gpu": False} for rank in range(self._size)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def start(self):
+        pass
+
+    def run(self, job, report, from_checkpoint=None):
+        if isinstance(job, TrainJob):
+            job = replace(job, from_checkpoint=from_checkpoint, until_step=self._pause_at)
+        outcome = run_on(self._size, job, report, self._local_size)
+        assert isinstance(outcome, Outcome)
+        if outcome.ending == "paused":
+            raise Paused
+        return outcome

@@ -1,0 +1,117 @@
+"""Fine-tuning the plain way, one row at a time, with stock transformers and PEFT.
+
+Of raysft it uses only the order of the rows.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, get_scheduler
+
+from tests.support.tiny import read_jsonl
+from trainers.order import rows_of_step
+
+
+def encode(tokenizer, row):
+    """ChatML, written out by hand."""
+    tokens, labels = [], []
+    for turn in row["messages"]:
+        pieces = (f"<|im_start|>{turn['role']}\n", turn["content"] + "<|im_end|>", "\n")
+        for index, piece in enumerate(pieces):
+            ids = tokenizer.encode(piece, add_special_tokens=False)
+            tokens += ids
+            labels += ids if index == 1 and turn["role"] == "assistant" else [-100] * len(ids)
+    return torch.tensor(tokens), torch.tensor(labels)
+
+
+def encoded(model_folder, data_file):
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    return [encode(tokenizer, row) for row in read_jsonl(data_file)]
+
+
+def mean_loss(model, rows):
+    total = sum(
+        F.cross_entropy(model(input_ids=tokens[None]).logits[0, :-1], labels[1:], reduction="sum")
+        for tokens, labels in rows
+    )
+    return total / sum((labels != -100).sum() for _, labels in rows)
+
+
+def balancing_loss(model, rows):
+    """transformers' own for each row, weighted by the row's length without its last newline."""
+    losses = [
+        model(input_ids=tokens[None, :-1], output_router_logits=True).aux_loss * (len(tokens) - 1)
+        for tokens, _ in rows
+    ]
+    return sum(losses) / sum(len(tokens) - 1 for tokens, _ in rows)
+
+
+def load_base(folder, nf4=False):
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.float32,
+    )
+    options = {"quantization_config": quantization, "device_map": "cpu"} if nf4 else {}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # It computes in bfloat16, with no gradient.
+    return model
+
+
+@torch.no_grad()
+def delivered_val_loss(run):
+    """What a user gets from the run's result with the stock libraries."""
+    config = run.record["config"]
+    if config["lora"] is None:
+        model = load_base(run.folder / "model")
+    else:
+        base = load_base(config["model"]["path"], nf4=bool(config["model"]["quantize"]))
+        model = PeftModel.from_pretrained(base, run.folder / "adapter")
+    rows = encoded(config["model"]["path"], Path(config["data"]["validation"][0]))
+    return mean_loss(model.eval(), rows).item()
+
+
+def train(config, lora, *, frozen=(), balance=0.0):
+    """`lora` holds LoraConfig's arguments, or is None. Gives curves by name."""
+    folder, settings = config.model.path, config.train
+    rows, held = encoded(folder, config.data.train[0]), encoded(folder, config.data.validation[0])
+    model = load_base(folder, nf4=bool(config.model.quantize))
+    if lora is not None:
+        torch.manual_seed(config.seed)
+        model = get_peft_model(
+            model, LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, **lora)
+        )
+    for name, parameter in model.named_parameters():
+        if name.endswith(frozen):
+            parameter.requires_grad_(False)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=settings.lr, eps=settings.eps)
+    name = settings.schedule.replace("constant", "constant_with_warmup")
+    schedule = get_scheduler(name, optimizer, int(settings.warmup), settings.steps)
+    curves = {"loss": [], "grad_norm": [], "lr": [], "val_loss": []}
+    for step in range(settings.steps + 1):
+        if step:
+            batch = [
+                rows[i] for i in rows_of_step(step, len(rows), settings.global_batch, config.seed)
+            ]
+            loss = mean_loss(model.train(), batch)
+            (loss + balance * balancing_loss(model, batch) if balance else loss).backward()
+            curves["loss"].append(loss.item())
+            curves["grad_norm"].append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+            curves["lr"].append(schedule.get_last_lr()[0])
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        if step % settings.eval_every == 0 or step == settings.steps:
+            with torch.no_grad():
+                curves["val_loss"].append(mean_loss(model.eval(), held).item())
+    return curves

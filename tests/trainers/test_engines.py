@@ -1,0 +1,185 @@
+"""Every engine and method against one plain loop, and checkpoints that move between them."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import plain
+from tests.support.runs import assert_same_curves
+
+ENGINES = {
+    "ddp": ["parallel.engine=ddp"],
+    "zero1": ["parallel.engine=deepspeed", "parallel.zero=1"],
+    "zero2": ["parallel.engine=deepspeed", "parallel.zero=2"],
+    "zero3": ["parallel.engine=deepspeed", "parallel.zero=3"],
+    "fsdp": ["parallel.engine=fsdp"],
+}
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+TARGETS = {
+    "qwen3": {"target_modules": "all-linear"},
+    "qwen3_moe": {"target_modules": ATTENTION, "target_parameters": ["gate_up_proj", "down_proj"]},
+}
+# Ours, and what the plain loop adds to TARGETS.
+METHODS = {
+    "lora": ([], {}),
+    "saved": (
+        ["lora.modules_to_save=[embed_tokens, lm_head, norm]", "lora.rslora=true"],
+        {"modules_to_save": ["embed_tokens", "lm_head", "model.norm"], "use_rslora": True},
+    ),
+    "qlora": (["model.quantize=nf4"], {}),
+    "full": (["lora=null", "train.weight_decay=0.1", "train.eps=1e-6"], None),
+}
+_expected = {}
+
+
+def expected_curves(config, kind, method):
+    if (kind, method) not in _expected:
+        extra = METHODS[method][1]
+        lora = None if extra is None else {**TARGETS[kind], **extra}
+        _expected[kind, method] = plain.train(config, lora, frozen=("mlp.gate.weight",))
+    return _expected[kind, method]
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "method"),
+    [
+        (kind, engine, method)
+        for kind in TARGETS
+        for engine in ENGINES
+        for method in METHODS
+        if (engine, method) != ("zero3", "qlora")
+    ],
+)
+def test_matrix(make_config, train_on_gloo, kind, engine, method):
+    """One row at a time on 3 ranks: they have unequal numbers of batches, and at step 5 two have none."""
+    spread = ["parallel.workers=3", "train.micro_batch=1"]
+    config = make_config(*ENGINES[engine], *METHODS[method][0], *spread, kind=kind)
+    run = train_on_gloo(config)
+    assert_same_curves(run.curves, expected_curves(config, kind, method))
+    assert run.record["best"]["step"] > 0
+    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "method"), [("qwen3", "lora"), ("qwen3_moe", "saved")])
+def test_a_lora_run_moves_between_engines(make_config, train_on_gloo, kind, method):
+    for engine, workers, pause_at in [("zero3", 2, 2), ("fsdp", 3, 4), ("ddp", 1, None)]:
+        config = make_config(
+            *ENGINES[engine], *METHODS[method][0], f"parallel.workers={workers}", kind=kind
+        )
+        run = train_on_gloo(config, pause_at=pause_at)
+    assert [attempt["from_step"] for attempt in run.record["attempts"]] == [0, 2, 4]
+    assert_same_curves(run.curves, expected_curves(config, kind, method))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_full_fine_tune_resumes_at_another_world_size(make_config, train_on_gloo, engine):
+    for workers, pause_at in [(2, 3), (3, None)]:
+        overrides = [*ENGINES[engine], *METHODS["full"][0], f"parallel.workers={workers}"]
+        run = train_on_gloo(config := make_config(*overrides, kind="qwen3_moe"), pause_at=pause_at)
+    assert_same_curves(run.curves, expected_curves(config, "qwen3_moe", "full"))
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_hybrid_sharding_on_two_nodes_of_two(make_config, train_on_gloo, method):
+    overrides = ["parallel.engine=fsdp", "parallel.hybrid=true", "parallel.workers=4"]
+    config = make_config(*overrides, "train.micro_batch=1", *METHODS[method][0], kind="qwen3")
+    train_on_gloo(config, local_size=2, pause_at=2)
+    run = train_on_gloo(config, local_size=2)
+    assert_same_curves(run.curves, expected_curves(config, "qwen3", method))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["parallel.zero=2", "parallel.offload_optimizer=cpu"],
+        ["parallel.zero=3", "parallel.offload_optimizer=cpu", "parallel.offload_parameters=cpu"],
+        ["parallel.zero=3", "train.recompute=true"],
+    ],
+    ids=" ".join,
+)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_deepspeed_options(make_config, train_on_gloo, overrides, method):
+    spread = ["parallel.engine=deepspeed", "parallel.workers=2", "train.micro_batch=1"]
+    config = make_config(*spread, *overrides, *METHODS[method][0], kind="qwen3_moe")
+    train_on_gloo(config, pause_at=2)
+    assert_same_curves(train_on_gloo(config).curves, expected_curves(config, "qwen3_moe", method))
+
+
+def test_a_users_deepspeed_json(make_config, train_on_gloo, tmp_path):
+    options = {
+        "train_batch_size": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto", "loss_scale": 0, "hysteresis": 2},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+        "zero_optimization": {
+            "stage": 3,
+            "offload_param": {"device": "none"},
+            "reduce_bucket_size": "auto",
+            "stage3_param_persistence_threshold": 0,
+        },
+    }
+    (path := tmp_path / "ds.json").write_text(json.dumps(options))
+    overrides = ["parallel.engine=deepspeed", f"parallel.deepspeed={path}", "parallel.workers=2"]
+    run = train_on_gloo(config := make_config(*overrides, kind="qwen3_moe"))
+    assert run.record["config"]["parallel"]["zero"] == 3
+    assert_same_curves(run.curves, expected_curves(config, "qwen3_moe", "lora"))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    ("dtype", "method"), [("bfloat16", "lora"), ("bfloat16", "full"), ("float16", "lora")]
+)
+def test_half_precision_follows_float32_across_a_resume(
+    make_config, train_on_gloo, engine, dtype, method
+):
+    overrides = [*ENGINES[engine], *METHODS[method][0], "parallel.workers=2"]
+    config = make_config(*overrides, f"model.dtype={dtype}", kind="qwen3")
+    train_on_gloo(config, pause_at=2)
+    run = train_on_gloo(config)
+    assert run.record["setup"]["dtype"] == dtype
+    assert run.record["setup"]["packed"]
+    assert_same_curves(run.curves, expected_curves(config, "qwen3", method), tolerance=0.03)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_blind_answers_equal_stock_greedy_decoding(
+    make_config, train_on_gloo, data_files, engine, method
+):
+    """5 prompts in batches of 2 on 2 ranks: in the last round one rank has none."""
+    from peft import PeftModel
+    from transformers import AutoTokenizer
+
+    test = [f"data.test={data_files['test']}", "blind_test.batch=2", "blind_test.max_new_tokens=6"]
+    overrides = [
+        *ENGINES[engine],
+        *METHODS[method][0],
+        *test,
+        "parallel.workers=2",
+        "train.lr=2e-2",
+    ]
+    run = train_on_gloo(config := make_config(*overrides, kind="qwen3_moe"))
+    base = config.model.path
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    models = {
+        "base": plain.load_base(base),
+        "adapter": plain.load_base(run.folder / "model")
+        if method == "full"
+        else PeftModel.from_pretrained(plain.load_base(base), run.folder / "adapter"),
+    }
+    assert len(run.predictions) == 5
+    assert any(line["base"] != line["adapter"] for line in run.predictions)
+    for line in run.predictions:
+        prompt = tokenizer.apply_chat_template(line["prompt"], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        for side, model in models.items():
+            output = model.generate(
+                input_ids=torch.tensor([prompt]), max_new_tokens=6, do_sample=False
+            )
+            assert line[side] == tokenizer.decode(output[0, len(prompt) :]).removesuffix(
+                "<|im_end|>"
+            )

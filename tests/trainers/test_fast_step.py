@@ -1,0 +1,141 @@
+"""The packed step's parts, and the probe that guards them."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+
+from tests.support.tiny import make_model
+from trainers import attention, head_loss
+from trainers.batches import Batch
+from trainers.forward import StepMode, scoring
+from trainers.head_loss import HeadLoss, LogitShaping
+from trainers.probe import choose_mode
+from trainers.ranks import Ranks
+from trainers.tokens import TokenSequence
+
+CPU = torch.device("cpu")
+ALONE = Ranks(0, 1, 1, CPU)
+
+
+def probe(model, longest=100, dtype=torch.float32):
+    return choose_mode(model, dtype, ALONE, np.arange(3, 50), longest)
+
+
+def sequences(*lengths):
+    return [TokenSequence(np.arange(n) * n % 300, np.arange(n) > 0) for n in lengths]
+
+
+@pytest.mark.parametrize("shaping", [LogitShaping(), LogitShaping(0.25), LogitShaping(2.0, 1.5)])
+def test_chunked_loss_and_gradients_equal_autograd(monkeypatch, shaping):
+    monkeypatch.setattr(head_loss, "LOGITS_PER_CHUNK", 4 * 13)
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, requires_grad=True) for shape in [(10, 6), (13, 6), (13,)]]
+    targets = torch.randint(13, (10,))
+    logits = F.linear(*inputs) * shaping.scale
+    logits = torch.tanh(logits / shaping.cap) * shaping.cap if shaping.cap else logits
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+    loss, _, correct = HeadLoss.apply(*inputs, targets, shaping, torch.float32, True)
+    torch.testing.assert_close(loss, expected)
+    assert correct == (logits.argmax(1) == targets).sum()
+    torch.testing.assert_close(
+        torch.autograd.grad(3 * loss, inputs), torch.autograd.grad(3 * expected, inputs)
+    )
+
+
+def test_capped_attention_equals_transformers_eager(tmp_path):
+    folder = make_model(tmp_path, "gemma2", attn_logit_softcapping=0.2)
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    rows = sequences(30, 7)
+    expected = sum(
+        model(ids := torch.tensor(row.input_ids)[None], labels=ids).loss * (len(row) - 1)
+        for row in rows
+    )
+    with scoring(model, StepMode(True, True), torch.float32):
+        torch.testing.assert_close(model(Batch(rows, CPU, packed=True)).loss_sum, expected)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_varlen_kernel_is_called_as_flash_attention_defines_it(monkeypatch, window):
+    """The kernel needs a GPU, so its documented meaning stands in for it."""
+
+    def kernel(q, k, v, bounds, _bounds, longest, _longest, *, scale, window_size, enable_gqa):
+        assert bounds.dtype == torch.int32
+        assert longest == bounds.diff().max()
+        owner = torch.bucketize(torch.arange(len(q)), bounds, right=True)
+        behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
+        left, right = window_size
+        mask = (owner[:, None] == owner) & (behind >= -right) & ((behind <= left) | (left < 0))
+        heads_first = (t.transpose(0, 1) for t in (q, k, v))
+        return F.scaled_dot_product_attention(
+            *heads_first, mask, scale=scale, enable_gqa=enable_gqa
+        ).transpose(0, 1)
+
+    torch.manual_seed(0)
+    tensors = [torch.randn(1, heads, 16, 8) for heads in (4, 2, 2)]
+    options = {
+        "packing": Batch(sequences(12, 4), CPU, packed=True),
+        "scaling": 0.3,
+        "sliding_window": window,
+    }
+    one_by_one = attention.packed_attention(torch.nn.Identity(), *tensors, None, **options)
+    monkeypatch.setattr(attention, "has_varlen", lambda *_: True)
+    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    torch.testing.assert_close(
+        attention.packed_attention(torch.nn.Identity(), *tensors, None, **options), one_by_one
+    )
+
+
+def test_the_real_varlen_kernel_accepts_our_arguments():
+    tensors = [
+        torch.empty(1, heads, 16, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2)
+    ]
+    batch = Batch(sequences(12, 4), torch.device("meta"), packed=True)
+    assert attention._varlen(*tensors, batch, 0.3, 5).shape == (1, 16, 4, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_faintest_leak_between_rows_is_found(tiny_model, dtype):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=dtype)
+    assert probe(model, dtype=dtype) == (StepMode(True, True), None)
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _module, _inputs, out: out + 1e-9 * F.pad(out, (0, 0, 1, -1))
+    )
+    mode, message = probe(model, dtype=dtype)
+    assert mode == StepMode(False, True)
+    assert "padded" in message
+
+
+def test_logits_treated_in_an_unknown_way_fall_back_to_the_plain_forward(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    own_forward = model.forward
+
+    def tripled(**inputs):
+        outputs = own_forward(**inputs)
+        outputs.logits = outputs.logits * 3
+        return outputs
+
+    model.forward = tripled
+    mode, message = probe(model)
+    assert mode == StepMode(False, False)
+    assert "all logits" in message
+    rows = sequences(9, 4)
+    expected = [
+        F.cross_entropy(
+            model(input_ids=(ids := torch.tensor(row.input_ids))[None]).logits[0, :-1],
+            ids[1:],
+            reduction="sum",
+        )
+        for row in rows
+    ]
+    with scoring(model, mode, torch.float32):
+        torch.testing.assert_close(model(Batch(rows, CPU, packed=False)).loss_sum, sum(expected))
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_attention_is_not_told_of_matters_only_for_longer_rows(tiny_model, key):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    setattr(model.config, key, 64)
+    assert probe(model, longest=64)[0].packed
+    assert not probe(model, longest=65)[0].packed

@@ -1,0 +1,125 @@
+"""Mixtures of experts, multimodal wrappers and FP8 files."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import plain
+from tests.support.runs import assert_same_curves
+from tests.support.tiny import make_model
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+SPREADS = {
+    "ddp": ["parallel.workers=2", "train.recompute=true"],
+    "zero3": ["parallel.workers=2", "parallel.engine=deepspeed", "parallel.zero=3"],
+    "fsdp": ["parallel.workers=3", "parallel.engine=fsdp", "train.recompute=true"],
+}
+
+
+def reloads(run):
+    return plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+
+
+def test_all_linear_takes_every_expert_and_never_the_router(make_config, train_on_gloo):
+    run = train_on_gloo(make_config(kind="qwen3_moe"))
+    assert run.record["setup"]["lora_modules"] == dict.fromkeys(ATTENTION + EXPERTS, 2)
+    names = load_file(run.folder / "adapter" / "adapter_model.safetensors")
+    assert not [name for name in names if ".gate." in name or "lm_head" in name]
+    assert all(1 <= load <= 2 for load in run.curve("expert_load_max"))
+    assert len(run.curve("experts_idle")) == 6
+
+
+def test_expert_load_is_the_routers_own_count_on_any_number_of_workers(make_config, train_on_gloo):
+    config = make_config(
+        "train.global_batch=17", "train.steps=1", "parallel.workers=3", kind="qwen3_moe"
+    )
+    model = plain.load_base(config.model.path)
+    counts = torch.zeros(2, 4)
+    for tokens, _ in plain.encoded(config.model.path, config.data.train[0]):
+        for layer, logits in enumerate(
+            model(tokens[None, :-1], output_router_logits=True).router_logits
+        ):
+            counts[layer] += logits.topk(2).indices.flatten().bincount(minlength=4)
+    busiest = (counts.amax(1) / counts.mean(1)).max().item()
+    assert train_on_gloo(config).curve("expert_load_max") == pytest.approx([busiest])
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.parametrize("full", [False, True])
+def test_a_trained_router_gets_its_balancing_loss(make_config, train_on_gloo, spread, full):
+    method = ["lora=null", "train.eps=1e-6"] if full else ["lora.targets=attention"]
+    router = ["train.router=true", "train.router_balance=0.5"]
+    run = train_on_gloo(config := make_config(*router, *method, *SPREADS[spread], kind="qwen3_moe"))
+    lora = None if full else {"target_modules": ATTENTION, "modules_to_save": ["gate"]}
+    assert_same_curves(run.curves, plain.train(config, lora, balance=0.5))
+    assert len(run.curve("balance_loss")) == 6
+    assert reloads(run)
+
+
+@pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss"])
+def test_expert_lora_in_other_layouts(make_config, train_on_gloo, kind):
+    """gpt-oss keeps its experts transposed, interleaved and with biases."""
+    run = train_on_gloo(config := make_config("lora.targets=experts", *SPREADS["zero3"], kind=kind))
+    assert_same_curves(
+        run.curves, plain.train(config, {"target_modules": [], "target_parameters": EXPERTS})
+    )
+    assert reloads(run)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "qwen3_5_moe"])
+def test_shared_experts_are_adapted_and_load_in_stock_peft(
+    make_config, train_on_gloo, data_files, kind
+):
+    test = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
+    run = train_on_gloo(make_config("lora.dropout=0.1", *test, *SPREADS["fsdp"], kind=kind))
+    covered = run.record["setup"]["lora_modules"]
+    assert {covered[name] for name in ["gate_proj", "up_proj", "down_proj", *EXPERTS]} == {2}
+    assert run.record["best"]["step"] > 0
+    assert reloads(run)
+
+
+def test_a_multimodal_model_trains_its_text_part_whole(make_config, train_on_gloo):
+    config = make_config("lora=null", "train.eps=1e-6", *SPREADS["zero3"], kind="qwen3_5")
+    assert any("visual" in name for name in load_file(f"{config.model.path}/model.safetensors"))
+    run = train_on_gloo(config)
+    assert_same_curves(run.curves, plain.train(config, None))
+    assert reloads(run)
+
+
+def test_nf4_says_what_it_left_alone(make_config, train_on_gloo):
+    run = train_on_gloo(make_config("model.quantize=nf4", "train.steps=2", kind="qwen3_moe"))
+    attention = 2 * (2 * 32 * 32 + 2 * 32 * 16)
+    assert run.record["setup"]["quantized_parameters"] == attention
+    assert (
+        run.record["setup"]["base_parameters"]
+        == plain.load_base(run.record["model"]["path"]).num_parameters()
+    )
+    assert any("NF4 does not shrink fused experts" in warning for warning in run.record["warnings"])
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo, tmp_path, spread):
+    fp8, wide = (make_model(tmp_path / name, "qwen3_moe") for name in ("fp8", "wide"))
+    packed, unpacked = load_file(fp8 / "model.safetensors"), load_file(wide / "model.safetensors")
+    for name, weight in list(packed.items()):
+        if name.endswith("_proj.weight"):
+            blocks = weight.unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
+            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+            rounded = (blocks / scales).to(torch.float8_e4m3fn)
+            packed[name], packed[f"{name}_scale_inv"] = (
+                rounded.view_as(weight),
+                scales[:, 0, :, 0].clone(),
+            )
+            unpacked[name] = (rounded.float() * scales).view_as(weight)
+    save_file(packed, fp8 / "model.safetensors", {"format": "pt"})
+    save_file(unpacked, wide / "model.safetensors", {"format": "pt"})
+    settings = json.loads((fp8 / "config.json").read_text())
+    settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    (fp8 / "config.json").write_text(json.dumps(settings))
+
+    run = train_on_gloo(make_config(f"model.path={fp8}", *SPREADS[spread]))
+    lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
+    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
