@@ -90,7 +90,7 @@ class Adapter:
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=spec.rank,
-            lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,  # type: ignore[arg-type]
+            lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
             lora_dropout=dropout,
             use_rslora=spec.rslora,
             target_modules=list(modules),

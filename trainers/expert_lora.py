@@ -24,7 +24,7 @@ def use_factored_forward(model: nn.Module, adapter: str) -> list[nn.Module]:
             blocks.append(module)
             # Set on the experts that follow transformers' common layout; others keep PEFT's way.
             if hasattr(module.get_base_layer(), "has_gate"):
-                module.forward = partial(_forward, module, adapter)  # type: ignore[method-assign]
+                module.forward = partial(_forward, module, adapter)
     return blocks
 
 

@@ -60,7 +60,7 @@ def _decode(prompts: list[np.ndarray], job: AnswerJob, engine: Engine) -> list[l
         input_ids[index, -len(prompt) :] = torch.tensor(prompt)
         attention_mask[index, -len(prompt) :] = 1
     with mixed_precision(device, engine.dtype):
-        outputs = engine.model.generate(  # type: ignore[operator]
+        outputs = engine.model.generate(
             input_ids=input_ids.to(device),
             attention_mask=attention_mask.to(device),
             do_sample=False,

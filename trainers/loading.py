@@ -124,6 +124,6 @@ def _cutting(cut: Cut | None) -> Iterator[None]:
     # Otherwise a thread pool reads ahead without limit.
     with (
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        nn.modules.module.register_module_parameter_registration_hook(swap),
+        nn.modules.module.register_module_parameter_registration_hook(swap),  # type: ignore[arg-type]
     ):
         yield

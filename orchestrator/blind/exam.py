@@ -124,7 +124,7 @@ class Exam:
             "adapter": self._answers(pool, tuned, "tuned"),
             "base": self._answers(pool, job, "base"),
         }
-        lines = [
+        lines: list[dict[str, Any]] = [
             {
                 "source": question.source,
                 "id": question.record.get("id"),

@@ -44,7 +44,8 @@ def load(
     tree.setdefault("output", "runs")
     _anchor_paths(tree, folder)
     for key, value in parse_overrides(overrides).items():
-        assign(layer := {}, key, value)
+        layer: dict[str, Any] = {}
+        assign(layer, key, value)
         _anchor_paths(layer, Path.cwd())
         assign(tree, key, lookup(layer, key))
         origins = {k: origin for k, origin in origins.items() if not k.startswith(f"{key}.")}

@@ -69,7 +69,8 @@ def _check_depth(text: str, source: str) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > DEEPEST:
-            raise InputError(f"{source}:{event.start_mark.line + 1}: nested over {DEEPEST} deep.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{source}:{line}: nested over {DEEPEST} deep.")
 
 
 class _Builder:

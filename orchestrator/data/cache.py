@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 
 def file_sha256(path: Path) -> str:
     with open_text(path) as file:
-        return hashlib.file_digest(file.buffer, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file.buffer, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def key_of(*parts: Any) -> str:
@@ -38,25 +38,30 @@ def key_of(*parts: Any) -> str:
 def cached(key: str, build: Callable[[Path], Counts]) -> tuple[Path, Counts]:
     """The token file for `key`. If it is missing or damaged, `build` writes it."""
     entry = cache_folder() / "tokens" / key
-    if (counts := _read(entry)) is not None:
-        return entry / TOKENS_FILE, counts
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
-            (draft := Path(scratch, "entry")).mkdir()
-            counts = build(draft / TOKENS_FILE)
-            stored = {"size": (draft / TOKENS_FILE).stat().st_size, "counts": vars(counts)}
-            (draft / COUNTS_FILE).write_text(json.dumps(stored))
-            if _read(entry) is None:  # Another process may have been quicker.
-                shutil.rmtree(entry, ignore_errors=True)
-                draft.rename(entry)
-    except OSError as error:
+    if (counts := _read(entry)) is None:
+        try:
+            _write(entry, build)
+        except OSError as error:
+            if _read(entry) is None:  # Otherwise another process was quicker.
+                raise InputError(
+                    f"{entry.parent}: cannot write prepared data ({error.strerror or error}). "
+                    "Set RAYSFT_CACHE to a folder with room."
+                ) from None
+        counts = _read(entry)
+    assert counts is not None
+    return entry / TOKENS_FILE, counts
+
+
+def _write(entry: Path, build: Callable[[Path], Counts]) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
+        (draft := Path(scratch, "entry")).mkdir()
+        counts = build(draft / TOKENS_FILE)
+        stored = {"size": (draft / TOKENS_FILE).stat().st_size, "counts": vars(counts)}
+        (draft / COUNTS_FILE).write_text(json.dumps(stored))
         if _read(entry) is None:
-            raise InputError(
-                f"{entry.parent}: cannot write prepared data ({error.strerror or error}). "
-                "Set RAYSFT_CACHE to a folder with room."
-            ) from None
-    return entry / TOKENS_FILE, _read(entry) or counts
+            shutil.rmtree(entry, ignore_errors=True)
+            draft.rename(entry)
 
 
 def _read(entry: Path) -> Counts | None:

@@ -113,7 +113,7 @@ def _take_seat(exchange: Any) -> Any:
     seats = ray.get(exchange.meet.remote(seat))
     ranks = Ranks(rank, context.get_world_size(), local_size, device)
     if all(other.node_id == node_id for other in seats):
-        folder = ray.get_runtime_context().get_session_dir()
+        folder = ray.get_runtime_context().get_temp_dir()
         join(ranks, file_store(ranks, f"{folder}/group-{seat.placement_group.id.hex()}"))
     else:
         join(ranks, network_store(ranks, seats[0].host, seats[0].port, listener))

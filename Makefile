@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS = deepspeed,qlora,dev
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint docs install
+
+demo: install
+	$(BIN)/raysft train examples/triage/train.yaml
+
+test: install
+	$(BIN)/pytest $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m orchestrator.config.reference > docs/config.md
+
+install: $(VENV)/installed
+
+# torch goes first and alone, so that pip takes whichever build this machine is set up for.
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raysft needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV); the first time takes a few minutes."
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@

@@ -1,0 +1,10 @@
+# A 35B mixture of experts on 8 GPUs. NF4 would not shrink its experts, so ZeRO-3 shards them.
+model:
+  path: Qwen/Qwen3.6-35B-A3B
+  template_args: {enable_thinking: false}
+data: {train: ../data/train.jsonl, max_length: 2048}
+output: ../runs
+# `targets: attention` leaves the experts alone, for a far smaller adapter.
+lora: {rank: 8, alpha: 32, targets: all-linear}
+train: {epochs: 2, global_batch: 32, lr: 1e-4}
+parallel: {engine: deepspeed, zero: 3, workers: 8}

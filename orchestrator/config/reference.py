@@ -1,0 +1,55 @@
+"""Prints docs/config.md from the schema: `make docs`."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from orchestrator.config.keys import known_keys, section_of
+
+INTRODUCTION = """\
+# Config
+
+A config is one YAML file of at most 1 MiB, nested at most 32 deep. Only `model.path` and
+`data.train` are required.
+
+- Any key can be overridden on the command line: `train.lr=1e-4`, `lora=null`,
+  `'data.train=[a.jsonl, b.jsonl]'`. An override of `train.steps` replaces the file's
+  `train.epochs`, and the reverse.
+- Relative paths start from the config's folder, and in an override from the current one.
+- `1e-4` is a number wherever a number is wanted. A key with no value counts as absent; only a
+  written `null` turns something off.
+- Unknown and repeated keys are refused.
+
+This page is generated from `orchestrator/config/schema.py` by `make docs`.
+
+| Key | Default | Meaning |
+| --- | --- | --- |
+"""
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [f"`{choice}`" for choice in get_args(annotation)]
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def reference() -> str:
+    rows = []
+    for key, field in known_keys():
+        if not field.description:
+            continue
+        if field.is_required():
+            default = "required"
+        elif section_of(field):
+            default = ""
+        else:
+            value = str(field.default) if isinstance(field.default, Path) else field.default
+            default = f"`{value if isinstance(value, str) else json.dumps(value)}`"
+        choices = ", ".join(_choices(field.annotation))
+        meaning = f"{choices}. {field.description}" if "," in choices else field.description
+        rows.append(f"| `{key}` | {default} | {meaning.replace('|', '&#124;')} |\n")
+    return INTRODUCTION + "".join(rows)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
