@@ -1,15 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = deepspeed,qlora,dev
+EXTRAS = deepspeed,megatron,qlora,dev
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs install
+.PHONY: demo test test-megatron lint docs install
 
 demo: install
 	$(BIN)/raysft train examples/triage/train.yaml
 
 test: install
 	$(BIN)/pytest $(TESTS)
+
+# The set that GPU users get: Python 3.12, and with it megatron-core 0.19.
+PYTHON_312 ?= python3.12
+test-megatron:
+	$(MAKE) test PYTHON=$(PYTHON_312) VENV=.venv-py312 TESTS="tests/trainers/megatron tests/orchestrator/planning tests/orchestrator/pool/test_placement.py"
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,15 @@
 """raysft: fine-tune language models on Ray. The names in `__all__` are the public API."""
 
-from orchestrator.api import evaluate, inspect_data, load_config, train
+from orchestrator.api import evaluate, inspect_data, load_config, plan, rehearse, train
 from orchestrator.errors import InputError, RunFailed
 
-__all__ = ["InputError", "RunFailed", "evaluate", "inspect_data", "load_config", "train"]
+__all__ = [
+    "InputError",
+    "RunFailed",
+    "evaluate",
+    "inspect_data",
+    "load_config",
+    "plan",
+    "rehearse",
+    "train",
+]

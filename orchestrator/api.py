@@ -30,6 +30,36 @@ def train(
     return train_run(config, terminal)
 
 
+def rehearse(
+    source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+) -> dict[str, Any]:
+    """Runs the config here on a shrunken model, and returns what that proved and what it did not."""
+    config = load_config(source, overrides)
+    terminal = _terminal(verbose)
+    from orchestrator.run.rehearsal import rehearse as run_rehearsal
+
+    return run_rehearsal(config, terminal)
+
+
+def plan(
+    source: "ConfigSource",
+    overrides: Overrides = (),
+    *,
+    cluster: str | PathLike[str] | None = None,
+    gpu_memory: float | None = None,
+    gpus_per_node: int | None = None,
+) -> dict[str, Any]:
+    """What `raysft plan --json` prints."""
+    config = load_config(source, overrides)
+    terminal = _terminal(verbose=False)
+    from orchestrator.planning.command import describe_hardware, plan_config
+
+    hardware = describe_hardware(
+        None if cluster is None else Path(cluster), gpu_memory, gpus_per_node
+    )
+    return plan_config(config, hardware, terminal).summary()
+
+
 def inspect_data(source: "ConfigSource", overrides: Overrides = ()) -> dict[str, Any]:
     """Prepares the data and returns each split's counts, as `raysft data --json` prints them."""
     config = load_config(source, overrides)

@@ -1,5 +1,4 @@
 import os
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -15,6 +14,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )
 settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.support")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -78,15 +79,15 @@ def make_config(tmp_path, tiny_model, data_files):
 @pytest.fixture
 def train_on_gloo(monkeypatch):
     """`raysft train` with all its real parts but Ray."""
-    from orchestrator import train
-    from tests.support.gloo import GlooPool, Paused
+    from orchestrator.run.training import train_run
+    from orchestrator.terminal import Terminal
+    from tests.support.gloo import GlooPool
     from tests.support.runs import Run
 
-    def run(config, **options):
+    def run(config, pause_at=None, **options):
         for module in ("training", "evaluation"):
             monkeypatch.setattr(f"orchestrator.run.{module}.Pool", partial(GlooPool, **options))
-        with suppress(Paused):
-            train(config)
+        train_run(config, Terminal(), until_step=pause_at)
         return Run(config.output / config.name)
 
     return run

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import load_config
+from orchestrator import InputError, load_config
 from orchestrator.config.reference import reference
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[1]
 ARCHITECTURES = {
     "Qwen/Qwen3.5-4B": "qwen3_5",
     "Qwen/Qwen3.6-35B-A3B": "qwen3_5_moe",
+    "Qwen/Qwen3-30B-A3B": "qwen3_moe",
+    "deepseek-ai/DeepSeek-V4-Flash": "deepseek_v4",
     "deepseek-ai/DeepSeek-R1-Distill-Llama-70B": "llama",
 }
 
@@ -29,6 +31,12 @@ def test_recipe(recipe, tiny_model, data_files, tmp_path, train_on_gloo):
         "blind_test.max_new_tokens": 2,
         **{f"data.{split}": path for split, path in data_files.items()},
     }
+    if published.parallel.engine == "megatron":
+        shrunk["parallel"] = {"engine": "megatron", "ep": 2}
+    if "v4" in recipe.name:
+        with pytest.raises(InputError, match="`dev` branch"):
+            train_on_gloo(load_config(recipe, shrunk))
+        shrunk["parallel"] = {"engine": "fsdp", "workers": 2}
     run = train_on_gloo(load_config(recipe, shrunk))
     assert (run.record["status"], run.record["best"]["step"]) == ("finished", 3)
     assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from trainers.anatomy import is_within
 from trainers.expert_lora import use_factored_forward
-from trainers.job import LoraSpec
+from trainers.job import LoraSpec, ModelSpec
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 NAME = "default"
@@ -63,7 +63,7 @@ class Adapter:
             for name, child in children.items():
                 setattr(module, name, child)
 
-    def write_config(self, folder: Path, base_name: str, revision: str | None) -> None:
+    def write_config(self, folder: Path, base: ModelSpec) -> None:
         # Stock PEFT takes a dense or shared MLP's projections for the experts' of the same name.
         # Named as parameters they load as what they are, from the same tensors.
         misread = [name for name in self._spec.modules if self._peft_rewrites(name)]
@@ -71,7 +71,8 @@ class Adapter:
         modules = tuple(name for name in self._spec.modules if name not in misread)
         # PEFT refuses dropout on parameters, even for inference.
         config = self._config(modules, parameters, 0.0 if parameters else self._spec.dropout)
-        config.base_model_name_or_path, config.revision = base_name, revision
+        config.base_model_name_or_path = base.hub_id or str(base.folder)
+        config.revision = base.revision
         config.inference_mode = True
         config.save_pretrained(str(folder))
 

@@ -57,6 +57,8 @@ class Dealer:
     packed: bool
     lockstep: bool
     """Every forward is a collective, so all ranks must run equally many."""
+    multiple: int = 1
+    """An interleaved pipeline takes its batches in rounds of this many."""
 
     def batches(self, file: TokenFile, indices: Sequence[int]) -> Iterator["DealtBatch"]:
         """This rank's share of these sequences: at least one batch, a filler if need be."""
@@ -64,6 +66,7 @@ class Dealer:
         hands = deal(lengths, self.ranks.size, self.limit, padded=not self.packed)
         mine = hands[self.ranks.rank]
         count = max(1, *map(len, hands if self.lockstep else [mine]))
+        count += -count % self.multiple
         for turn in range(count):
             chosen = [indices[i] for i in mine[turn]] if turn < len(mine) else []
             sequences = [file.sequence(i).head(file.lengths[i]) for i in chosen]

@@ -37,7 +37,7 @@ class Checkpoints:
         self._weight_dtype = engine.dtype if adapter is None else torch.float32
 
     def save(self, progress: Progress) -> Path:
-        ranks, model = self._engine.ranks, self._job.model
+        ranks = self._engine.ranks
         folder = self._job.staging / f"step-{progress.step}"
         weights = {
             name: self._pending(p, None, self._weight_dtype) for name, p in self._parameters.items()
@@ -54,8 +54,7 @@ class Checkpoints:
             if self._adapter is None:
                 self._write_model_config(folder / WEIGHTS_FOLDER)
             else:
-                name = model.hub_id or str(model.folder)
-                self._adapter.write_config(folder / WEIGHTS_FOLDER, name, model.revision)
+                self._adapter.write_config(folder / WEIGHTS_FOLDER, self._job.model)
             scale = self._engine.loss_scale
             CheckpointState(replace(progress), self._job.seed, scale, file_sizes(folder)).write(
                 folder

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedConfig
 
-LOGITS_PER_CHUNK = 2**25
+from trainers.job import LOGITS_PER_CHUNK
 
 
 @dataclass(frozen=True)

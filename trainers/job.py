@@ -4,8 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainers.order import MicroBatchLimit
+
 Schedule = Literal["cosine", "linear", "constant"]
 Offload = Literal["cpu", "nvme"]
+
+# The driver's memory estimate counts these two.
+LOGITS_PER_CHUNK = 2**25
+DEEPSPEED_BUCKET = 50_000_000
+"""In elements. DeepSpeed's own default reserves 2 GB whatever the model."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,20 @@ class LoraSpec:
 
 
 @dataclass(frozen=True)
+class MegatronSpec:
+    tp: int
+    pp: int
+    ep: int
+    etp: int
+    stages: str
+    """The pipeline layout string."""
+    mtp: int
+    targets: tuple[str, ...]
+    """For LoRA, by Megatron's names."""
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     name: str = "ddp"
     zero: int | None = None
@@ -41,6 +62,7 @@ class EngineSpec:
     nvme_path: Path | None = None
     deepspeed_options: dict[str, Any] = field(default_factory=dict)
     hybrid: bool = False
+    megatron: MegatronSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +91,8 @@ class TrainJob:
     global_batch: int
     eval_every: int
     patience: int | None = None
-    micro_batch: int | None = None
-    recompute: bool | None = None
+    micro_batch: MicroBatchLimit = field(default_factory=MicroBatchLimit)
+    recompute: bool = False
     train_router: bool = False
     router_balance: float | None = None
     from_checkpoint: Path | None = None

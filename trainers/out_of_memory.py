@@ -3,7 +3,7 @@
 import torch
 
 from trainers.job import AnswerJob, Job
-from trainers.sizing import capacity_bytes, peak_bytes
+from trainers.memory_use import capacity_bytes, peak_bytes
 
 GIB = 2**30
 HOST_MESSAGES = ("can't allocate memory", "Cannot allocate memory", "bad_alloc")
@@ -32,14 +32,16 @@ def remedies(job: Job) -> list[str]:
         if sharded
         else "shard the model: parallel.engine=fsdp, with parallel.workers of 2 or more"
     )
+    if job.engine.megatron:
+        sharding = "a wider layout: `raysft plan` lists those that fit"
     if isinstance(job, AnswerJob):
         return [f"fewer prompts at once: blind_test.batch (now {job.batch})", sharding]
     qlora = "QLoRA: model.quantize=nf4" + ("" if job.lora else ", with a `lora` section")
     candidates = [
         (True, "shorter rows: a lower data.max_length"),
-        (job.micro_batch != 1, "one row at a time: train.micro_batch=1"),
-        (job.recompute is not True, "recompute activations: train.recompute=true"),
-        (job.model.quantize is None, qlora),
+        (job.micro_batch.sequences != 1, "one row at a time: train.micro_batch=1"),
+        (not job.recompute, "recompute activations: train.recompute=true"),
+        (job.model.quantize is None and not job.engine.megatron, qlora),
         (True, sharding),
     ]
     return [remedy for applies, remedy in candidates if applies]

@@ -32,12 +32,16 @@ def write_file(path: Path, tensors: Mapping[str, Pending], ranks: Ranks, writer:
         if ranks.rank == writer:
             held[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
     if ranks.rank == writer:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(held, path, metadata={"format": "pt"})
-        # safetensors writes through a private temporary file; colleagues should read results too.
-        path.chmod(path.parent.stat().st_mode & 0o666)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        save_tensors(path, held)
+
+
+def save_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, path, metadata={"format": "pt"})
+    # safetensors writes through a private temporary file; colleagues should read results too.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def write_shards(folder: Path, stem: str, tensors: Mapping[str, Pending], ranks: Ranks) -> None:

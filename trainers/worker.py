@@ -14,8 +14,10 @@ from trainers.events import Outcome, Report, WorkerError
 from trainers.generation import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, TrainJob
 from trainers.loading import compute_dtype
-from trainers.loop import Training
+from trainers.loop import Loop
+from trainers.megatron import train_with_megatron
 from trainers.ranks import Ranks
+from trainers.stepper import EngineStepper
 
 
 class Worker:
@@ -32,6 +34,9 @@ class Worker:
             report = lambda _event: None  # noqa: E731
         doing = "loading the model"
         try:
+            if isinstance(job, TrainJob) and job.engine.megatron:
+                doing = "loading or training"
+                return train_with_megatron(job, self._ranks, report)
             engine = self._engine_for(job)
             # Not a `with`: undoing is collective, and would hang after one rank's exception.
             cleanup = ExitStack()
@@ -40,7 +45,8 @@ class Worker:
                 outcome = answer_prompts(job, engine, report, cleanup)
             else:
                 doing = "training"
-                outcome = Training(job, engine, self._anatomy, report, cleanup).run()
+                stepper = EngineStepper(job, engine, self._anatomy, report, cleanup)
+                outcome = Loop(job, self._ranks, stepper, report).run()
             cleanup.close()
         except Exception as error:
             if out_of_memory.is_out_of_memory(error):

@@ -14,7 +14,7 @@ from orchestrator.data.splits import Split
 from orchestrator.model import Model
 from orchestrator.pool.pool import Pool
 from orchestrator.run.files import link_or_copy, write_atomically
-from orchestrator.run.jobs import engine_spec
+from orchestrator.run.jobs import answering
 from orchestrator.terminal import Terminal
 from trainers.events import Answer, Answered, Event
 from trainers.job import AnswerJob, ModelSpec
@@ -104,9 +104,11 @@ class Exam:
     def take(self, pool: Pool, result: Path, staging: Path, folder: Path) -> dict[str, Any]:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
         config, template = self._config, self._model.template
+        engine, layout = answering(config)
+        pool.start(layout)
         job = AnswerJob(
             model=self._model.spec,
-            engine=engine_spec(config.parallel),
+            engine=engine,
             adapter=None,
             prompts=link_or_copy(self._test.tokens, staging / "test.arrow"),
             stop_tokens=template.stop_tokens,
@@ -149,11 +151,15 @@ class Exam:
         for row, line in enumerate(lines):
             line["scores"] = {side: marks[side][row].scores for side in marks}
         _write_lines(folder / PREDICTIONS_FILE, lines)
-        return {**compare(marks["base"], marks["adapter"]), "max_new_tokens": self._max_new_tokens}
+        return {
+            **compare(marks["base"], marks["adapter"]),
+            "max_new_tokens": self._max_new_tokens,
+            "engine": engine.name,
+            "workers": layout.world,
+        }
 
     def _answers(self, pool: Pool, job: AnswerJob, side: str) -> dict[int, Answer]:
         answers: dict[int, Answer] = {}
-        pool.start()
         with self._terminal.progress(f"blind test, {side} model", len(self._questions)) as advance:
 
             def collect(event: Event) -> None:

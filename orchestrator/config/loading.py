@@ -42,6 +42,8 @@ def load(
         folder, origins[""] = path.absolute().parent, str(path)
         origins |= {key: f"{path}:{line}" for key, line in document.lines.items()}
     tree.setdefault("output", "runs")
+    if tree.get("parallel") == "auto":  # So that an override may add to it.
+        tree["parallel"] = {"engine": "auto"}
     _anchor_paths(tree, folder)
     for key, value in parse_overrides(overrides).items():
         layer: dict[str, Any] = {}

@@ -1,7 +1,11 @@
 """Rules that span several keys. Each refusal names a combination that does work."""
 
+import json
+import math
+
 from orchestrator.config.deepspeed_json import Conflict, adopt_deepspeed_json
-from orchestrator.config.schema import DEFAULT_EPOCHS, Config
+from orchestrator.config.schema import DEFAULT_EPOCHS, Config, ParallelSection
+from trainers.megatron_arguments import RESERVED
 
 __all__ = ["Conflict", "settled"]
 
@@ -9,6 +13,7 @@ DEFAULT_ZERO = 2
 ENGINE_KEYS = {
     "deepspeed": ("zero", "offload_optimizer", "offload_parameters", "nvme_path", "deepspeed"),
     "fsdp": ("hybrid",),
+    "megatron": ("tp", "pp", "ep", "etp", "cp", "layout", "interleave", "mtp", "megatron"),
 }
 RESERVED_TEMPLATE_ARGS = {
     "messages",
@@ -30,6 +35,11 @@ def settled(config: Config) -> Config:
     if parallel.engine == "deepspeed":
         parallel = adopt_deepspeed_json(config)
         parallel = parallel.model_copy(update={"zero": parallel.zero or DEFAULT_ZERO})
+    if parallel.engine == "megatron":
+        _check_megatron(config)
+        if "workers" not in parallel.model_fields_set:
+            fewest = parallel.pp * math.lcm(parallel.tp * parallel.cp, parallel.etp * parallel.ep)
+            parallel = parallel.model_copy(update={"workers": fewest})
     config = config.model_copy(update={"train": train, "parallel": parallel})
     _check_offload(config)
     _check_quantization(config)
@@ -55,13 +65,33 @@ def _check_engine_keys(config: Config) -> None:
     parallel = config.parallel
     for engine, keys in ENGINE_KEYS.items():
         for key in keys:
-            if parallel.engine != engine and getattr(parallel, key):
-                off = "false" if getattr(parallel, key) is True else "null"
+            default = ParallelSection.model_fields[key].default
+            if parallel.engine != engine and getattr(parallel, key) != default:
+                off = json.dumps(default)
                 raise Conflict(
                     f"parallel.{key}",
                     f"belongs to parallel.engine={engine}, and the engine is {parallel.engine}. "
                     f"Choose that engine, or set parallel.{key}={off}.",
                 )
+
+
+def _check_megatron(config: Config) -> None:
+    lacking = {
+        "model.quantize": config.model.quantize,
+        "model.dtype": config.model.dtype == "float16",
+        "lora.modules_to_save": config.lora and config.lora.modules_to_save,
+        "train.router": config.train.router,
+    }
+    for key, asked in lacking.items():
+        if asked:
+            raise Conflict(
+                key, "this does not work on Megatron. Remove it, or use parallel.engine=fsdp."
+            )
+    for name in RESERVED.keys() & config.parallel.megatron.keys():
+        remedy = f"set {RESERVED[name]} instead" if RESERVED[name] else "remove it"
+        raise Conflict(f"parallel.megatron.{name}", f"is decided by raysft; {remedy}.")
+    if not isinstance(config.parallel.megatron.get("megatron_extra_kwargs", {}), dict):
+        raise Conflict("parallel.megatron.megatron_extra_kwargs", "should be a mapping.")
 
 
 def _check_offload(config: Config) -> None:

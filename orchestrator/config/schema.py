@@ -34,6 +34,10 @@ def _auto(value: Any) -> Any:
     return None if value == "auto" else value
 
 
+def _auto_engine(value: Any) -> Any:
+    return {"engine": "auto"} if value == "auto" else value
+
+
 def _folder_name(name: str) -> str:
     if not name.strip(".") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode()) > 200:
         raise ValueError("should be a folder's name, without slashes; the folder above is `output`")
@@ -49,6 +53,7 @@ def _variable_name(name: str) -> str:
 Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
 Count = Annotated[Whole, Field(ge=1)]
+Ranks = Annotated[Count, Field(le=4096)]
 Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
@@ -151,12 +156,20 @@ class TrainSection(Section):
 
 
 class ParallelSection(Section):
-    engine: Literal["ddp", "deepspeed", "fsdp"] = "ddp"
-    """How the model is spread over the workers."""
-    workers: Annotated[Count, Field(le=65536)] = 1
-    """One for each GPU. On CPU, more workers than cores is allowed."""
+    engine: Literal["ddp", "deepspeed", "fsdp", "megatron", "auto"] = "ddp"
+    """`auto`, or just `parallel: auto`, takes the first layout that `raysft plan` proposes."""
+    workers: Ranks = 1
+    """One for each GPU; on CPU, any number. Megatron's default is the fewest for its layout."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs when the cluster has any."""
+    labels: dict[str, str] = {}
+    """Only nodes with these Ray labels are used."""
+    accelerator: Name | None = None
+    """Only nodes with this GPU, by Ray's name for it, such as `H100`."""
+    wait_minutes: Positive = 30
+    """How long to wait for nodes that are busy or yet to start."""
+    check_memory: bool = True
+    """Refuse a run whose estimate is over a tenth more than its GPUs hold."""
     zero: Annotated[Whole, Field(ge=1, le=3)] | None = None
     """DeepSpeed's stage; 2 unless given here or in `deepspeed`."""
     offload_optimizer: Literal["cpu", "nvme"] | None = None
@@ -169,6 +182,24 @@ class ParallelSection(Section):
     """Your own DeepSpeed JSON: a file, or its content."""
     hybrid: bool = False
     """FSDP: shard within each node and replicate across nodes."""
+    tp: Ranks = 1
+    """Megatron: tensor parallelism, always with sequence parallelism."""
+    pp: Ranks = 1
+    """Megatron: pipeline stages."""
+    ep: Ranks = 1
+    """Megatron: expert parallelism."""
+    etp: Ranks = 1
+    """Megatron: tensor parallelism within each expert; not with LoRA."""
+    cp: Ranks = 1
+    """Megatron: context parallelism, for `plan` only."""
+    layout: Annotated[str, Field(max_length=10_000)] | None = None
+    """Megatron: the layers of each stage, such as `Et*22|t*21L`. By default, as even as can be."""
+    interleave: Ranks | None = None
+    """Megatron: chunks on each pipeline rank. By default 1, or as `layout` has it."""
+    mtp: Annotated[Whole, Field(ge=0, le=64)] = 0
+    """Megatron: multi-token-prediction layers to train with."""
+    megatron: OpenMapping = {}
+    """Other arguments of ms-swift's `megatron sft`, such as `{moe_permute_fusion: true}`."""
 
 
 class FieldRule(Section):
@@ -183,6 +214,8 @@ class BlindTestSection(Section):
     """By default, a quarter more than the longest answer in the data, and 16."""
     batch: Count = 32
     """Prompts that a worker answers at once."""
+    workers: Ranks | None = None
+    """After Megatron, which cannot generate, the test runs on this many FSDP2 workers; by default as many."""
     fields: dict[str, FieldRule] = {}
     """For a gold key: `{equals: FIELD}` or `{contained_in: FIELD}`. By default it equals its namesake."""
     required_fields: Names | None = None
@@ -203,7 +236,7 @@ class Config(Section):
     lora: LoraSection | None = LoraSection()
     """`null` trains all weights."""
     train: TrainSection = TrainSection()
-    parallel: ParallelSection = ParallelSection()
+    parallel: Annotated[ParallelSection, BeforeValidator(_auto_engine)] = ParallelSection()
     blind_test: BlindTestSection = BlindTestSection()
     env: Annotated[
         dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)

@@ -19,6 +19,10 @@ class PreparedData:
     def splits(self) -> list[Split]:
         return [split for split in (self.train, self.validation, self.test) if split]
 
+    @property
+    def longest(self) -> int:
+        return max(self.train.counts.longest, self.validation.counts.longest)
+
     def summary(self) -> dict[str, Any]:
         return {split.name: split.summary() for split in self.splits}
 

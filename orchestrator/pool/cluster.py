@@ -12,7 +12,7 @@ from orchestrator.pool import local_ray
 
 
 @contextmanager
-def connected(*, verbose: bool) -> Iterator[bool]:
+def connected(*, verbose: bool, local: bool = False) -> Iterator[bool]:
     """Gives whether the cluster is private."""
     import ray
 
@@ -20,7 +20,7 @@ def connected(*, verbose: bool) -> Iterator[bool]:
         yield False
         return
     address = os.environ.get("RAY_ADDRESS") or local_ray.address_of_this_nodes_cluster()
-    private = address in (None, "local")
+    private = local or address in (None, "local")
     on_terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if not verbose:

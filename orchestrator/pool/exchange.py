@@ -15,10 +15,17 @@ from trainers.job import Job
 
 @dataclass(frozen=True)
 class GroupShape:
-    workers: int
+    nodes: list[str]
+    """One for each worker."""
+    block: int
+    """Neighbouring ranks that must share a node."""
     resources: dict[str, float]
     """For each worker."""
     storage: str
+
+    @property
+    def workers(self) -> int:
+        return len(self.nodes)
 
 
 @dataclass(frozen=True)
@@ -77,12 +84,13 @@ class Exchange:
         shape = self._shape
         DataParallelTrainer(
             serve,
-            train_loop_config={"exchange": myself},
+            train_loop_config={"exchange": myself, "shape": shape},
             backend_config=SharedGpus(),
             scaling_config=ScalingConfig(
                 num_workers=shape.workers,
                 use_gpu="GPU" in shape.resources,
                 resources_per_worker=shape.resources,
+                label_selector=[{"ray.io/node-id": node} for node in shape.nodes],
             ),
             run_config=RunConfig(storage_path=shape.storage),
         ).fit()

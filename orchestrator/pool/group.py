@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
 
 from orchestrator.errors import RunFailed, first_line
 from orchestrator.pool.exchange import Exchange, Failure, GroupEnded, GroupShape, Seat, Seated
@@ -30,14 +31,17 @@ class WorkerGroup:
         self._unread: deque[Any] = deque()
         self._busy = False
         self._ended = False
+        self._older_groups = set(ray.util.placement_group_table())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=2 * shape.workers + 100)
         self._exchange = actor(Exchange).remote(shape, env)
         self._exchange.host.remote(self._exchange)
 
     def wait_until_seated(self, seconds: float) -> bool:
-        if isinstance(event := self._next(seconds), Seated):
-            self.seats = event.seats
+        deadline = time.monotonic() + seconds
+        while not self.seats and time.monotonic() < deadline:
+            if isinstance(event := self._next(POLL_SECONDS), Seated):
+                self.seats = event.seats
         return bool(self.seats)
 
     def run(self, job: Job, report: Report) -> Outcome:
@@ -59,6 +63,15 @@ class WorkerGroup:
                     self._exchange.submit.remote(None)
                 self._wait_for_end(STOP_SECONDS)
             ray.kill(self._exchange)
+            if not self.seats:
+                self._remove_unused_reservation()
+
+    def _remove_unused_reservation(self) -> None:
+        """Ray Train's, which would otherwise take the nodes as soon as they were free."""
+        job = ray.get_runtime_context().get_job_id()
+        for key in ray.util.placement_group_table().keys() - self._older_groups:
+            if key.endswith(job):
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
     def _next(self, seconds: float) -> Any:
         try:

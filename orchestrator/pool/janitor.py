@@ -13,7 +13,10 @@ import psutil
 def clean_up(folder: str) -> None:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if any(f"{folder}/session_" in argument for argument in process.cmdline()):
+            signs = process.cmdline()
+            if process.name().startswith("ray::"):  # It has replaced its arguments with a title.
+                signs = [file.path for file in process.open_files()]
+            if any(f"{folder}/session_" in sign for sign in signs):
                 process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,43 +1,105 @@
 """The one primitive that runs everything: `Pool.run(job, report, from_checkpoint, until_step)`."""
 
-import math
+import time
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError
+from orchestrator.errors import RunFailed
 from orchestrator.model import Model
+from orchestrator.planning.cluster_file import hardware_of
+from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.layout import Layout
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.exchange import GroupShape
 from orchestrator.terminal import Terminal
 from trainers.events import Outcome, Report
 from trainers.job import Job, TrainJob
 
-WAITING_NOTICE_SECONDS = 60
+# Long enough for cold imports from a network disk. After it, another job has probably taken the
+# nodes between our finding them and Ray Train's asking for them.
+SEATING_SECONDS = 180
 
 
 class Pool:
-    """Ray starts with the first job. The workers, and the base that they hold, stay for the next."""
+    """Ray starts when it is first needed. Workers, and the base that they hold, stay for the next job."""
 
     def __init__(self, config: Config, model: Model, scratch: Path, terminal: Terminal) -> None:
         self._config, self._model, self._scratch, self._terminal = config, model, scratch, terminal
         self._exits = ExitStack()
         self._private: bool | None = None
         self._group: Any = None
+        self._layout: Layout | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._exits:
-            if self._group is not None and not self._private:
-                self._group.stop()
+            if not self._private:
+                self._stop_group()
+
+    def survey(self) -> Hardware | None:
+        """The cluster's GPUs, as far as they are known without holding one."""
+        from orchestrator.pool.placement import selected_labels
+
+        inventory = self._inventory().selected(selected_labels(self._config.parallel))
+        if self._config.parallel.device == "cpu":
+            return None
+        return hardware_of(inventory.addable) or hardware_of(inventory.live)
 
     @property
-    def hardware(self) -> list[dict[str, Any]]:
-        return [{"rank": seat.rank, **seat.hardware} for seat in self._group.seats]
+    def seats(self) -> list[dict[str, Any]]:
+        return [
+            {"rank": seat.rank, "node": seat.node_id, **seat.hardware} for seat in self._group.seats
+        ]
+
+    @property
+    def hardware(self) -> Hardware:
+        """Of the workers that are in place."""
+        seats = self.seats
+        sharers = Counter(seat["host"] for seat in seats)
+        memory = min(
+            seat["memory_gib"] / (1 if seat["gpu"] else sharers[seat["host"]]) for seat in seats
+        )
+        per_node = max(Counter(seat["node"] for seat in seats).values())
+        return Hardware(memory, per_node, on_gpu=seats[0]["gpu"])
+
+    def start(self, layout: Layout) -> None:
+        """Returns once workers are in place for this layout."""
+        if layout == self._layout:
+            return
+        from orchestrator.pool.group import WorkerGroup
+        from orchestrator.pool.placement import find_nodes, make_request
+
+        parallel = self._config.parallel
+        self._stop_group()
+        request = make_request(layout, parallel, self._inventory())
+        if self._private:
+            self._model.download_weights(self._terminal)
+        deadline = time.monotonic() + 60 * parallel.wait_minutes
+        while self._layout is None:
+            nodes = find_nodes(request, deadline, self._terminal)
+            shape = GroupShape(
+                nodes, request.block, {request.resource: request.amount}, str(self._scratch / "ray")
+            )
+            self._group = WorkerGroup(shape, self._config.env)
+            if self._group.wait_until_seated(SEATING_SECONDS):
+                self._layout = layout
+                break
+            self._stop_group()
+            if time.monotonic() > deadline:
+                raise RunFailed(
+                    f"Ray Train did not start {request.describe()} within parallel.wait_minutes."
+                )
+            self._terminal.say("The workers did not start; looking for nodes again.")
+        if request.resource == "GPU" and not all(seat["gpu"] for seat in self.seats):
+            self._terminal.warn(
+                "Ray gave the workers GPUs that torch cannot use, so they train on CPU."
+            )
 
     def run(
         self,
@@ -48,45 +110,19 @@ class Pool:
     ) -> Outcome:
         if isinstance(job, TrainJob):
             job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
-        self.start()
         outcome: Outcome = self._group.run(job, report)
+        if job.engine.megatron:
+            self._layout = None  # Its workers can run nothing else.
         return outcome
 
-    def start(self) -> None:
-        """Returns once the workers are in place."""
-        if self._group is not None:
-            return
-        from orchestrator.pool.group import WorkerGroup
-
+    def _inventory(self) -> Any:
         if self._private is None:
             self._private = self._exits.enter_context(connected(verbose=self._terminal.verbose))
-        shape = self._shape()
-        if self._private:
-            self._model.download_weights(self._terminal)
-        self._group = WorkerGroup(shape, self._config.env)
-        while not self._group.wait_until_seated(WAITING_NOTICE_SECONDS):
-            self._terminal.say(
-                f"Waiting for {shape.workers} workers with {shape.resources} each ..."
-            )
-        if "GPU" in shape.resources and not all(worker["gpu"] for worker in self.hardware):
-            self._terminal.warn(
-                "Ray gave the workers GPUs that torch cannot use, so they train on CPU."
-            )
+        from orchestrator.pool.inventory import take_inventory
 
-    def _shape(self) -> GroupShape:
-        import ray
+        return take_inventory()
 
-        parallel, total = self._config.parallel, ray.cluster_resources()
-        gpus = int(total.get("GPU", 0))
-        if parallel.device == "gpu" or (parallel.device == "auto" and gpus):
-            if self._private and gpus < parallel.workers:
-                raise InputError(
-                    f"parallel.workers is {parallel.workers}, and this machine has {gpus} GPUs. "
-                    "Lower it, join a cluster through RAY_ADDRESS, or set parallel.device=cpu."
-                )
-            resources = {"GPU": 1.0}
-        else:
-            # A share of a core each, in a size that packs into every node without a remainder.
-            per_core = math.ceil(parallel.workers / max(1, total.get("CPU", 1)))
-            resources = {"CPU": math.floor(1000 / per_core) / 1000}
-        return GroupShape(parallel.workers, resources, str(self._scratch / "ray"))
+    def _stop_group(self) -> None:
+        if self._group is not None:
+            self._group.stop()
+        self._group = self._layout = None

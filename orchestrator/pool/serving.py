@@ -15,7 +15,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from orchestrator.errors import first_line
-from orchestrator.pool.exchange import Failure, Seat
+from orchestrator.pool.exchange import Failure, GroupShape, Seat
 from trainers.events import WorkerError
 
 
@@ -55,7 +55,7 @@ def serve(config: dict[str, Any]) -> None:
     rank = ray.train.get_context().get_world_rank()
     outbox = Outbox(exchange)
     try:
-        ranks = _take_seat(exchange)
+        ranks = _take_seat(exchange, config["shape"])
         from trainers.worker import Worker
 
         worker = Worker(ranks)
@@ -73,10 +73,10 @@ def serve(config: dict[str, Any]) -> None:
         threading.Event().wait()
 
 
-def _take_seat(exchange: Any) -> Any:
+def _take_seat(exchange: Any, shape: GroupShape) -> Any:
     context = ray.train.get_context()
-    rank, local_size = context.get_world_rank(), context.get_local_world_size()
-    node_id = ray.get_runtime_context().get_node_id()
+    rank, node_id = context.get_world_rank(), ray.get_runtime_context().get_node_id()
+    local_size = shape.nodes.count(node_id) or 1  # Ray Train tells nodes apart by address alone.
     node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
     gpus = ray.get_gpu_ids()
     threads = max(1, int(node.get("CPU", 1) // (node["GPU"] if gpus else local_size)))
@@ -111,6 +111,7 @@ def _take_seat(exchange: Any) -> Any:
     port = listener.getsockname()[1] if listener else None
     seat = Seat(rank, node_id, host, port, ray.util.get_current_placement_group(), hardware)
     seats = ray.get(exchange.meet.remote(seat))
+    check_landing([other.node_id for other in seats], shape)
     ranks = Ranks(rank, context.get_world_size(), local_size, device)
     if all(other.node_id == node_id for other in seats):
         folder = ray.get_runtime_context().get_temp_dir()
@@ -118,6 +119,17 @@ def _take_seat(exchange: Any) -> Any:
     else:
         join(ranks, network_store(ranks, seats[0].host, seats[0].port, listener))
     return ranks
+
+
+def check_landing(landed: list[str], shape: GroupShape) -> None:
+    """`landed` is each rank's node. A split group would train, many times slower, without a word."""
+    blocks = [landed[first : first + shape.block] for first in range(0, len(landed), shape.block)]
+    in_runs = len(list(itertools.groupby(landed))) == len(set(landed))
+    if sorted(landed) != sorted(shape.nodes) or not in_runs or any(len(set(b)) > 1 for b in blocks):
+        raise WorkerError(
+            f"The workers did not land as planned, in groups of {shape.block} on one node each: "
+            f"ranks 0 to {len(landed) - 1} are on {', '.join(node[:8] for node in landed)}."
+        )
 
 
 def _device_index(gpu_id: str) -> int:

@@ -25,6 +25,10 @@ def show_inputs(record: dict[str, Any], terminal: Terminal) -> None:
 def show_setup(record: dict[str, Any], terminal: Terminal) -> None:
     setup, hardware, parallel = record["setup"], record["hardware"], record["config"]["parallel"]
     engine = f"ZeRO-{parallel['zero']}" if parallel["zero"] else parallel["engine"].upper()
+    if parallel["engine"] == "megatron":
+        engine = "Megatron " + " x ".join(
+            f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep")
+        )
     device = hardware[0]["device"] if hardware[0]["gpu"] else "CPU"
     rows = "packed" if setup["packed"] else "padded"
     recompute = "on" if setup["recompute"] else "off"

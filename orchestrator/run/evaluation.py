@@ -13,10 +13,10 @@ from orchestrator.data.preparation import prepare_test
 from orchestrator.data.template import ChatTemplate
 from orchestrator.errors import InputError
 from orchestrator.model import open_model
+from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.pool.pool import Pool
 from orchestrator.run.files import write_json
 from orchestrator.run.folder import RunFolder
-from orchestrator.run.jobs import check_software
 from orchestrator.terminal import Terminal
 
 SCORES_FORMAT = 1
@@ -49,7 +49,11 @@ def evaluate_run(
     result = folder.result(full=config.lora is None)
     if not result.is_dir():
         raise InputError(f"{path} has no {result.name}/ yet. Run `raysft train` first.")
-    check_software(config)
+    if config.parallel.engine == "auto":
+        raise InputError(
+            "eval cannot choose a layout. Name an engine, such as parallel.engine=fsdp."
+        )
+    refuse_missing(missing_software(config))
 
     model = open_model(config.model, terminal, record["model"]["revision"])
     if model.fingerprint() != record["model"]["fingerprint"]:

@@ -23,11 +23,25 @@ def changed_keys(
     before, after = flattened(old), flattened(new)
     if not among and (old["lora"] is None) != (new["lora"] is None):
         return [f"lora ({'null, now set' if old['lora'] is None else 'set, now null'})"]
+    engines = [config["parallel"]["engine"] for config in (old, new)]
+    if not among and engines[1] != "auto" and engines.count("megatron") == 1:
+        return [
+            f"parallel.engine ({engines[0]}, now {engines[1]}; Megatron's checkpoints are its own)"
+        ]
+    fixed: tuple[str, ...] = ("parallel.mtp",) if "megatron" in engines[1:] else ()
+    if (
+        fixed and old["lora"] is None
+    ):  # Whole weights are stored as each tensor-parallel rank cut them.
+        fixed += ("parallel.tp", "parallel.etp")
     return [
         f"{key} ({json.dumps(before.get(key))}, now {json.dumps(after.get(key))})"
         for key in dict.fromkeys([*before, *after])
         if before.get(key) != after.get(key)
-        and (_under(key, among) if among else not _under(key, FREE_KEYS + POINTER_KEYS))
+        and (
+            _under(key, among)
+            if among
+            else key in fixed or not _under(key, FREE_KEYS + POINTER_KEYS)
+        )
     ]
 
 

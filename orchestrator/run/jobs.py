@@ -1,37 +1,41 @@
 """Turns a config into the job that the workers get, refusing what the model cannot do."""
 
 import math
-from importlib.util import find_spec
 
 from orchestrator.config.deepspeed_json import passed_through
-from orchestrator.config.schema import Config, ParallelSection, TrainSection
+from orchestrator.config.schema import Config, TrainSection
 from orchestrator.data.preparation import PreparedData
 from orchestrator.errors import InputError
 from orchestrator.model import Model
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron_rules import megatron_targets
+from orchestrator.planning.pipeline import format_stages
 from orchestrator.run.folder import RunFolder
 from orchestrator.terminal import Terminal
-from trainers.job import EngineSpec, LoraSpec, OptimizerSpec, TrainJob
+from trainers.job import EngineSpec, LoraSpec, MegatronSpec, OptimizerSpec, TrainJob
 from trainers.order import steps_per_epoch
 
 DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
 
 
-def check_software(config: Config) -> None:
-    needs = (
-        (
-            config.parallel.engine == "deepspeed",
-            "parallel.engine=deepspeed",
-            "deepspeed",
-            "deepspeed",
-        ),
-        (config.model.quantize is not None, "model.quantize", "bitsandbytes", "qlora"),
-    )
-    for needed, key, module, extra in needs:
-        if needed and find_spec(module) is None:
-            raise InputError(f"{key} needs {module}. Install raysft with its `{extra}` extra.")
+def answering(config: Config) -> tuple[EngineSpec, Layout]:
+    """The blind test's engine and workers. Megatron cannot generate, so FSDP2 stands in for it."""
+    parallel = config.parallel
+    workers = config.blind_test.workers or parallel.workers
+    if parallel.engine == "megatron":
+        return EngineSpec("fsdp" if workers > 1 else "ddp"), Layout(workers)
+    return engine_spec(config, Layout(workers)), Layout(workers)
 
 
-def engine_spec(parallel: ParallelSection) -> EngineSpec:
+def engine_spec(config: Config, layout: Layout) -> EngineSpec:
+    parallel = config.parallel
+    if parallel.engine == "megatron":
+        axes = (layout.tp, layout.pp, layout.ep, layout.etp)
+        stages, targets = format_stages(layout.stages), megatron_targets(config)
+        return EngineSpec(
+            "megatron",
+            megatron=MegatronSpec(*axes, stages, parallel.mtp, targets, parallel.megatron),
+        )
     return EngineSpec(
         name=parallel.engine,
         zero=parallel.zero,
@@ -48,8 +52,15 @@ def total_steps(train: TrainSection, rows: int) -> int:
 
 
 def train_job(
-    config: Config, model: Model, data: PreparedData, folder: RunFolder, terminal: Terminal
+    config: Config,
+    model: Model,
+    data: PreparedData,
+    lora: LoraSpec | None,
+    layout: Layout,
+    folder: RunFolder,
+    terminal: Terminal,
 ) -> TrainJob:
+    """Its micro-batch and recompute are filled in once the workers' memory is known."""
     train, rows = config.train, data.train.counts.kept
     steps = total_steps(train, rows)
     warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
@@ -59,11 +70,10 @@ def train_job(
         terminal.warn(
             f"train.global_batch is {train.global_batch}, but a step can hold only the {rows} rows."
         )
-    _check_model(config, model, data)
     return TrainJob(
         model=model.spec,
-        engine=engine_spec(config.parallel),
-        lora=lora_spec(config, model, terminal),
+        engine=engine_spec(config, layout),
+        lora=lora,
         optimizer=OptimizerSpec(
             train.lr,
             train.schedule,
@@ -82,8 +92,6 @@ def train_job(
         eval_every=train.eval_every
         or min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL),
         patience=train.patience,
-        micro_batch=train.micro_batch,
-        recompute=train.recompute,
         train_router=train.router,
         router_balance=train.router_balance,
     )
@@ -113,7 +121,7 @@ def lora_spec(config: Config, model: Model, terminal: Terminal) -> LoraSpec | No
     return LoraSpec(lora.rank, lora.alpha, modules, experts, saved, lora.dropout, lora.rslora)
 
 
-def _check_model(config: Config, model: Model, data: PreparedData) -> None:
+def check_model(config: Config, model: Model, data: PreparedData) -> None:
     vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
     if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
         raise InputError(

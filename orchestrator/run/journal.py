@@ -24,7 +24,7 @@ class Journal:
         if isinstance(event, Notice):
             (self._terminal.warn if event.warning else self._terminal.say)(event.text)
         elif isinstance(event, Ready):
-            self._record["setup"] = event.setup
+            self._record["setup"] = {**event.setup, "recompute": self._record["plan"]["recompute"]}
             show_setup(self._record, self._terminal)
             self._start_bar()
             self.write()

@@ -62,6 +62,7 @@ def new_record(config: Config, model: Model, data: PreparedData, job: TrainJob) 
         "git": git_state(Path.cwd()),
         "versions": versions(),
         "hardware": None,
+        "plan": None,
         "setup": None,
         "performance": {},
         "attempts": [],

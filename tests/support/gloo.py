@@ -7,7 +7,7 @@ import traceback
 from dataclasses import replace
 
 from orchestrator.errors import RunFailed
-from trainers.events import Outcome
+from orchestrator.planning.hardware import Hardware
 from trainers.job import TrainJob
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -58,11 +58,11 @@ class Group:
         self.folder.cleanup()
 
 
-def run_on(size, job, report=None, local_size=None):
+def run_on(size, job, report=None, local_size=None, megatron=False):
     """Groups are shared between tests, so each job also checks that the last left nothing behind."""
-    key = (size, local_size or size)
+    key = (size, local_size or size, megatron)  # Megatron leaves a process unfit for the others.
     if key not in _groups:
-        _groups[key] = Group(*key)
+        _groups[key] = Group(*key[:2])
     group = _groups[key]
     try:
         for jobs in group.queues:
@@ -83,16 +83,12 @@ def end_groups():
         _groups.popitem()[1].end()
 
 
-class Paused(KeyboardInterrupt):
-    pass
-
-
 class GlooPool:
-    """Stands in for `Pool`. With `pause_at`, the run is interrupted at that step's checkpoint."""
+    """Stands in for `Pool`."""
 
-    def __init__(self, config, *_, pause_at=None, local_size=None):
-        self._size, self._pause_at, self._local_size = config.parallel.workers, pause_at, local_size
-        self.hardware = [{"rank": rank, "gpu": False} for rank in range(self._size)]
+    def __init__(self, *_, local_size=None):
+        self._local_size = local_size
+        self.hardware = Hardware(4, on_gpu=False)
 
     def __enter__(self):
         return self
@@ -100,14 +96,15 @@ class GlooPool:
     def __exit__(self, *_):
         pass
 
-    def start(self):
-        pass
+    def survey(self):
+        return None
 
-    def run(self, job, report, from_checkpoint=None):
+    def start(self, layout):
+        self.seats = [{"rank": rank, "gpu": False} for rank in range(layout.world)]
+
+    def run(self, job, report, from_checkpoint=None, until_step=None):
         if isinstance(job, TrainJob):
-            job = replace(job, from_checkpoint=from_checkpoint, until_step=self._pause_at)
-        outcome = run_on(self._size, job, report, self._local_size)
-        assert isinstance(outcome, Outcome)
-        if outcome.ending == "paused":
-            raise Paused
-        return outcome
+            job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
+        return run_on(
+            len(self.seats), job, report, self._local_size, megatron=bool(job.engine.megatron)
+        )

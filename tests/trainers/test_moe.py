@@ -123,3 +123,14 @@ def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo
     run = train_on_gloo(make_config(f"model.path={fp8}", *SPREADS[spread]))
     lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
     assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
+
+
+@pytest.mark.parametrize("spread", ["zero3", "fsdp"])
+def test_deepseek_v4_trains_sharded(make_config, train_on_gloo, spread):
+    run = train_on_gloo(
+        config := make_config("lora.targets=experts", *SPREADS[spread], kind="deepseek_v4")
+    )
+    assert_same_curves(
+        run.curves, plain.train(config, {"target_modules": [], "target_parameters": EXPERTS})
+    )
+    assert reloads(run)

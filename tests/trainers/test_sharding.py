@@ -73,9 +73,7 @@ def test_no_sharded_rank_holds_the_whole_model(tmp_path, spec, sharded):
 
 
 def _run_short_of_memory(job, worker, _ranks):
-    with mock.patch(
-        "trainers.loop.Training._step", lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    ):
+    with mock.patch("trainers.loop.Loop._step", lambda *_: torch.empty(2**60, dtype=torch.uint8)):
         return worker.run(job, lambda _event: None)
 
 

@@ -24,12 +24,9 @@ from trainers.engines.base import (
 )
 from trainers.events import WorkerError
 from trainers.forward import Scores
-from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
+from trainers.job import DEEPSPEED_BUCKET, EngineSpec, ModelSpec, OptimizerSpec
 from trainers.loading import load_model, replace_parameters, shard_of
 from trainers.ranks import Ranks
-
-# In elements. DeepSpeed's own default reserves 2 GB whatever the model.
-LARGEST_BUCKET = 50_000_000
 
 
 class DeepSpeedEngine(Engine):
@@ -57,7 +54,7 @@ class DeepSpeedEngine(Engine):
                 first = parameter
                 deepspeed.zero.Init(
                     module=nn.ParameterList([parameter]),
-                    config_dict_or_path=self._config(LARGEST_BUCKET, None),
+                    config_dict_or_path=self._config(DEEPSPEED_BUCKET, None),
                     dtype=self.dtype,
                 )
             else:
@@ -74,7 +71,7 @@ class DeepSpeedEngine(Engine):
     def _config(self, trained_elements: int, max_grad_norm: float | None) -> dict[str, Any]:
         spec = self.spec
         width = self.model.config.get_text_config().hidden_size if hasattr(self, "model") else 4096
-        bucket = min(LARGEST_BUCKET, max(trained_elements, 1024))
+        bucket = min(DEEPSPEED_BUCKET, max(trained_elements, 1024))
         zero: dict[str, Any] = {"stage": spec.zero, "reduce_bucket_size": bucket}
         if self._sharded:
             zero["stage3_prefetch_bucket_size"] = width * width

@@ -1,0 +1,11 @@
+# 284B on two nodes of 8. Every layer's tokens cross nodes, so this wants RDMA.
+# It needs megatron-core's dev branch: see docs/megatron.md.
+model:
+  path: deepseek-ai/DeepSeek-V4-Flash
+  # If its files hold no Jinja chat template, name yours.
+  # template: ../data/deepseek-v4.jinja
+data: {train: ../data/train.jsonl, max_length: 512}
+output: ../runs
+lora: {rank: 16, alpha: 32}
+train: {epochs: 1, global_batch: 16, micro_batch: 1, recompute: true, lr: 1e-4}
+parallel: {engine: megatron, workers: 16, ep: 16}

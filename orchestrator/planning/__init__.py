@@ -1,0 +1,1 @@
+"""What a config will ask of the hardware, from the model's shapes alone."""

@@ -1,0 +1,57 @@
+"""The checks that `plan` and `train` share."""
+
+from importlib.util import find_spec
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.model import Model
+from orchestrator.planning import megatron_rules
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.shape import ModelShape
+from orchestrator.terminal import Terminal
+
+
+def check_layout(
+    config: Config, model: Model, shape: ModelShape, terminal: Terminal
+) -> tuple[Layout, list[str]]:
+    """The layout, and the software that it lacks."""
+    layout = megatron_rules.layout_of(config, shape)
+    if config.parallel.engine == "megatron":
+        megatron_rules.megatron_targets(config)
+        if doubt := megatron_rules.check_mtp(config.parallel.mtp, shape, model.spec.folder):
+            terminal.warn(doubt)
+        if "auto_map" in model.settings and not config.model.trust_remote_code:
+            raise InputError(
+                "model.trust_remote_code: this model brings its own code, which ms-swift always "
+                "runs. Set it to true to allow that, or use another engine."
+            )
+    return layout, missing_software(config, shape)
+
+
+def missing_software(config: Config, shape: ModelShape | None = None) -> list[str]:
+    engine = config.parallel.engine
+    needs = (
+        (engine == "deepspeed", "parallel.engine=deepspeed", "deepspeed", "deepspeed"),
+        (config.model.quantize is not None, "model.quantize", "bitsandbytes", "qlora"),
+    )
+    missing = [
+        f"{key} needs {module}. Install raysft with its `{extra}` extra."
+        for needed, key, module, extra in needs
+        if needed and find_spec(module) is None
+    ]
+    return missing + (
+        megatron_rules.missing_software(config, shape) if shape and engine == "megatron" else []
+    )
+
+
+def refuse_missing(missing: list[str]) -> None:
+    if missing:
+        raise InputError("\n".join(missing))
+
+
+def check_nodes(layout: Layout, node_size: int) -> None:
+    if layout.block(node_size) > node_size:
+        raise InputError(
+            f"parallel.tp: a tensor-parallel group of {layout.block(node_size)} must share a node, and "
+            f"the largest holds {node_size} workers. Lower it, and raise parallel.pp or parallel.ep."
+        )

@@ -1,0 +1,94 @@
+"""Reads the kinds of node from a Ray launcher file, or from a KubeRay RayCluster or RayJob."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import yaml_text
+from orchestrator.config.keys import lookup
+from orchestrator.errors import InputError
+from orchestrator.planning.hardware import Hardware, card_memory
+from orchestrator.text_files import read_small_text
+
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+GPU_LIMITS = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    resources: dict[str, float]
+    count: float
+    """The most that there can be."""
+    labels: dict[str, str] = field(default_factory=dict)
+    description: str = ""
+
+    @property
+    def memory_gib(self) -> float | None:
+        return card_memory(json.dumps([self.labels, list(self.resources), self.description]))
+
+
+def hardware_of(kinds: list[NodeKind]) -> Hardware | None:
+    """Of the GPU nodes: the smallest card among them, and the largest node."""
+    with_gpus = [kind for kind in kinds if kind.resources.get("GPU") and kind.count]
+    if not with_gpus:
+        return None
+    memories = [kind.memory_gib for kind in with_gpus]
+    total = sum(kind.resources["GPU"] * kind.count for kind in with_gpus)
+    return Hardware(
+        memory_gib=min(memory or 0 for memory in memories) or None,
+        per_node=max(int(kind.resources["GPU"]) for kind in with_gpus),
+        most_workers=None if math.isinf(total) else int(total),
+    )
+
+
+def read_cluster_file(path: Path) -> list[NodeKind]:
+    for text in re.split(r"(?m)^---\s*$", read_small_text(path)):
+        tree = yaml_text.typed(yaml_text.parse(text, str(path)).tree)
+        try:
+            if lookup(tree, "available_node_types"):
+                return _launcher_kinds(tree)
+            spec = lookup(tree, "spec.rayClusterSpec") or lookup(tree, "spec")
+            if lookup(spec, "headGroupSpec"):
+                groups = [
+                    {"replicas": 1, **spec["headGroupSpec"]},
+                    *spec.get("workerGroupSpecs", []),
+                ]
+                return [_kuberay_kind(group) for group in groups]
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{path}: its node types cannot be read ({error}).") from None
+    raise InputError(
+        f"{path}: is neither a Ray launcher file with available_node_types, nor a RayCluster or RayJob."
+    )
+
+
+def _launcher_kinds(tree: dict[str, Any]) -> list[NodeKind]:
+    kinds = []
+    for name, node in tree["available_node_types"].items():
+        most = node.get("max_workers", tree.get("max_workers", math.inf))
+        count = node.get("max_workers", 0) + 1 if name == tree.get("head_node_type") else most
+        resources = {key: float(amount) for key, amount in (node.get("resources") or {}).items()}
+        kinds.append(
+            NodeKind(
+                resources,
+                float(count),
+                node.get("labels") or {},
+                f"{name} {node.get('node_config')}",
+            )
+        )
+    return kinds
+
+
+def _kuberay_kind(group: dict[str, Any]) -> NodeKind:
+    pod = lookup(group, "template.spec") or {}
+    limits = lookup((pod.get("containers") or [{}])[0], "resources.limits") or {}
+    gpus = lookup(group, "rayStartParams.num-gpus") or sum(
+        int(limits.get(name, 0)) for name in GPU_LIMITS
+    )
+    count = group.get("maxReplicas", group.get("replicas", 1)) * group.get("numOfHosts", 1)
+    description = (
+        f"{group.get('groupName')} {pod.get('nodeSelector')} {group.get('rayStartParams')}"
+    )
+    return NodeKind({"GPU": float(gpus)}, float(count), group.get("labels") or {}, description)

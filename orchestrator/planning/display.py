@@ -1,0 +1,127 @@
+"""What `raysft plan` draws."""
+
+from itertools import groupby
+
+from rich import box
+from rich.table import Table
+
+from orchestrator.planning.command import Planned
+from orchestrator.planning.hardware import GIB
+from orchestrator.planning.pipeline import format_stages
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.proposals import flow_style
+from orchestrator.run.display import amount
+from orchestrator.terminal import Terminal
+
+MOST_NODES = 8
+AXIS_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "dp": "data"}
+
+
+def show_plan(planned: Planned, terminal: Terminal) -> None:
+    plan = planned.plan
+    work, layout, config = plan.work, plan.work.layout, plan.work.config
+    terminal.say(f"{config.model.path}: {amount(work.shape.parameters)} parameters", "bold")
+    terminal.say(f"parallel: {flow_style(config)}")
+    if work.megatron:
+        terminal.say(
+            f"{layout.world} ranks = TP {layout.tp} x CP {layout.cp} x PP {layout.pp} x dense DP {layout.dense_dp}"
+        )
+        if work.shape.experts:
+            spaces = " " * len(f"{layout.world} ranks")
+            terminal.say(
+                f"{spaces} = expert TP {layout.etp} x EP {layout.ep} x PP {layout.pp} x expert DP {layout.expert_dp}"
+            )
+    terminal.say(
+        f"A step of {config.train.global_batch} rows: micro-batch {work.rows} x accumulation "
+        f"{work.micro_batches} x DP {layout.dense_dp}. Rows of {work.length:,} tokens, "
+        f"recompute {'on' if work.recompute else 'off'}."
+    )
+    if layout.pp > 1:
+        terminal.say(
+            f"Pipeline {format_stages(layout.stages)}: stages wait for {plan.traffic.bubble:.0%} of a step."
+        )
+    terminal.show(_rank_map(plan))
+    terminal.show(_memory_table(plan))
+    _show_verdicts(plan, terminal)
+    if planned.proposals:
+        terminal.say("\nThese fit, best first:", "bold")
+        for proposal in planned.proposals:
+            rdma = "  needs RDMA" if proposal.traffic.rdma_matters else ""
+            terminal.say(
+                f"  {proposal.peak_bytes / GIB:6.1f} GiB  parallel: {flow_style(proposal.work.config)}{rdma}"
+            )
+    elif plan.fits is False:
+        terminal.say("No layout fits. Try a lower data.max_length, or model.quantize=nf4.")
+
+
+def _table(first: str, headings: list[str]) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _span(values: list[int]) -> str:
+    return str(values[0]) if min(values) == max(values) else f"{min(values)}-{max(values)}"
+
+
+def _rank_map(plan: Plan) -> Table:
+    layout = plan.work.layout
+    axes = [
+        a
+        for a in ("pp", "tp", "cp", "dp", "ep", "etp")
+        if len(layout.groups(a)[0]) > 1 or a == "dp"
+    ]
+    table = _table("node", ["ranks", *(f"{axis.upper()} index" for axis in axes)])
+    nodes = layout.nodes(plan.work.node_size)
+    for node, members in groupby(range(layout.world), nodes.__getitem__):
+        if node == MOST_NODES:
+            table.add_row(f"... to {nodes[-1]}")
+            break
+        ranks = list(members)
+        places = [layout.coordinates(rank) for rank in ranks]
+        table.add_row(
+            str(node), _span(ranks), *(_span([place[axis] for place in places]) for axis in axes)
+        )
+    return table
+
+
+def _memory_table(plan: Plan) -> Table:
+    table = _table("GiB a rank", [*plan.memories[0].parts, "total"])
+    size = plan.work.layout.world // len(plan.memories)
+    for stage, memory in enumerate(plan.memories):
+        ranks = _span([stage * size, (stage + 1) * size - 1])
+        table.add_row(
+            ranks, *(f"{part / GIB:.2f}" for part in (*memory.parts.values(), memory.total))
+        )
+    return table
+
+
+def _show_verdicts(plan: Plan, terminal: Terminal) -> None:
+    summary, capacity = plan.summary(), plan.hardware.memory_gib
+    peak = f"{summary['memory_gib']:.1f} GiB on the fullest rank"
+    if plan.fits is None:
+        terminal.say(f"{peak}. Give --gpu-memory to see whether that fits.", "bold")
+    else:
+        usable = f"{(plan.hardware.usable_bytes or 0) / GIB:.1f} usable of {capacity:g}"
+        terminal.say(
+            f"{'Fits' if plan.fits else 'Does not fit'}: {peak}, with {usable}.",
+            "bold green" if plan.fits else "bold red",
+        )
+    terminal.say(
+        f"Host memory: {summary['host_memory_gib']:.1f} GiB a node, beside the libraries' own."
+    )
+    if blind := summary["blind_test_memory_gib"]:
+        terminal.say(
+            f"The blind test runs on FSDP2, with {blind:.1f} GiB a rank before any prompt."
+        )
+    for axis, size in summary["cross_node_bytes"].items():
+        terminal.say(
+            f"Groups of {AXIS_NAMES[axis]} parallelism span nodes: {size / GIB:.2f} GiB leave a node each step."
+        )
+    if not summary["cross_node"]:
+        terminal.say("No group spans nodes, so the network does not matter.")
+    else:
+        terminal.say(
+            "RDMA will matter." if summary["rdma_matters"] else "RDMA will gain little.", "bold"
+        )

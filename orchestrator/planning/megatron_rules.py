@@ -1,0 +1,274 @@
+"""What Megatron cannot do with a given model, or would do wrongly. Each refusal names the fix."""
+
+import json
+import re
+import struct
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.pipeline import (
+    StageError,
+    check_stages,
+    derive_stages,
+    format_stages,
+    parse_stages,
+)
+from orchestrator.planning.shape import ModelShape
+from trainers.model_files import INDEX_FILE, SINGLE_FILE
+
+# Those that both transformers and mcore-bridge 1.6 have. Asking the bridge takes a quarter of a
+# minute and Transformer Engine; a test holds this list to its registry.
+ARCHITECTURES = (
+    "deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "dots1", "ernie4_5", "ernie4_5_moe",
+    "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt_oss", "llama", "minimax_m2", "olmoe",
+    "qwen2", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
+)  # fmt: skip
+HEAD_KEYS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+)
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+ATTENTION_TARGETS = (
+    "linear_qkv", "linear_proj", "linear_q_proj", "linear_q_down_proj", "linear_q_up_proj",
+    "linear_kv_proj", "linear_kv_down_proj", "linear_kv_up_proj", "in_proj", "out_proj",
+)  # fmt: skip
+GROUPS = {
+    "all-linear": ("all-linear",),
+    "attention": ATTENTION_TARGETS,
+    "experts": ("experts.linear_fc1", "experts.linear_fc2"),
+}
+FUSED_TARGETS = {
+    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
+    "linear_proj": ("o_proj",),
+    "linear_fc1": ("gate_proj", "up_proj"),
+    "linear_fc2": ("down_proj",),
+}
+FIRST_SOUND_CORE = (0, 19)
+OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
+
+
+def layout_of(config: Config, shape: ModelShape) -> Layout:
+    parallel = config.parallel
+    if parallel.engine != "megatron":
+        return Layout(parallel.workers)
+    if shape.kind not in ARCHITECTURES:
+        raise InputError(
+            f"parallel.engine: Megatron does not know the architecture {shape.kind}. Use {OTHER_ENGINES}. "
+            f"It knows {', '.join(ARCHITECTURES)}."
+        )
+    axes = {axis: getattr(parallel, axis) for axis in ("tp", "cp", "pp", "ep", "etp")}
+    _check_tensor_parallel(shape, parallel.tp)
+    _check_experts(shape, parallel.ep, parallel.etp, lora=config.lora is not None)
+    layout = Layout(parallel.workers, **axes, stages=_stages(config, len(shape.layers)))
+    _check_world(layout, config)
+    core = core_version()
+    if (
+        shape.experts
+        and layout.ep == 1
+        and layout.tp != layout.etp
+        and core
+        and core < FIRST_SOUND_CORE
+    ):
+        raise InputError(
+            f"parallel.tp: with tp={layout.tp} and ep=1, megatron-core {metadata.version('megatron-core')} "
+            "trains a mixture of experts wrongly, with no error. Set parallel.ep to "
+            f"{layout.tp}, or install megatron-core 0.19, which needs Python 3.12."
+        )
+    return layout
+
+
+def core_version() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, metadata.version("megatron-core").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def divisors(*counts: int) -> list[int]:
+    return [n for n in range(1, min(*counts, 512) + 1) if not any(count % n for count in counts)]
+
+
+def _indivisible(key: str, size: int, what: str, *counts: int) -> InputError:
+    choices = ", ".join(map(str, divisors(*counts)))
+    return InputError(f"{key}: {size} does not divide the model's {what}. Use one of {choices}.")
+
+
+def _check_tensor_parallel(shape: ModelShape, tp: int) -> None:
+    if tp > 1 and shape.kind == "deepseek_v4":
+        raise InputError(
+            "parallel.tp: DeepSeek V4's attention cannot be split. Set parallel.tp=1, and spread "
+            "the model with parallel.ep and parallel.pp."
+        )
+    counts = {key: n for key in HEAD_KEYS if (n := getattr(shape.text_config, key, None))}
+    for matrix in (matrix for layer in shape.layers for matrix in layer.matrices):
+        if matrix.name.endswith(".down_proj") and not matrix.routed:
+            counts["intermediate size"] = matrix.inputs
+    for key, count in counts.items():
+        if count % tp:
+            raise _indivisible("parallel.tp", tp, f"{count} ({key})", *counts.values())
+
+
+def _check_experts(shape: ModelShape, ep: int, etp: int, *, lora: bool) -> None:
+    if not shape.experts and ep * etp > 1:
+        key = "parallel.ep" if ep > 1 else "parallel.etp"
+        raise InputError(
+            f"{key}: this model has no experts. Set it to 1, and use parallel.tp or parallel.pp."
+        )
+    if shape.experts % ep:
+        raise _indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
+    if etp > 1 and lora:
+        raise InputError(
+            "parallel.etp: Megatron's LoRA cannot split an expert. Set it to 1, and raise parallel.ep."
+        )
+    widths = {
+        min(m.inputs, m.outputs) for layer in shape.layers for m in layer.matrices if m.routed
+    }
+    if any(width % etp for width in widths):
+        raise _indivisible("parallel.etp", etp, "expert size", *widths)
+
+
+def _stages(config: Config, layers: int) -> tuple[str, ...]:
+    parallel = config.parallel
+    chunks = parallel.pp * (parallel.interleave or 1)
+    if chunks > parallel.pp == 1:
+        raise InputError("parallel.interleave: needs a pipeline. Set parallel.pp to 2 or more.")
+    if chunks > layers:
+        raise InputError(
+            f"parallel.pp: {chunks} stages are more than the model's {layers} layers. Use fewer."
+        )
+    derived = derive_stages(layers, chunks, parallel.mtp)
+    if parallel.layout is None:
+        return derived
+    try:
+        stages = parse_stages(parallel.layout)
+        check_stages(stages, layers, parallel.pp, parallel.mtp)
+        if parallel.interleave and len(stages) != chunks:
+            raise StageError(
+                f"has {len(stages)} stages, and parallel.pp x parallel.interleave is {chunks}"
+            )
+    except StageError as error:
+        raise InputError(
+            f"parallel.layout: {error}. Leave it out, or write {format_stages(derived)}."
+        ) from None
+    return stages
+
+
+def _check_world(layout: Layout, config: Config) -> None:
+    if layout.world % layout.replica:
+        below = layout.world - layout.world % layout.replica
+        choices = " or ".join(str(n) for n in (below, below + layout.replica) if n)
+        raise InputError(
+            f"parallel.workers: {layout.world} is not a multiple of both tp x cp x pp = "
+            f"{layout.tp * layout.cp * layout.pp} and etp x ep x pp = {layout.etp * layout.ep * layout.pp}. "
+            f"Use {choices}."
+        )
+    train, micro = config.train, config.train.micro_batch or 1
+    if train.global_batch % (unit := micro * layout.dense_dp):
+        raise InputError(
+            f"train.global_batch: {train.global_batch} is not a multiple of micro-batch {micro} x dense DP "
+            f"{layout.dense_dp}, so some GPUs would wait. Use {train.global_batch + -train.global_batch % unit}, "
+            "or fewer workers."
+        )
+
+
+def megatron_targets(config: Config) -> tuple[str, ...]:
+    """`lora.targets` by Megatron's names."""
+    wanted = config.lora.targets if config.lora else []
+    targets = [name for target in wanted for name in GROUPS.get(target, ())]
+    unplaced = set(wanted) - GROUPS.keys()
+    for fused, members in FUSED_TARGETS.items():
+        if unplaced.issuperset(members):
+            targets.append(fused)
+            unplaced -= set(members)
+    if unplaced:
+        sets = "; ".join(" + ".join(members) for members in FUSED_TARGETS.values())
+        raise InputError(
+            f"lora.targets: Megatron fuses layers, and cannot adapt {', '.join(sorted(unplaced))} alone. "
+            f"It takes {', '.join(GROUPS)}, or these sets: {sets}."
+        )
+    return tuple(targets)
+
+
+def check_mtp(mtp: int, shape: ModelShape, folder: Path) -> str | None:
+    """Megatron would start missing MTP layers from random weights. Gives a warning if it can't tell."""
+    if not mtp:
+        return None
+    names = _weight_names(folder)
+    if names is None:
+        present = max(getattr(shape.text_config, key, None) or 0 for key in MTP_KEYS)
+    else:
+        own = {
+            m[1] for name in names if (m := re.search(r"(?:^|\.)mtp\.(?:layers\.)?(\d+)\.", name))
+        }
+        appended = {int(m[1]) for name in names if (m := re.match(r"model\.layers\.(\d+)\.", name))}
+        present = len(own) + sum(index >= len(shape.layers) for index in appended)
+    if present < mtp:
+        where = "config.json declares" if names is None else "weight index holds"
+        raise InputError(
+            f"parallel.mtp: is {mtp}, and the model's {where} {present} MTP layers. Set parallel.mtp={present}."
+        )
+    return (
+        None
+        if names
+        else "parallel.mtp: there is no weight index here, so the MTP weights were not looked for."
+    )
+
+
+def _weight_names(folder: Path) -> list[str] | None:
+    try:
+        if (folder / INDEX_FILE).exists():
+            return list(json.loads((folder / INDEX_FILE).read_text())["weight_map"])
+        with (folder / SINGLE_FILE).open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            return list(json.loads(file.read(min(length, 2**27))))
+    except (OSError, ValueError, KeyError, struct.error):
+        return None
+
+
+def missing_software(config: Config, shape: ModelShape) -> list[str]:
+    """A warning in `plan`, and a refusal in `train`."""
+    missing = []
+    if not (core_version() and find_spec("swift") and find_spec("mcore_bridge")):
+        missing.append(
+            "parallel.engine=megatron needs ms-swift. Install raysft with its `megatron` extra."
+        )
+    if shape.kind == "deepseek_v4" and not _core_has_deepseek_v4():
+        missing.append(DEEPSEEK_V4_NEEDS)
+    if "linear_attention" in (
+        getattr(shape.text_config, "layer_types", None) or ()
+    ) and not find_spec("fla"):
+        missing.append(
+            "Megatron runs this model's linear attention with flash-linear-attention, on GPUs. Install it."
+        )
+    if config.parallel.cp > 1:
+        missing.append(
+            "parallel.cp can be planned, but raysft does not train with context parallelism. Set it to 1."
+        )
+    return missing
+
+
+DEEPSEEK_V4_NEEDS = (
+    "No released megatron-core runs DeepSeek V4 under mcore-bridge 1.6: the bridge takes 0.16 to 0.19, "
+    "which lack V4's attention, and 0.20 and 0.21 lack the hash routing and the hyper-connection "
+    "settings that it calls. It needs megatron-core from the `dev` branch of NVIDIA/Megatron-LM, on "
+    f"Python 3.12. Or use {OTHER_ENGINES}."
+)
+
+
+def _core_has_deepseek_v4() -> bool:
+    """Development builds carry no telling version, so their source is asked."""
+    spec = find_spec("megatron")
+    for root in (spec and spec.submodule_search_locations) or ():
+        settings = Path(root, "core/transformer/transformer_config.py")
+        attention = (
+            settings.with_name("experimental_attention_variant") / "deepseek_v4_hybrid_attention.py"
+        )
+        if attention.exists() and "moe_n_hash_layers" in settings.read_text():
+            return True
+    return False

@@ -1,0 +1,132 @@
+"""A config's plan: its layout, micro-batch and recompute, with the memory and traffic that follow."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.planning.hardware import GIB, Hardware
+from orchestrator.planning.megatron_rules import layout_of
+from orchestrator.planning.memory import Memory, answering_memory, stage_memories
+from orchestrator.planning.pipeline import format_stages
+from orchestrator.planning.shape import ModelShape
+from orchestrator.planning.traffic import Traffic, traffic_of
+from orchestrator.planning.workload import Workload
+from trainers.order import MicroBatchLimit
+
+# More tokens than this at once make a step no faster.
+ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 1024
+# What is chosen for speed alone must leave this much room for the estimate's error.
+COMFORTABLE_SHARE = 0.85
+MICRO_BATCHES_PER_STAGE = 4
+AXES = ("tp", "cp", "pp", "ep", "dp")
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Workload
+    hardware: Hardware
+
+    @cached_property
+    def memories(self) -> list[Memory]:
+        return stage_memories(self.work)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return traffic_of(self.work)
+
+    @property
+    def peak_bytes(self) -> float:
+        return max(memory.total for memory in self.memories)
+
+    @property
+    def fullness(self) -> float | None:
+        usable = self.hardware.usable_bytes
+        return None if usable is None else self.peak_bytes / max(usable, 1)
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.fullness is None else self.fullness <= 1
+
+    @property
+    def micro_batch(self) -> MicroBatchLimit:
+        """Where it is ours to choose, short rows may fill the room of the longest."""
+        work = self.work
+        if work.config.train.micro_batch or work.layout.pp > 1:
+            return MicroBatchLimit(sequences=work.rows)
+        return MicroBatchLimit(tokens=work.rows * work.length)
+
+    @property
+    def blind_test_bytes(self) -> float | None:
+        """Only Megatron's is a job of another shape."""
+        config = self.work.config
+        if not self.work.megatron:
+            return None
+        return answering_memory(self.work, config.blind_test.workers or config.parallel.workers)
+
+    def summary(self) -> dict[str, Any]:
+        work, layout = self.work, self.work.layout
+        nodes = layout.nodes(work.node_size)
+        crossing = [axis for axis in AXES if axis in self.traffic.node_bytes]
+        blind = self.blind_test_bytes
+        return {
+            "engine": work.config.parallel.engine,
+            "world_size": layout.world,
+            "dense_dp": layout.dense_dp,
+            "expert_dp": layout.expert_dp,
+            "memory_gib": _gib(self.peak_bytes),
+            "fits": self.fits,
+            "cross_node": crossing,
+            "nodes": nodes[-1] + 1,
+            "layout": format_stages(layout.stages) or None,
+            "length": work.length,
+            "micro_batch": work.rows,
+            "accumulation": work.micro_batches,
+            "recompute": work.recompute,
+            "stages": [
+                {
+                    "memory_gib": _gib(m.total),
+                    **{f"{name}_gib": _gib(size) for name, size in m.parts.items()},
+                }
+                for m in self.memories
+            ],
+            "host_memory_gib": _gib(max(m.host for m in self.memories) * nodes.count(0)),
+            "blind_test_memory_gib": blind and _gib(blind),
+            "pipeline_bubble": self.traffic.bubble,
+            "cross_node_bytes": {axis: round(self.traffic.node_bytes[axis]) for axis in crossing},
+            "rdma_matters": self.traffic.rdma_matters,
+        }
+
+
+def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int) -> Plan:
+    """Refuses an illegal layout. Where the config leaves them open, it chooses the largest useful
+    micro-batch that fits, and recomputes only if one row does not fit without."""
+    train, layout, dtype = config.train, layout_of(config, shape), config.model.dtype
+    itemsize = 4 if dtype == "float32" or (dtype == "auto" and not hardware.on_gpu) else 2
+    smallest = Workload(
+        config, shape, layout, hardware.per_node, itemsize, length, train.micro_batch or 1, False
+    )
+
+    def comfortable(work: Workload) -> bool:
+        fullness = Plan(work, hardware).fullness
+        return fullness is not None and fullness <= COMFORTABLE_SHARE
+
+    work = replace(
+        smallest,
+        recompute=not comfortable(smallest) if train.recompute is None else train.recompute,
+    )
+    if train.micro_batch is None:
+        enough = ENOUGH_TOKENS_ON_GPU if hardware.on_gpu else ENOUGH_TOKENS_ON_CPU
+        share = -(-train.global_batch // layout.dense_dp)
+        most = min(
+            enough // length, share // (MICRO_BATCHES_PER_STAGE * layout.pp if layout.pp > 1 else 1)
+        )
+        larger = (
+            replace(work, rows=n) for n in range(most, 1, -1) if not (work.megatron and share % n)
+        )
+        work = next(filter(comfortable, larger), work)
+    return Plan(work, hardware)
+
+
+def _gib(size: float) -> float:
+    return round(size / GIB, 4)

@@ -1,0 +1,133 @@
+"""A model's sizes, read from its modules on the meta device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainers.job import LoraSpec
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    inputs: int
+    outputs: int
+    copies: int = 1
+    """One for each expert, in a fused weight."""
+    routed: bool = False
+    attention: bool = False
+    adapted: bool = False
+
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs * self.copies
+
+
+@dataclass(frozen=True)
+class Layer:
+    matrices: tuple[Matrix, ...]
+    other_parameters: int
+    norm_width: int
+    """Of all its norms together."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(matrix.parameters for matrix in self.matrices) + self.other_parameters
+
+    @property
+    def expert_parameters(self) -> int:
+        return sum(matrix.parameters for matrix in self.matrices if matrix.routed)
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    kind: str
+    layers: tuple[Layer, ...]
+    parameters: int
+    saved_parameters: int
+    """In `lora.modules_to_save`."""
+    hidden: int
+    residual_width: int
+    """Wider than `hidden` where several residual streams pass between layers."""
+    vocabulary: int
+    tied: bool
+    heads: int
+    experts: int
+    top_k: int
+    fused_attention: bool
+    text_config: Any
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def outside_layers(self) -> int:
+        return self.parameters - sum(layer.parameters for layer in self.layers)
+
+    @property
+    def active_parameters(self) -> float:
+        """Those that one token is multiplied by."""
+        routed = sum(layer.expert_parameters for layer in self.layers)
+        dense = sum(layer.parameters for layer in self.layers) - routed
+        return dense + routed * self.top_k / max(1, self.experts) + self.embedding
+
+
+def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
+    from trainers.anatomy import anatomy_of, is_within
+    from trainers.routing import expert_count
+
+    anatomy, text = anatomy_of(skeleton), skeleton.config.get_text_config()
+    experts = expert_count(skeleton.config) if anatomy.routers else 0
+    targets = tuple(f".{name}" for name in (*lora.modules, *lora.expert_parameters)) if lora else ()
+    attention = set(anatomy.attention_linears)
+
+    def matrix(name: str) -> Matrix:
+        if name in anatomy.expert_parameters:
+            copies, outputs, inputs = skeleton.get_parameter(name).shape
+            if getattr(skeleton.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
+                inputs, outputs = outputs, inputs
+        else:
+            copies, (outputs, inputs) = 1, skeleton.get_submodule(name).weight.shape
+        adapted = f".{name}".endswith(targets)
+        return Matrix(
+            name, inputs, outputs, copies, ".experts." in name, name in attention, adapted
+        )
+
+    names = anatomy.linears + anatomy.odd_linears + anatomy.expert_parameters
+    layers = []
+    for prefix in anatomy.layers:
+        matrices = tuple(matrix(name) for name in names if name.startswith(f"{prefix}."))
+        weights = list(skeleton.get_submodule(prefix).named_parameters())
+        norms = [w for name, w in weights if "norm" in name and w.shape == (text.hidden_size,)]
+        other = sum(w.numel() for _, w in weights) - sum(m.parameters for m in matrices)
+        normed = tuple(
+            f".{letter}_proj"
+            for letter in "qk"
+            if any(f".{letter}_norm." in name for name, _ in weights)
+        )
+        heads_width = sum(m.outputs for m in matrices if m.name.endswith(normed))
+        layers.append(Layer(matrices, other, max(2, len(norms)) * text.hidden_size + heads_width))
+
+    saved = [
+        name for name, _ in skeleton.named_modules() if lora and name.endswith(lora.saved_modules)
+    ]
+    every_weight = skeleton.named_parameters(remove_duplicate=False)
+    embeddings, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    return ModelShape(
+        kind=text.model_type.removesuffix("_text"),
+        layers=tuple(layers),
+        parameters=sum(weight.numel() for weight in skeleton.parameters()),
+        saved_parameters=sum(
+            weight.numel() for name, weight in every_weight if is_within(name, saved)
+        ),
+        hidden=text.hidden_size,
+        residual_width=text.hidden_size * getattr(text, "hc_mult", 1),
+        vocabulary=embeddings.weight.shape[0],
+        tied=head is None or head.weight is embeddings.weight,
+        heads=text.num_attention_heads,
+        experts=experts,
+        top_k=getattr(text, "num_experts_per_tok", 1) if experts else 0,
+        fused_attention=bool(skeleton._supports_sdpa)
+        and not getattr(text, "attn_logit_softcapping", None),
+        text_config=text,
+    )

@@ -1,0 +1,74 @@
+"""The nodes that a cluster has, and those that its autoscaler could add.
+
+Ray has no public way to ask for the second; its private one is used here and nowhere else.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind, read_cluster_file
+
+ACCELERATOR_RESOURCE = "accelerator_type:"
+# Set on a KubeRay head whose autoscaler may be the older one, which tells nothing of its node types.
+KUBERAY_AUTOSCALING = "KUBERAY_GEN_AUTOSCALER_START_CMD"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    live: list[NodeKind]
+    addable: list[NodeKind]
+    unknown_growth: bool = False
+
+    @property
+    def kinds(self) -> list[NodeKind]:
+        return self.live + self.addable
+
+    def selected(self, labels: dict[str, str]) -> "Inventory":
+        live = [
+            kind for kind in self.live if all(kind.labels.get(k) == v for k, v in labels.items())
+        ]
+        # The autoscaler does not tell a type's labels, so one that isn't known to differ may match.
+        addable = [
+            kind
+            for kind in self.addable
+            if all(kind.labels.get(k, v) == v for k, v in labels.items())
+        ]
+        return Inventory(live, addable, self.unknown_growth)
+
+
+def take_inventory() -> Inventory:
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    live = [NodeKind(node["Resources"], 1, node.get("Labels", {})) for node in nodes]
+    types = _autoscaler_types()
+    # A cluster without an autoscaler reports each of its nodes as a type of one.
+    grows = sum(kind.count for kind in types) > len(live)
+    return Inventory(live, types if grows else [], not types and KUBERAY_AUTOSCALING in os.environ)
+
+
+def _autoscaler_types() -> list[NodeKind]:
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    if config is None:
+        launched = Path.home() / "ray_bootstrap_config.yaml"
+        return read_cluster_file(launched) if launched.exists() else []
+    kinds = []
+    for group in config.node_group_configs:
+        cards = [
+            name.removeprefix(ACCELERATOR_RESOURCE)
+            for name in group.resources
+            if name.startswith(ACCELERATOR_RESOURCE)
+        ]
+        count = math.inf if group.max_count < 0 else group.max_count
+        kinds.append(
+            NodeKind(
+                dict(group.resources),
+                count,
+                dict.fromkeys([ACCELERATOR_LABEL] * len(cards), "".join(cards[:1])),
+            )
+        )
+    return kinds

@@ -1,0 +1,137 @@
+"""Finds the nodes for a layout, so that groups which talk the most share one.
+
+Ray Train takes no placement group of ours, and its own packing splits expert groups. So a group with
+one bundle for each block of ranks finds the nodes, and Train's workers are then pinned to them.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+import ray
+
+from orchestrator.config.schema import ParallelSection
+from orchestrator.errors import InputError, RunFailed
+from orchestrator.planning.checks import check_nodes
+from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind
+from orchestrator.planning.layout import Layout
+from orchestrator.pool.inventory import Inventory
+from orchestrator.terminal import Terminal
+
+FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5, 60
+
+
+@dataclass(frozen=True)
+class Request:
+    workers: int
+    block: int
+    """Ranks that must share a node."""
+    resource: str
+    amount: float
+    """For each worker."""
+    labels: dict[str, str]
+
+    def describe(self) -> str:
+        unit = "GPU" if self.resource == "GPU" else "CPU worker"
+        together = f", in groups of {self.block} on one node" if self.block > 1 else ""
+        labels = "".join(f", labelled {key}={value}" for key, value in self.labels.items())
+        return f"{self.workers} {unit}{'s' * (self.workers > 1)}{together}{labels}"
+
+
+def selected_labels(parallel: ParallelSection) -> dict[str, str]:
+    return {
+        **parallel.labels,
+        **({ACCELERATOR_LABEL: parallel.accelerator} if parallel.accelerator else {}),
+    }
+
+
+def make_request(layout: Layout, parallel: ParallelSection, everything: Inventory) -> Request:
+    """Refuses a shape that this cluster can never supply."""
+    labels = selected_labels(parallel)
+    inventory = everything.selected(labels)
+    has_gpus = any(kind.resources.get("GPU") for kind in everything.kinds)
+    resource = (
+        "GPU" if parallel.device == "gpu" or (parallel.device == "auto" and has_gpus) else "CPU"
+    )
+    kinds = [kind for kind in inventory.kinds if kind.resources.get(resource) and kind.count]
+    if inventory.unknown_growth and not kinds:
+        return Request(
+            layout.world, layout.block(layout.world if layout.ep <= 8 else 8), resource, 1, labels
+        )
+    if not kinds:
+        known = sorted(
+            {f"{k}={v}" for kind in everything.kinds for k, v in kind.labels.items() if k in labels}
+        )
+        having = f" The nodes have {', '.join(known) or 'no such label'}." if labels else ""
+        remedy = (
+            "Change parallel.labels or parallel.accelerator."
+            if labels
+            else "Set parallel.device=auto."
+        )
+        wanted = Request(layout.world, 1, resource, 1, labels).describe()
+        raise InputError(f"The cluster has no node for {wanted}.{having} {remedy}")
+
+    def request(amount: float) -> Request:
+        largest = max(_seats(kind, resource, amount) for kind in kinds)
+        return Request(layout.world, layout.block(largest), resource, amount, labels)
+
+    if resource == "CPU":
+        # More workers than cores is allowed: the largest share of a core with which all fit.
+        whole = layout.block(layout.world)
+        shares = (math.floor(1000 / sharers) / 1000 for sharers in range(1, layout.world + 1))
+        fitting = (
+            r
+            for r in map(request, shares)
+            if r.block == whole and _supply(inventory, r) >= layout.world
+        )
+        return next(fitting, request(1 / layout.world))
+    chosen = request(1)
+    check_nodes(layout, max(_seats(kind, resource, 1) for kind in kinds))
+    if (supply := _supply(inventory, chosen)) < layout.world and not inventory.unknown_growth:
+        sizes = ", ".join(f"{kind.count:g} x {_seats(kind, resource, 1)}" for kind in kinds)
+        raise InputError(
+            f"parallel.workers: the cluster can never supply {chosen.describe()}: its nodes ({sizes} GPUs) "
+            f"give {supply:g} at most. Ask for fewer, or add nodes."
+        )
+    return chosen
+
+
+def _seats(kind: NodeKind, resource: str, amount: float) -> int:
+    return int(kind.resources.get(resource, 0) / amount + 1e-9)
+
+
+def _supply(inventory: Inventory, request: Request) -> float:
+    def seats(kinds: list[NodeKind]) -> float:
+        blocks = (
+            (_seats(kind, request.resource, request.amount) // request.block, kind.count)
+            for kind in kinds
+        )
+        return sum(request.block * each * count for each, count in blocks if each)
+
+    # The autoscaler's counts include those of its nodes that are up.
+    return max(seats(inventory.live), seats(inventory.addable))
+
+
+def find_nodes(request: Request, deadline: float, terminal: Terminal) -> list[str]:
+    """Each rank's node. A pending group is also what makes the autoscaler add nodes."""
+    count = request.workers // request.block
+    group = ray.util.placement_group(
+        [{request.resource: round(request.amount * request.block, 4)}] * count,
+        strategy="PACK",
+        bundle_label_selector=[request.labels] * count if request.labels else None,
+    )
+    try:
+        pause = FIRST_NOTICE_SECONDS
+        while not group.wait(max(1, min(pause, deadline - time.monotonic()))):
+            free = ray.available_resources().get(request.resource, 0)
+            state = f"{request.describe()}; {free:g} {request.resource}s are free"
+            if time.monotonic() >= deadline:
+                raise RunFailed(
+                    f"Gave up waiting for {state}. Free some, or raise parallel.wait_minutes."
+                )
+            terminal.say(f"Waiting for {state} ...")
+            pause = NOTICE_SECONDS
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"].values()
+        return [node for node in sorted(nodes) for _ in range(request.block)]
+    finally:
+        ray.util.remove_placement_group(group)

@@ -1,0 +1,147 @@
+"""`raysft train --rehearse`: the user's own config, data and template, on a shrunken model."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.loading import load
+from orchestrator.config.schema import Config
+from orchestrator.data.preparation import prepare_data
+from orchestrator.data.reading import read_records
+from orchestrator.data.splits import Split
+from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.model import open_model
+from orchestrator.planning.checks import check_layout, refuse_missing
+from orchestrator.planning.proposals import flow_style, with_layout
+from orchestrator.planning.shape import shape_of
+from orchestrator.pool.cluster import connected
+from orchestrator.run.jobs import check_model, lora_spec
+from orchestrator.run.shrinking import small_layout, write_small_model
+from orchestrator.run.training import train_run
+from orchestrator.terminal import Terminal
+from trainers.tokens import TokenFile
+
+STEPS, PAUSE_AT, BATCH = 4, 2, 4
+SAMPLE_ROWS = {"train": 8, "validation": 3, "test": 3}
+
+
+def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
+    """Needs no weights, and writes nothing into `output`. Gives what it proved, and what not."""
+    unproved = ["memory, speed and what the model learns: its weights were small and random"]
+    if config.parallel.engine == "auto":
+        config = with_layout(config, {"engine": "ddp", "workers": config.parallel.workers})
+        unproved.append("the layout that `parallel: auto` will choose on the cluster")
+    model = open_model(config.model, terminal)
+    data = prepare_data(config, model, terminal)
+    check_model(config, model, data)
+    shape = shape_of(model.skeleton, lora_spec(config, model, terminal))
+    layout, missing = check_layout(config, model, shape, terminal)
+    refuse_missing(missing)
+    parallel, lost = small_layout(config, layout)
+
+    with tempfile.TemporaryDirectory(prefix="raysft-rehearsal-") as name:
+        scratch = Path(name)
+        try:
+            layers = write_small_model(
+                model, scratch / "model", max(2, parallel["pp"] * (parallel["interleave"] or 1))
+            )
+        except Exception as error:  # Each architecture has rules of its own between its sizes.
+            raise RunFailed(
+                f"A small {shape.kind} could not be built, so it cannot be rehearsed: {first_line(error)}"
+            ) from error
+        splits = {
+            "train": data.train,
+            "validation": data.validation,
+            "test": data.test or data.validation,
+        }
+        small = load(
+            config,
+            {
+                "output": scratch,
+                "name": "rehearsal",
+                "model.path": scratch / "model",
+                "model.revision": None,
+                "model.dtype": "float32",
+                **{
+                    f"data.{name}": _sample(split, scratch / f"{name}.jsonl", SAMPLE_ROWS[name])
+                    for name, split in splits.items()
+                },
+                "parallel": parallel,
+                "train.steps": STEPS,
+                "train.global_batch": BATCH,
+                "train.micro_batch": 1,
+                "train.warmup": 0,
+                "train.eval_every": PAUSE_AT,
+                "train.patience": None,
+                "blind_test.max_new_tokens": 4,
+                "blind_test.workers": min(parallel["workers"], 2),
+            },
+        )
+        terminal.say(
+            f"Rehearsing on a random {shape.kind} of {layers} layers, with parallel: {flow_style(small)}",
+            "bold",
+        )
+        record = _run_twice(small, terminal)
+
+    method = "all weights" if config.lora is None else "QLoRA" if config.model.quantize else "LoRA"
+    rows = sum(split.counts.rows for split in data.splits)
+    proved = [
+        f"the config, and its layout of {layout.world} against the full model's shapes",
+        f"all {rows:,} rows, through the chat template",
+        f"loading a {shape.kind} and training {method} on {config.parallel.engine}, with {small.parallel.workers} ranks",
+        f"{STEPS} steps, the longest row among them; validation; saving; resuming at step {record['attempts'][-1]['from_step']}",
+        f"generation by base and {'model' if config.lora is None else 'adapter'}"
+        + (", and the scoring" if data.test else ""),
+    ]
+    unproved += [
+        "GPU kernels, half precision, NCCL, and placement on the cluster",
+        "the real weight files",
+        *lost,
+    ]
+    for heading, lines in (("Proved:", proved), ("Not proved:", unproved)):
+        terminal.say(heading, "bold")
+        for line in lines:
+            terminal.say(f"  - {line}")
+    return {"proved": proved, "not_proved": unproved, "warnings": terminal.warnings}
+
+
+def _run_twice(config: Config, terminal: Terminal) -> dict[str, Any]:
+    """Scores of a random model mean nothing, so only warnings are passed on."""
+    muted = Terminal(verbose=terminal.verbose)
+    muted.console.quiet = not terminal.verbose
+    with connected(verbose=terminal.verbose, local=True):
+        try:
+            terminal.say(f"Training to step {PAUSE_AT} ...")
+            train_run(config, muted, until_step=PAUSE_AT)
+            terminal.say("Resuming in new workers, then answering ...")
+            record = train_run(config, muted)
+        except (RunFailed, InputError) as error:
+            log = config.output / config.name / "error.log"
+            details = (
+                f"\n{log.read_text()}"
+                if terminal.verbose and log.exists()
+                else " --verbose shows more."
+            )
+            raise type(error)(
+                f"The rehearsal failed: {str(error).splitlines()[0]}{details}"
+            ) from error
+    for warning in muted.warnings:
+        if warning.startswith(("Rows are padded", "NF4", "The test expects")):
+            terminal.warn(warning)
+    return record
+
+
+def _sample(split: Split, path: Path, count: int) -> Path:
+    """The first rows, and the longest."""
+    file = TokenFile(split.tokens)
+    longest = int(np.cumsum(file.starts_row)[file.lengths.argmax()]) - 1
+    wanted = {file.origin(row) for row in [*range(min(count - 1, file.rows)), longest]}
+    with path.open("w") as sample:
+        for index, source in enumerate(split.sources):
+            for line, record in read_records(source):
+                if (index, line) in wanted:
+                    sample.write(json.dumps(record) + "\n")
+    return path

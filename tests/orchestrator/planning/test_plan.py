@@ -1,0 +1,236 @@
+import json
+
+import pytest
+import torch
+
+from orchestrator import InputError, load_config, plan
+from orchestrator.planning import megatron_rules
+from orchestrator.planning.hardware import Hardware
+from orchestrator.planning.memory import saved_per_token
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.shape import shape_of
+from tests.support.cli import raysft, write_config
+
+PUBLISHED = {"train": {"micro_batch": 1, "recompute": True, "global_batch": 16}}
+V4 = ["lora.rank=16", "data.max_length=512", "parallel.engine=megatron"]
+
+
+@pytest.fixture
+def published(shared_data):
+    def config(model, *overrides):
+        folder = shared_data / "model_configs" / model
+        return load_config(
+            {"model": {"path": folder}, "data": {"train": "absent.jsonl"}, **PUBLISHED}, overrides
+        )
+
+    return config
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "gib"),
+    [
+        ("qwen3-4b", ["data.max_length=512"], 8.1),
+        ("deepseek-v4-flash", [*V4, "parallel.ep=8"], 85.74),
+        (
+            "deepseek-v4-flash",
+            [*V4, "parallel.ep=8", "parallel.pp=2", "parallel.layout=Et*22|t*21L"],
+            43.69,
+        ),
+    ],
+)
+def test_published_memory_within_a_tenth(published, model, overrides, gib):
+    assert plan(published(model, *overrides))["memory_gib"] == pytest.approx(gib, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "gpu", "fits"),
+    [
+        ("qwen3-30b-a3b", [], 44.4, False),
+        ("qwen3-30b-a3b", ["model.quantize=nf4"], 44.4, False),
+        ("llama-70b", ["parallel.workers=8"], 64, False),
+        ("llama-70b", ["parallel.workers=8", "model.quantize=nf4"], 64, True),
+        ("llama-70b", ["parallel={engine: deepspeed, zero: 3, workers: 16}"], 64, True),
+        ("llama-70b", ["parallel={engine: fsdp, workers: 16}", "model.quantize=nf4"], 64, True),
+        ("deepseek-v4-flash", [*V4, "parallel.ep=8"], 95, True),
+        ("deepseek-v4-flash", [*V4, "parallel.ep=8"], 80, False),
+    ],
+)
+def test_published_verdicts(published, model, overrides, gpu, fits):
+    planned = plan(published(model, *overrides), gpu_memory=gpu)
+    assert planned["fits"] is fits
+    assert bool(planned["proposals"]) is not fits
+    for proposal in planned["proposals"]:
+        again = load_config(published(model, *overrides), {"parallel": proposal["parallel"]})
+        assert plan(again, gpu_memory=gpu)["memory_gib"] == proposal["memory_gib"] < gpu
+        break
+
+
+@pytest.mark.parametrize(
+    ("layout", "data_parallel", "crossing", "rdma"),
+    [
+        ("ep: 8", (8, 1), [], False),
+        ("ep: 8, pp: 2", (8, 1), ["pp"], False),
+        ("ep: 16", (16, 1), ["ep", "dp"], True),
+    ],
+)
+def test_published_rdma_verdicts(published, layout, data_parallel, crossing, rdma):
+    planned = plan(published("deepseek-v4-flash", *V4, f"parallel={{engine: megatron, {layout}}}"))
+    assert (planned["dense_dp"], planned["expert_dp"]) == data_parallel
+    assert (planned["cross_node"], planned["rdma_matters"]) == (crossing, rdma)
+    assert any("`dev` branch" in warning for warning in planned["warnings"])
+
+
+def test_deepseek_v4_refuses_tensor_parallelism(published):
+    with pytest.raises(InputError, match=r"parallel\.tp=1"):
+        plan(published("deepseek-v4-flash", *V4, "parallel.tp=2", "parallel.ep=8"))
+
+
+def test_auto_takes_the_fewest_gpus_that_fit(published):
+    def chosen(model):
+        planned = plan(published(model, "parallel=auto"), gpu_memory=80)
+        return planned["engine"], planned["world_size"], planned["fits"]
+
+    assert chosen("qwen3-4b") == ("ddp", 1, True)
+    assert chosen("llama-70b")[1:] == (2, True)
+
+
+def test_free_memory_goes_to_speed(published):
+    def chosen(gpu):
+        config = published(
+            "qwen3-4b", "train.micro_batch=auto", "train.recompute=auto", "data.max_length=1024"
+        )
+        planned = plan(config, gpu_memory=gpu)
+        assert planned["fits"]
+        return planned["recompute"], planned["micro_batch"]
+
+    assert chosen(12)[0]
+    assert chosen(24)[0] is False
+    assert chosen(24)[1] < chosen(140)[1] == 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "message"),
+    [
+        (
+            "qwen3_moe",
+            "tp: 4, ep: 4",
+            r"4 does not divide the model's 2 \(num_key_value_heads\). Use one of 1, 2",
+        ),
+        ("qwen3_moe", "ep: 3", "4 experts. Use one of 1, 2, 4"),
+        ("qwen3_moe", "pp: 4", "more than the model's 2 layers"),
+        ("qwen3_moe", "ep: 2, workers: 3", "Use 2 or 4"),
+        ("qwen3_moe", "workers: 3", "global_batch: 4 is not a multiple .* Use 6"),
+        ("qwen3_moe", "pp: 2, layout: Ett|tL", r"holds 3 layers .* write Et\|tL"),
+        ("qwen3_moe", "pp: 2, layout: Et|tmL", "parallel.mtp is 0"),
+        ("qwen3_moe", "pp: 2, mtp: 1, layout: Et|tL", r"parallel.mtp is 1.* Et\|tmL"),
+        ("qwen3_moe", "pp: 2, layout: EttL", "1 stages"),
+        ("qwen3_moe", "mtp: 1", "weight index holds 0"),
+        ("qwen3_moe", "etp: 2", "LoRA cannot split an expert"),
+        ("qwen3_moe", "megatron: {lr: 1}", "set train.lr instead"),
+        ("llama", "ep: 2", "has no experts"),
+        ("granitemoe", "ep: 2", "does not know the architecture granitemoe"),
+    ],
+)
+def test_illegal_layouts_are_refused_with_the_fix(make_config, kind, layout, message):
+    with pytest.raises(InputError, match=message):
+        plan(make_config(f"parallel={{engine: megatron, {layout}}}", kind=kind))
+
+
+def test_refusals_that_depend_on_the_installation(make_config, monkeypatch, train_on_gloo):
+    config = make_config("parallel={engine: megatron, tp: 2}", kind="qwen3_moe")
+    monkeypatch.setattr(megatron_rules, "core_version", lambda: (0, 16))
+    with pytest.raises(InputError, match="wrongly, with no error"):
+        plan(config)
+    monkeypatch.setattr(megatron_rules, "core_version", lambda: None)
+    assert "`megatron` extra" in plan(config)["warnings"][0]
+    with pytest.raises(InputError, match="`megatron` extra"):
+        train_on_gloo(config)
+
+
+def test_the_command(make_config, tmp_path, capsys):
+    path = write_config(
+        make_config("parallel={engine: megatron, tp: 2, ep: 4}", kind="qwen3_moe"),
+        tmp_path / "c.yaml",
+    )
+    result = raysft(capsys, "plan", path, "--gpu-memory", 1, "--gpus-per-node", 2, "--json")
+    planned = json.loads(result.out)
+    assert (result.status, planned["fits"], planned["cross_node"]) == (0, False, ["ep", "dp"])
+    drawn = raysft(capsys, "plan", path, "--gpu-memory", 80).out
+    assert "4 ranks = TP 2 x CP 1 x PP 1 x dense DP 2" in drawn
+    assert "Fits" in drawn
+    assert raysft(capsys, "plan", path, "--gpus-per-node", 1).status == 2
+
+
+LAUNCHER = """
+head_node_type: head
+available_node_types:
+  head: {resources: {CPU: 4}}
+  gpus: {resources: {GPU: 2, "accelerator_type:L40S": 1}, max_workers: 1}
+"""
+RAY_JOB = """
+kind: Secret
+---
+kind: RayJob
+spec:
+  rayClusterSpec:
+    headGroupSpec: {template: {spec: {containers: [{name: head}]}}}
+    workerGroupSpecs:
+      - maxReplicas: 1
+        template:
+          spec:
+            nodeSelector: {nvidia.com/gpu.product: NVIDIA-L40S}
+            containers: [{resources: {limits: {nvidia.com/gpu: "2"}}}]
+"""
+
+
+@pytest.mark.parametrize("text", [LAUNCHER, RAY_JOB], ids=["launcher", "kuberay"])
+def test_cluster_files(make_config, tmp_path, text):
+    (path := tmp_path / "cluster.yaml").write_text(text)
+    planned = plan(make_config("parallel.workers=4"), cluster=path)
+    assert (planned["fits"], planned["nodes"], planned["cross_node"]) == (True, 2, ["dp"])
+    assert "at most 2 GPUs" in planned["warnings"][0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(
+    make_config, tiny_model, kind, dtype
+):
+    from transformers import AutoModelForCausalLM
+
+    from tests.trainers.test_fast_step import CPU, sequences
+    from trainers.adapter import Adapter
+    from trainers.batches import Batch
+    from trainers.forward import StepMode, scoring
+    from trainers.job import LoraSpec
+
+    sizes = {"num_hidden_layers": 8, "hidden_size": 128, "head_dim": 32, "intermediate_size": 384}
+    folder = tiny_model(kind, **sizes, moe_intermediate_size=64)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+    attention, mlp = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+    lora = (
+        LoraSpec(4, 8, attention, ("gate_up_proj", "down_proj"))
+        if "moe" in kind
+        else LoraSpec(4, 8, attention + mlp)
+    )
+    work = make_plan(
+        make_config(f"model.dtype={dtype}"), shape_of(model, lora), Hardware(), 256
+    ).work
+    Adapter(model, lora, 0, CPU, torch.Tensor.detach)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with (
+        scoring(model, StepMode(True, True), model.dtype),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t),
+    ):
+        model(Batch(sequences(256), CPU, packed=True))
+    measured = sum(
+        t.untyped_storage().nbytes() for address, t in kept.items() if address not in weights
+    )
+    estimate = 256 * sum(saved_per_token(work, layer) for layer in work.shape.layers)
+    assert estimate == pytest.approx(measured, rel=0.2)

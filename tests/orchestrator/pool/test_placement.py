@@ -1,0 +1,169 @@
+"""A real Ray cluster of logical nodes with 3, 2 and 1 GPUs, on loopback."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+
+from orchestrator import InputError, RunFailed, train
+from orchestrator.config.schema import ParallelSection
+from orchestrator.planning.cluster_file import NodeKind
+from orchestrator.planning.layout import Layout
+from orchestrator.pool.exchange import GroupShape
+from orchestrator.pool.inventory import Inventory
+from orchestrator.pool.local_ray import private_environment
+from orchestrator.pool.placement import make_request
+from orchestrator.pool.serving import check_landing
+from tests.support import plain
+from tests.support.cli import write_config
+from tests.support.gloo import end_groups
+from tests.support.processes import Command
+from tests.support.runs import Run, assert_same_curves
+from trainers.events import WorkerError
+
+NODES = {"127.0.0.2": (3, "a"), "127.0.0.3": (2, "a"), "127.0.0.4": (1, "b")}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    with private_environment() as folder, pytest.MonkeyPatch.context() as patch:
+        small = {"object_store_memory": 80 * 2**20, "include_dashboard": False}
+        head = {
+            "num_cpus": 0,
+            "num_gpus": 0,
+            "node_ip_address": "127.0.0.1",
+            "temp_dir": str(folder),
+            **small,
+        }
+        nodes = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            for address, (gpus, zone) in NODES.items():
+                nodes.add_node(
+                    num_cpus=0,
+                    num_gpus=gpus,
+                    node_ip_address=address,
+                    labels={"zone": zone},
+                    **small,
+                )
+            patch.setenv("RAY_ADDRESS", nodes.address)
+            ray.init(nodes.address, log_to_driver=False)
+            yield ray
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+def assert_all_free(ray):
+    deadline = time.monotonic() + 60
+    while ray.available_resources().get("GPU") != 6 and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.fixture
+def megatron(make_config, tiny_model):
+    pytest.importorskip("swift")
+    model = tiny_model("qwen3_moe", num_hidden_layers=4)
+    return lambda layout, *more: make_config(
+        f"model.path={model}", f"parallel={{engine: megatron, {layout}}}", *more
+    )
+
+
+@pytest.mark.timeout(900)
+def test_megatron_is_placed_killed_resumed_under_other_layouts_and_blind_tested(
+    cluster, megatron, train_on_gloo, data_files, tmp_path
+):
+    steps = ["train.steps=40", "train.patience=null", "train.eval_every=2", "train.lr=1e-3"]
+    expected = train_on_gloo(megatron("workers: 1", "name=one", *steps)).curves
+    end_groups()
+    blind = [f"data.test={data_files['test']}", "blind_test={workers: 2, max_new_tokens: 3}"]
+    folder = tmp_path / "runs" / "run"
+
+    def assert_expert_groups_whole(workers):
+        nodes = [seat["node"] for seat in Run(folder).record["hardware"]]
+        assert (len(nodes), len(set(nodes))) == (workers, workers // 2)
+        assert nodes[::2] == nodes[1::2]
+
+    for layout, step in [("pp: 2, ep: 2, layout: Et*3|tL", 6), ("tp: 2, ep: 2", 16)]:
+        config = megatron(layout, *steps, *blind)
+        with Command(
+            "train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path
+        ) as command:
+            command.wait_until((folder / "checkpoints" / f"step-{step:06}").exists, 400)
+            os.kill(command.process.pid, signal.SIGKILL)
+        assert_expert_groups_whole(config.parallel.workers)
+        assert_all_free(cluster)
+
+    record = train(megatron("ep: 2", *steps, *blind))
+    assert_expert_groups_whole(2)
+    assert_all_free(cluster)
+    run = Run(folder)
+    assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "killed", "finished"]
+    assert_same_curves(run.curves, expected)
+    assert set(run.curve("val_samples")) == {7}
+    assert plain.delivered_val_loss(run) == pytest.approx(record["best"]["val_loss"], abs=1e-4)
+    assert (
+        record["blind_test"]["engine"],
+        record["blind_test"]["workers"],
+        len(run.predictions),
+    ) == ("fsdp", 2, 5)
+    assert (
+        min(record["performance"][key] for key in ("predicted_memory_gib", "peak_memory_gib")) > 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("parallel", "message"),
+    [
+        ("workers: 7", "can never supply 7 GPUs"),
+        ("workers: 2, labels: {zone: b}", "give 1 at most"),
+        ("labels: {zone: c}", "The nodes have zone=a, zone=b"),
+        ("accelerator: H100", "no node for 1 GPU, labelled ray.io/accelerator-type=H100"),
+        ("engine: megatron, ep: 2, workers: 6", "in groups of 2 on one node.*give 4 at most"),
+    ],
+)
+def test_a_shape_that_can_never_be_supplied_fails_at_once(cluster, make_config, parallel, message):
+    with pytest.raises(InputError, match=message):
+        train(make_config(f"parallel={{{parallel}}}", "train.global_batch=6", kind="qwen3_moe"))
+
+
+def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys):
+    held = cluster.util.placement_group([{"GPU": 1}], bundle_label_selector=[{"zone": "b"}])
+    assert held.wait(30)
+    with pytest.raises(RunFailed, match=r"Gave up waiting.*wait_minutes"):
+        train(make_config("parallel={labels: {zone: b}, wait_minutes: 0.12}"))
+    assert re.search("Waiting for 1 GPU, labelled zone=b; 5 GPUs are free", capsys.readouterr().out)
+    cluster.util.remove_placement_group(held)
+    assert_all_free(cluster)
+
+
+def test_auto_chooses_a_layout_on_the_selected_node(cluster, make_config):
+    record = train(make_config("parallel={engine: auto, labels: {zone: b}}"))
+    chosen = next(node["NodeID"] for node in cluster.nodes() if node["Labels"].get("zone") == "b")
+    assert (record["status"], record["config"]["parallel"]["engine"]) == ("finished", "ddp")
+    assert [seat["node"] for seat in record["hardware"]] == [chosen]
+
+
+def test_nodes_that_the_autoscaler_may_add_count():
+    head, addable = [NodeKind({"CPU": 4}, 1)], [NodeKind({"GPU": 8, "CPU": 96}, 2)]
+    request = make_request(Layout(16, pp=2, ep=8), ParallelSection(), Inventory(head, addable))
+    assert (request.resource, request.block) == ("GPU", 8)
+    assert (
+        make_request(Layout(16, tp=2, ep=16), ParallelSection(), Inventory(head, addable)).block
+        == 2
+    )
+    with pytest.raises(InputError, match="give 16 at most"):
+        make_request(Layout(24, ep=8), ParallelSection(), Inventory(head, addable))
+
+
+@pytest.mark.parametrize("landed", ["aaab", "abab", "aacc"])
+def test_workers_refuse_a_landing_that_splits_a_group(landed):
+    shape = GroupShape(list("aabb"), 2, {}, "")
+    check_landing(list("bbaa"), shape)
+    with pytest.raises(WorkerError, match="did not land as planned"):
+        check_landing(list(landed), shape)

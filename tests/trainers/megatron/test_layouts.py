@@ -1,0 +1,207 @@
+"""ms-swift's real Megatron trainer on gloo: every layout gives one rank's curve."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from orchestrator import InputError, RunFailed
+from orchestrator.planning.megatron_rules import ARCHITECTURES, core_version
+from tests.support import plain
+from tests.support.gloo import end_groups, run_on
+from tests.support.runs import assert_same_curves
+from tests.support.tiny import make_model
+
+pytest.importorskip("swift")
+FULL = ["lora=null", "train.eps=1e-6", "train.weight_decay=0.1"]
+_one_rank = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_memory():
+    end_groups()
+    yield
+    end_groups()
+
+
+@pytest.fixture
+def megatron(make_config, tiny_model):
+    """Four layers, and large enough weights that the gradient is clipped."""
+
+    def make(layout, *overrides, kind="qwen3_moe"):
+        model = tiny_model(kind, num_hidden_layers=4)
+        return make_config(
+            f"model.path={model}", f"parallel={{engine: megatron, {layout}}}", *overrides
+        )
+
+    return make
+
+
+@pytest.fixture
+def one_rank(megatron, train_on_gloo):
+    def curves(*overrides, kind="qwen3_moe"):
+        if (kind, *overrides) not in _one_rank:
+            config = megatron("workers: 1", "name=one", *overrides, kind=kind)
+            _one_rank[kind, *overrides] = train_on_gloo(config).curves
+        return _one_rank[kind, *overrides]
+
+    return curves
+
+
+def reloads(run):
+    return plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layout", "overrides"),
+    [
+        ("ep: 2", []),
+        ("ep: 2, workers: 4", ["train.micro_batch=1", "train.recompute=true"]),
+        ("pp: 2, ep: 2, layout: 'Et*3|tL'", []),
+        ("tp: 2, ep: 2", []),
+        ("tp: 2, pp: 2, ep: 2", ["train.recompute=true"]),
+        ("pp: 2, interleave: 2", []),
+        pytest.param(
+            "tp: 2",
+            [],
+            marks=pytest.mark.skipif(
+                core_version() < (0, 19), reason="refused before megatron-core 0.19"
+            ),
+        ),
+    ],
+)
+def test_lora_from_a_fresh_start(megatron, one_rank, train_on_gloo, layout, overrides):
+    run = train_on_gloo(config := megatron(layout, *overrides))
+    assert_same_curves(run.curves, one_rank())
+    assert run.curve("val_samples") == [7, 7, 7]
+    rows = plain.encoded(config.model.path, config.data.validation[0])
+    base = plain.load_base(config.model.path)
+    assert run.curve("val_loss")[0] == pytest.approx(plain.mean_loss(base, rows).item(), abs=1e-4)
+    assert reloads(run)
+
+
+def test_lora_resumes_under_other_layouts(megatron, one_rank, train_on_gloo):
+    for layout, pause_at in [("tp: 2, ep: 2", 2), ("pp: 2, ep: 2", 4), ("tp: 2, ep: 2", None)]:
+        run = train_on_gloo(megatron(layout), pause_at=pause_at)
+    assert [attempt["from_step"] for attempt in run.record["attempts"]] == [0, 2, 4]
+    assert_same_curves(run.curves, one_rank())
+    assert {path.suffix for path in (run.folder / "checkpoints").rglob("*.*")} == {
+        ".json",
+        ".safetensors",
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [
+        (
+            "qwen3_moe",
+            "pp: 2, ep: 2",
+            "workers: 2, megatron: {overlap_grad_reduce: true, overlap_param_gather: true}",
+        ),
+        ("qwen3_moe", "tp: 2, ep: 2", "tp: 2, ep: 4"),
+        ("qwen3_moe", "tp: 2, ep: 2, etp: 2", "tp: 2, ep: 2, etp: 2"),
+        ("qwen3", "tp: 2", "tp: 2, pp: 2"),
+    ],
+)
+def test_full_fine_tuning_equals_the_plain_loop_across_a_resume(
+    megatron, train_on_gloo, kind, before, after
+):
+    train_on_gloo(megatron(before, *FULL, kind=kind), pause_at=2)
+    run = train_on_gloo(config := megatron(after, *FULL, kind=kind))
+    assert_same_curves(run.curves, plain.train(config, None, frozen=("mlp.gate.weight",)))
+    assert reloads(run)
+
+
+def test_lora_equals_the_plain_loop_where_their_shapes_agree(megatron, train_on_gloo, monkeypatch):
+    """o_proj and down_proj are fused with nothing, so PEFT can start from Megatron's first values."""
+    config = megatron("tp: 2, pp: 2", "lora.targets=[o_proj, down_proj]", kind="llama")
+    start = train_on_gloo(config, pause_at=0).folder / "adapter"
+    monkeypatch.setattr(
+        plain,
+        "get_peft_model",
+        lambda base, _: plain.PeftModel.from_pretrained(base, start, is_trainable=True),
+    )
+    expected = plain.train(config, {})
+    run = train_on_gloo(config)
+    assert_same_curves(run.curves, expected)
+    assert run.record["setup"]["lora_modules"] == {"o_proj": 4, "down_proj": 4}
+
+
+def test_token_accuracy_is_counted_over_a_split_vocabulary(megatron, make_config, train_on_gloo):
+    config = megatron("tp: 2", *FULL, "train.lr=2e-2", kind="qwen3")
+    ours = train_on_gloo(config).curve("val_token_accuracy")
+    other = make_config(*FULL, "train.lr=2e-2", f"model.path={config.model.path}", "name=ddp")
+    assert ours == pytest.approx(train_on_gloo(other).curve("val_token_accuracy"))
+    assert ours[-1] > 0.05
+
+
+def test_shared_experts_reach_stock_peft(megatron, train_on_gloo):
+    run = train_on_gloo(megatron("ep: 2", kind="qwen2_moe"))
+    assert {"gate_proj", "experts.gate_up_proj"} <= set(run.record["setup"]["lora_modules"])
+    assert run.record["best"]["step"] > 0
+    assert reloads(run)
+
+
+def test_multi_token_prediction(megatron, one_rank, train_on_gloo, tmp_path):
+    folder = make_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=3)
+    with pytest.raises(InputError, match="weight index holds 0 MTP layers"):
+        train_on_gloo(megatron("mtp: 1", f"model.path={folder}"))
+    weights = load_file(folder / "model.safetensors")
+    extra = {name: torch.ones(32) for name in ("enorm", "hnorm", "shared_head.norm")}
+    extra["eh_proj"] = torch.linspace(-0.1, 0.1, 32 * 64).reshape(32, 64)
+    save_file(
+        weights | {f"model.layers.2.{name}.weight": w for name, w in extra.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**settings, "num_hidden_layers": 2}))
+
+    common = [f"model.path={folder}", "train.micro_batch=1"]
+    alone = train_on_gloo(megatron("mtp: 1", *common, "name=alone"))
+    run = train_on_gloo(megatron("mtp: 1, pp: 2, layout: Et|tmL", *common))
+    assert_same_curves(run.curves, alone.curves)
+    assert run.curve("grad_norm") != pytest.approx(
+        train_on_gloo(megatron("mtp: 0", *common, "name=off")).curve("grad_norm"), abs=1e-4
+    )
+    assert reloads(run)
+
+
+def test_early_stopping_and_a_change_of_engine(megatron, make_config, train_on_gloo):
+    overfits = ["train.lr=0.1", "train.steps=40", "train.eval_every=1", "train.patience=2"]
+    run = train_on_gloo(config := megatron("ep: 2", *overfits))
+    assert (run.record["ending"], run.record["best"]["step"]) == (
+        "early_stopped",
+        run.record["last_step"] - 2,
+    )
+    assert reloads(run)
+    with pytest.raises(InputError, match=r"parallel\.engine \(megatron, now ddp"):
+        train_on_gloo(make_config(*overfits, f"model.path={config.model.path}"))
+
+
+def _known_to_the_bridge(_worker, _ranks):
+    from trainers.megatron import prepare_imports
+
+    prepare_imports(on_gpu=False)
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    from trainers.megatron.host import swift_model_type
+
+    assert set(ARCHITECTURES) <= set(CONFIG_MAPPING.keys())
+    return [
+        kind
+        for kind in ARCHITECTURES
+        if swift_model_type({"model_type": kind, "architectures": [CLASSES[kind]]})
+    ]
+
+
+def test_our_list_of_architectures_is_in_the_bridges_registry():
+    assert run_on(1, _known_to_the_bridge, megatron=True) == list(ARCHITECTURES)
+
+
+def test_an_unknown_pass_through_argument_is_named(megatron, train_on_gloo):
+    with pytest.raises((InputError, RunFailed), match="no argument moe_fusoin"):
+        train_on_gloo(megatron("megatron: {moe_fusoin: true}"))

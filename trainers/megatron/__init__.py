@@ -1,0 +1,35 @@
+"""Megatron, hosted: ms-swift builds the model and takes the steps; our loop decides all else."""
+
+import os
+
+from trainers.events import Outcome, Report, WorkerError
+from trainers.job import TrainJob
+from trainers.ranks import Ranks
+
+
+def train_with_megatron(job: TrainJob, ranks: Ranks, report: Report) -> Outcome:
+    """It changes PEFT and transformers as it is imported, so this process can run no other engine."""
+    prepare_imports(on_gpu=ranks.device.type == "cuda")
+    from trainers.loop import Loop
+    from trainers.megatron.stepper import MegatronStepper
+
+    stepper = MegatronStepper(job, ranks, report)
+    outcome = Loop(job, ranks, stepper, report).run()
+    stepper.close()
+    return outcome
+
+
+def prepare_imports(*, on_gpu: bool) -> None:
+    os.environ.setdefault("LOG_LEVEL", "WARNING")
+    if not on_gpu:
+        from trainers.megatron import cpu
+
+        cpu.install()
+        return
+    try:
+        import transformer_engine.pytorch  # noqa: F401
+    except (ImportError, OSError, RuntimeError) as error:
+        raise WorkerError(
+            f"Megatron on GPUs needs Transformer Engine, which does not load here ({error}). Install "
+            "it on every node: pip install --no-build-isolation 'transformer_engine[pytorch]'"
+        ) from error

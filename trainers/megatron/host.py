@@ -1,0 +1,162 @@
+"""ms-swift's Megatron trainer, as `megatron_sft_main` builds it, with our data in place of its own.
+
+The names that are private to ms-swift are used here and nowhere else.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from mcore_bridge.bridge import gpt_bridge
+from mcore_bridge.model import get_mcore_model_type
+from megatron.core import mpu
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from swift.megatron.arguments import MegatronSftArguments
+from swift.megatron.callbacks import MegatronCallback
+from swift.megatron.pipelines.train.sft import MegatronSft
+from swift.megatron.trainers import MegatronTrainer
+from swift.megatron.utils import disable_forward_pre_hook, enable_forward_pre_hook, get_padding_to
+from swift.model import MODEL_MAPPING
+from swift.model.model_meta import get_matched_model_types
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from trainers.events import WorkerError
+from trainers.megatron.parameters import prepare_parameters
+
+MicroBatch = dict[str, torch.Tensor]
+
+
+def swift_model_type(settings: dict[str, Any]) -> str | None:
+    """ms-swift's name for the architecture in a config.json, if its Megatron side has it."""
+    own = settings["model_type"].removesuffix("_text")
+    candidates = [own, *get_matched_model_types(settings.get("architectures"))]
+    return next(
+        (name for name in candidates if name in MODEL_MAPPING and get_mcore_model_type(name)), None
+    )
+
+
+class Host(MegatronTrainer):
+    def __init__(self, arguments: dict[str, Any], seed: int) -> None:
+        if unknown := sorted(
+            arguments.keys() - {field.name for field in fields(MegatronSftArguments)}
+        ):
+            raise WorkerError(f"parallel.megatron: ms-swift has no argument {', '.join(unknown)}.")
+        settings = json.loads(Path(arguments["model"], "config.json").read_text())
+        arguments = {"model_type": swift_model_type(settings), **arguments}
+        self._seed = seed
+        pipeline = MegatronSft(MegatronSftArguments(**arguments))
+        super().__init__(pipeline.args, pipeline.template)
+        # mcore-bridge leaves its own function here, which transformers' models then crash on.
+        ROPE_INIT_FUNCTIONS.pop("default", None)
+        for chunk in self.wrapped_models:
+            chunk.ddp_config.check_for_nan_in_grad = False  # Our loop names the step and rows.
+        self._log = _KeepLog(self)
+        self.callbacks = [self._log]
+        self._sums = torch.zeros(2, dtype=torch.float64, device=torch.cuda.current_device())
+        self._correct: torch.Tensor | None = None
+        for chunk in self.unwrapped_models:
+            self._count_right_tokens(getattr(chunk, "language_model", chunk))
+        self.token_multiple: int = get_padding_to(self.args) or 1
+        self.setup_model_training()
+
+    def _prepare_peft_model(self, models: list[Any]) -> list[Any]:
+        peft_models: list[Any] = super()._prepare_peft_model(models)
+        self.trained = prepare_parameters(models, self._seed)
+        return peft_models
+
+    def _count_right_tokens(self, model: Any) -> None:
+        """The model gives only losses, so its logits are met on their way there."""
+        losses_of = model.compute_language_model_loss
+        vocabulary = self.config.hf_config.get_text_config().vocab_size
+
+        def counted(labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            first = mpu.get_tensor_model_parallel_rank() * logits.shape[-1]
+            if first + logits.shape[-1] > vocabulary:
+                # Rows that only pad the vocabulary for the split would take part in the softmax.
+                padding = (
+                    torch.arange(first, first + logits.shape[-1], device=logits.device)
+                    >= vocabulary
+                )
+                logits = logits.masked_fill(padding, torch.finfo(logits.dtype).min)
+            best, token = logits.detach().max(-1)
+            token += first
+            overall = best.clone()
+            torch.distributed.all_reduce(
+                overall, torch.distributed.ReduceOp.MAX, mpu.get_tensor_model_parallel_group()
+            )
+            # Multi-token prediction comes here first; the last call is the model's own.
+            self._correct = ((best == overall) & (token == labels.T)).sum()
+            losses: torch.Tensor = losses_of(labels, logits)
+            return losses
+
+        model.compute_language_model_loss = counted
+
+    def loss_func(self, output_tensor: torch.Tensor, **options: Any) -> Any:
+        loss, tokens, metrics = super().loss_func(output_tensor, **options)
+        # Every tensor-parallel rank has the whole loss, and the right tokens of its own vocabulary.
+        self._sums[0] += loss.detach() * (mpu.get_tensor_model_parallel_rank() == 0)
+        self._sums[1] += self._correct
+        return loss, tokens, metrics
+
+    def take_step(
+        self, batches: list[MicroBatch], lr: float
+    ) -> tuple[torch.Tensor, dict[str, float]]:
+        """This rank's part of the summed loss and right tokens; and ms-swift's own log."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.run_train_step(self._feed(batches, training=True), None)
+        return self._sums.clone(), self._log.logs
+
+    def score(self, batches: list[MicroBatch]) -> torch.Tensor:
+        with self.weights_in_place():
+            get_forward_backward_func()(
+                forward_step_func=self.forward_step,
+                data_iterator=self._feed(batches, training=False),
+                model=self.wrapped_models,
+                num_microbatches=len(batches),
+                seq_length=self.args.seq_length,
+                micro_batch_size=1,
+                forward_only=True,
+            )
+        return self._sums.clone()
+
+    def _feed(self, batches: list[MicroBatch], *, training: bool) -> Any:
+        """Each interleaved chunk reads the batches for itself, and changes what it reads."""
+        self._sums.zero_()
+        self.args.num_microbatches = len(batches)
+        for chunk in self.wrapped_models:
+            chunk.train(training)
+        feeds = [map(dict, batches) for _ in self.wrapped_models]
+        return feeds if len(feeds) > 1 else feeds[0]
+
+    @contextmanager
+    def weights_in_place(self) -> Iterator[None]:
+        """With `overlap_param_gather`, a step's new weights arrive only during the next forward."""
+        if self._pre_hook_enabled:
+            disable_forward_pre_hook(self.wrapped_models)
+        yield
+        if self._pre_hook_enabled:
+            enable_forward_pre_hook(self.wrapped_models)
+
+    def close(self) -> None:
+        self.finalize_training()
+        mpu.destroy_model_parallel()
+        gpt_bridge.EP_PP_GROUP = (
+            None  # Kept from this layout, it would garble the next one's export.
+        )
+
+
+class _KeepLog(MegatronCallback):
+    """The one callback. It replaces those that would validate, save and print."""
+
+    logs: dict[str, float]
+
+    def on_step_end(self) -> None:
+        self.state.should_log = True
+
+    def on_log(self, logs: dict[str, float]) -> None:
+        self.logs = logs

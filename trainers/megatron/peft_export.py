@@ -1,0 +1,110 @@
+"""Turns the LoRA factors that mcore-bridge exports into the adapter that the other engines write.
+
+The bridge names them as the published files do, each expert apart. transformers renames modules as
+it loads them and fuses the experts; its private renaming rules are used here and nowhere else.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from trainers.adapter import WEIGHTS_FILE, Adapter
+from trainers.anatomy import anatomy_of
+from trainers.coverage import coverage
+from trainers.events import WorkerError
+from trainers.job import LoraSpec, ModelSpec
+from trainers.targets import shortest_suffixes
+from trainers.tensor_files import save_tensors
+
+FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+EXPERT = re.compile(r"\.experts\.(\d+)\.(\w+)$")
+UP_PROJECTIONS = ("up_proj", "w3")
+Factors = dict[str, dict[str, torch.Tensor]]
+
+
+class PeftExport:
+    """`skeleton` is the model on the meta device; the adapter is put on it."""
+
+    def __init__(
+        self,
+        skeleton: PreTrainedModel,
+        spec: LoraSpec,
+        exported: Iterable[tuple[str, torch.Tensor]],
+    ) -> None:
+        anatomy, weights = anatomy_of(skeleton), skeleton.state_dict()
+        rules = get_model_conversion_mapping(skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        adaptable = {*anatomy.expert_parameters, *(f"{name}.weight" for name in anatomy.linears)}
+        self._sources: dict[str, list[str]] = defaultdict(list)
+        self.left_out: list[str] = []
+        for module in _factors(exported):
+            key, _ = rename_source_key(
+                f"{module}.weight", renamings, converters, skeleton.base_model_prefix, weights
+            )
+            (self._sources[key] if key in adaptable else self.left_out).append(module)
+
+        experts = self._sources.keys() & set(anatomy.expert_parameters)
+        linears = {key.removesuffix(".weight") for key in self._sources.keys() - experts}
+        found = replace(
+            spec,
+            modules=shortest_suffixes(linears, [name for name, _ in skeleton.named_modules()]),
+            expert_parameters=shortest_suffixes(experts, list(weights)),
+        )
+        with torch.device("meta"):
+            self._adapter = Adapter(skeleton, found, 0, torch.device("meta"), torch.Tensor.detach)
+        self.coverage = coverage(skeleton, anatomy)
+        self._holders = {
+            f"{name.replace('.base_layer', '')}.{module.parameter_name if isinstance(module, ParamWrapper) else 'weight'}": name
+            for name, module in skeleton.named_modules()
+            if isinstance(module, LoraLayer)
+        }
+
+    def write(
+        self, folder: Path, exported: Iterable[tuple[str, torch.Tensor]], model: ModelSpec
+    ) -> None:
+        factors, tensors = _factors(exported), {}
+        for weight, modules in self._sources.items():
+            pair = _fused(modules, factors) if EXPERT.search(modules[0]) else factors[modules[0]]
+            for letter, tensor in pair.items():
+                key = f"base_model.model.{self._holders[weight]}.lora_{letter}.weight"
+                if tensor.shape != self._adapter.parameters[key].shape:
+                    raise WorkerError(
+                        f"Megatron's LoRA on {weight} has no PEFT form. Narrow lora.targets."
+                    )
+                tensors[key] = tensor.to(
+                    torch.float32, memory_format=torch.contiguous_format, copy=True
+                )
+        save_tensors(folder / WEIGHTS_FILE, tensors)
+        self._adapter.write_config(folder, model)
+
+
+def _factors(exported: Iterable[tuple[str, torch.Tensor]]) -> Factors:
+    factors: Factors = defaultdict(dict)
+    for key, tensor in exported:
+        if match := FACTOR.fullmatch(key):
+            factors[match[1]][match[2]] = tensor
+    return factors
+
+
+def _fused(modules: list[str], factors: Factors) -> dict[str, torch.Tensor]:
+    """An expert's gate and up projections share one A in Megatron, so the rank stays the same."""
+    by_expert: dict[int, list[dict[str, torch.Tensor]]] = defaultdict(list)
+    for module in sorted(modules, key=lambda name: name.endswith(UP_PROJECTIONS)):
+        match = EXPERT.search(module)
+        assert match is not None
+        by_expert[int(match[1])].append(factors[module])
+    experts = [by_expert[index] for index in range(len(by_expert))]
+    ups = [torch.cat([part["B"] for part in parts]) for parts in experts]
+    return {
+        "A": torch.cat([parts[0]["A"] for parts in experts]),
+        "B": torch.stack(ups, 2).flatten(1),
+    }

@@ -1,0 +1,160 @@
+"""Steps, scores, saves and restores a Megatron model for the loop."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import mpu, tensor_parallel
+
+from trainers.anatomy import anatomy_of
+from trainers.batches import Batch, Dealer, DealtBatch
+from trainers.checkpoint_state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState, file_sizes
+from trainers.coverage import coverage
+from trainers.events import Notice, Ready, Report
+from trainers.job import TrainJob
+from trainers.loading import compute_dtype, skeleton
+from trainers.loop import Step, StepResult
+from trainers.megatron.host import Host, MicroBatch
+from trainers.megatron.optimizer_state import OptimizerState
+from trainers.megatron.peft_export import PeftExport
+from trainers.megatron_arguments import swift_arguments
+from trainers.model_files import folder_with_weights
+from trainers.ranks import Ranks
+from trainers.schedule import Progress
+from trainers.tokens import TokenFile
+
+IGNORED_LABEL = -100
+
+
+class MegatronStepper:
+    def __init__(self, job: TrainJob, ranks: Ranks, report: Report) -> None:
+        assert job.engine.megatron is not None
+        self._job, self._ranks, self._layout = job, ranks, job.engine.megatron
+        self._folder = folder_with_weights(job.model)
+        self._dtype = str(compute_dtype(job.model.dtype, ranks.device)).removeprefix("torch.")
+        data_parallel = ranks.size // (self._layout.tp * self._layout.pp)
+        arguments = swift_arguments(
+            job, str(self._folder), self._dtype, data_parallel, on_gpu=ranks.device.type == "cuda"
+        )
+        self._host = Host(arguments, job.seed)
+        self._state = OptimizerState(self._host.optimizer, self._host.trained, ranks)
+        # The ranks of one model replica all read the same batches.
+        replicas = replace(ranks, rank=mpu.get_data_parallel_rank(), size=data_parallel)
+        interleaved = len(self._host.wrapped_models) > 1
+        self._dealer = Dealer(
+            replicas, job.micro_batch, True, True, self._layout.pp if interleaved else 1
+        )
+        self._reports_rows = (
+            mpu.get_tensor_model_parallel_rank() == mpu.get_pipeline_model_parallel_rank() == 0
+        )
+        self._announce(report)
+
+    def _announce(self, report: Report) -> None:
+        job = self._job
+        sizes = {(entry.name, entry.piece): entry.parameter.numel() for entry in self._host.trained}
+        trained = {key: size for share in self._ranks.gather(sizes) for key, size in share.items()}
+        factors = [] if job.lora is None else list(self._exported())
+        if self._ranks.rank != 0:
+            return
+        shapes = skeleton(self._folder, job.model.trust_remote_code)
+        if job.lora is None:
+            covered = coverage(shapes, anatomy_of(shapes))
+        else:
+            self._export = PeftExport(shapes, job.lora, factors)
+            covered = self._export.coverage
+            if left_out := self._export.left_out:
+                text = (
+                    f"{len(left_out)} adapted layers, such as {left_out[0]}, are not part of "
+                    "transformers' model. They are trained, and left out of the adapter."
+                )
+                report(Notice(text, warning=True))
+        chosen = {"dtype": self._dtype, "packed": True, "chunked_logits": False}
+        report(Ready({**covered, **chosen, "trainable_parameters": sum(trained.values())}))
+
+    def _exported(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A collective that gives rank 0 the adapter's tensors."""
+        host = self._host
+        exported: Iterator[tuple[str, torch.Tensor]] = host.bridge.export_weights(
+            host.unwrapped_models, target_device="cpu", only_master_rank=True, peft_format=True
+        )
+        return exported
+
+    def _deal(
+        self, file: TokenFile, indices: Sequence[int]
+    ) -> tuple[list[DealtBatch], list[MicroBatch]]:
+        dealt = list(self._dealer.batches(file, indices))
+        return dealt, [self._micro_batch(item.batch) for item in dealt]
+
+    def _micro_batch(self, batch: Batch) -> MicroBatch:
+        """Sequence parallelism cuts the row evenly, so the last sequence is lengthened to fit."""
+        assert batch.position_ids is not None
+        spare = -batch.input_ids.shape[1] % self._host.token_multiple
+        input_ids = F.pad(batch.input_ids, (0, spare))
+        onward = batch.lengths[-1] + torch.arange(spare, device=input_ids.device)
+        labels = torch.full_like(input_ids, IGNORED_LABEL)
+        if not batch.filler:
+            labels[0, batch.scored_slots + 1] = batch.targets
+        position_ids = torch.cat([batch.position_ids, onward[None]], 1)
+        return {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
+
+    def step(self, step: Step) -> StepResult:
+        if self._job.lora is not None and self._job.lora.dropout:
+            torch.manual_seed(step.seed)
+            tensor_parallel.model_parallel_cuda_manual_seed(step.seed)
+        sums, logs = self._host.take_step(self._deal(step.file, step.indices)[1], step.lr)
+        loss_sum, correct = self._ranks.sum(sums).tolist()
+        extra = {name: value for name, value in logs.items() if name.startswith("mtp_")}
+        return StepResult(loss_sum, correct, logs["grad_norm"], extra)
+
+    def score(self, file: TokenFile, indices: range) -> torch.Tensor:
+        dealt, batches = self._deal(file, indices)
+        sums = self._host.score(batches)
+        real = [item for item in dealt if self._reports_rows and not item.batch.filler]
+        counts = [sum(item.rows for item in real), sum(len(item.batch.targets) for item in real)]
+        return torch.cat([sums, sums.new_tensor(counts)])
+
+    def save(self, progress: Progress) -> Path:
+        job, host = self._job, self._host
+        folder = job.staging / f"step-{progress.step}"
+        with host.weights_in_place():
+            if job.lora is None:
+                host.bridge.save_weights(host.unwrapped_models, str(folder / WEIGHTS_FOLDER))
+            else:
+                factors = list(self._exported())
+            if progress.step:
+                self._state.save(folder / OPTIMIZER_FOLDER)
+        if self._ranks.rank == 0:
+            if job.lora is None:
+                self._write_model_config(folder / WEIGHTS_FOLDER)
+            else:
+                self._export.write(folder / WEIGHTS_FOLDER, factors, job.model)
+        self._ranks.gather(None)  # Every rank's files are complete.
+        if self._ranks.rank == 0:
+            CheckpointState(replace(progress), job.seed, 1.0, file_sizes(folder)).write(folder)
+        return folder
+
+    def _write_model_config(self, folder: Path) -> None:
+        settings: dict[str, Any] = json.loads((self._folder / "config.json").read_text())
+        settings.pop("quantization_config", None)
+        (folder / "config.json").write_text(
+            json.dumps({**settings, "dtype": self._dtype}, indent=2)
+        )
+        if (generation := self._folder / "generation_config.json").exists():
+            shutil.copyfile(generation, folder / generation.name)
+
+    def restore(self, folder: Path) -> Progress:
+        progress = CheckpointState.read(folder).progress
+        if progress.step:
+            # A step with no label and no rate, for the optimizer to make its state.
+            self._host.take_step(self._deal(TokenFile(self._job.train_tokens), [])[1], 0.0)
+            with self._host.weights_in_place():
+                self._state.restore(folder / OPTIMIZER_FOLDER, progress.step)
+        return progress
+
+    def close(self) -> None:
+        self._host.close()

@@ -1,0 +1,152 @@
+"""Steps a transformers model on DDP, DeepSpeed or FSDP2."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from trainers.adapter import Adapter
+from trainers.anatomy import Anatomy, is_within
+from trainers.attention import has_varlen
+from trainers.batches import Dealer
+from trainers.checkpoints import Checkpoints
+from trainers.coverage import coverage
+from trainers.engines.base import Engine
+from trainers.events import Notice, Ready, Report
+from trainers.forward import Scores, StepMode, scoring
+from trainers.job import TrainJob
+from trainers.loop import Step, StepResult
+from trainers.probe import choose_mode
+from trainers.routing import DEFAULT_BALANCE, RouterWatch
+from trainers.schedule import Progress
+from trainers.tokens import TokenFile
+
+
+class EngineStepper:
+    """One job on a loaded base. All that it puts on the model is undone by `cleanup`."""
+
+    def __init__(
+        self, job: TrainJob, engine: Engine, anatomy: Anatomy, report: Report, cleanup: ExitStack
+    ) -> None:
+        self._job, self._engine = job, engine
+        self._model, self._ranks = engine.model, engine.ranks
+        self._train = TokenFile(job.train_tokens)
+
+        adapter = self._unfreeze(anatomy, cleanup)
+        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        covered = coverage(self._model, anatomy)
+        self._checkpoints = Checkpoints(job, engine, adapter)
+        self._routers = self._watch_routers(anatomy, cleanup)
+        engine.start(trained, job.optimizer, adapter.expert_blocks if adapter else ())
+        cleanup.callback(engine.finish)
+
+        mode = self._probe(report)
+        if job.recompute:
+            # The check would meet frozen weights that ZeRO-3 has released and will gather again.
+            options = {"use_reentrant": False, "determinism_check": "none"}
+            self._model.gradient_checkpointing_enable(options)
+            self._model.disable_input_require_grads()
+            cleanup.callback(self._model.gradient_checkpointing_disable)
+        cleanup.enter_context(scoring(self._model, mode, engine.dtype, self._routers))
+        self._dealer = Dealer(self._ranks, job.micro_batch, mode.packed, engine.lockstep)
+        dtype = str(engine.dtype).removeprefix("torch.")
+        report(Ready({**covered, "dtype": dtype, **vars(mode)}))
+
+    def _unfreeze(self, anatomy: Anatomy, cleanup: ExitStack) -> Adapter | None:
+        job = self._job
+        if job.lora is not None:
+            adapter = Adapter(
+                self._model, job.lora, job.seed, self._ranks.device, self._engine.read
+            )
+            cleanup.callback(adapter.remove)
+            return adapter
+        frozen = anatomy.other_towers + ([] if job.train_router else anatomy.routers)
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(parameter.is_floating_point() and not is_within(name, frozen))
+        return None
+
+    def _watch_routers(self, anatomy: Anatomy, cleanup: ExitStack) -> RouterWatch | None:
+        job, config = self._job, self._model.config
+        self._balance = 0.0
+        if not anatomy.routers:
+            return None
+        if job.train_router:
+            own = getattr(config.get_text_config(), "router_aux_loss_coef", DEFAULT_BALANCE)
+            self._balance = own if job.router_balance is None else job.router_balance
+        routers = [self._model.get_submodule(name) for name in anatomy.routers]
+        watch = RouterWatch(routers, config, self._ranks, balance=job.train_router)
+        cleanup.callback(watch.close)
+        return watch
+
+    def _probe(self, report: Report) -> StepMode:
+        files = (self._train, TokenFile(self._job.validation_tokens))
+        longest = int(max(file.lengths.max() for file in files))
+        dtype, device = self._engine.dtype, self._ranks.device
+        sample = self._train.sequence(0).input_ids
+        mode, slower = choose_mode(self._model, dtype, self._ranks, sample, longest)
+        if mode.packed and device.type != "cpu":
+            text = self._model.config.get_text_config()
+            width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+            if not has_varlen(device, dtype, width):
+                slower = "No variable-length attention kernel runs here; rows attend one by one."
+        if slower:
+            report(Notice(slower, warning=True))
+        return mode
+
+    def step(self, step: Step) -> StepResult:
+        while True:
+            scale = self._engine.loss_scale
+            torch.manual_seed(step.seed)
+            totals = self._accumulate(step.indices, 1 / step.labelled, self._balance / step.tokens)
+            grad_norm = self._engine.step(step.lr)
+            loss_sum, correct, balance_sum = self._ranks.sum(totals).tolist()
+            # An overflow in float16 lowers the scale. The step is taken again, so no row is lost.
+            if not (math.isfinite(loss_sum) and self._engine.loss_scale < scale):
+                break
+        extra = {} if self._routers is None else self._routers.take_load()
+        if self._job.train_router:
+            extra["balance_loss"] = balance_sum / step.tokens
+        return StepResult(loss_sum, correct, grad_norm, extra)
+
+    def _accumulate(
+        self, indices: list[int], loss_weight: float, balance_weight: float
+    ) -> torch.Tensor:
+        """Returns this rank's sums of loss, right tokens and balancing loss."""
+        self._model.train()
+        totals = torch.zeros(3, dtype=torch.float64, device=self._ranks.device)
+        for dealt in self._dealer.batches(self._train, indices):
+            # Engines average over the ranks, and the weights already cover the global batch.
+            share = 0 if dealt.batch.filler else self._ranks.size
+
+            def objective(scores: Scores, share: int = share) -> torch.Tensor:
+                return share * (loss_weight * scores.loss_sum + balance_weight * scores.balance_sum)
+
+            scores = self._engine.accumulate(dealt.batch, objective, last=dealt.last)
+            if share:
+                totals += torch.stack(
+                    [scores.loss_sum, scores.correct, scores.balance_sum]
+                ).detach()
+        return totals
+
+    def score(self, file: TokenFile, indices: range) -> torch.Tensor:
+        self._model.eval()
+        sums = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
+        rows = labelled = 0
+        for dealt in self._dealer.batches(file, indices):
+            scores = Scores(*self._model(dealt.batch))
+            if not dealt.batch.filler:
+                sums += torch.stack([scores.loss_sum, scores.correct])
+                rows += dealt.rows
+                labelled += len(dealt.batch.targets)
+        return torch.cat([sums, sums.new_tensor([rows, labelled])])
+
+    def save(self, progress: Progress) -> Path:
+        return self._checkpoints.save(progress)
+
+    def restore(self, folder: Path) -> Progress:
+        def idle_step() -> None:
+            self._accumulate([], 0.0, 0.0)
+            self._engine.step(0.0)
+
+        return self._checkpoints.restore(folder, idle_step)
