@@ -215,7 +215,7 @@ class BlindTestSection(Section):
     batch: Count = 32
     """Prompts that a worker answers at once."""
     workers: Ranks | None = None
-    """After Megatron, which cannot generate, the test runs on this many FSDP2 workers; by default as many."""
+    """By default, as many as train. Megatron cannot generate, so after it they run FSDP2."""
     fields: dict[str, FieldRule] = {}
     """For a gold key: `{equals: FIELD}` or `{contained_in: FIELD}`. By default it equals its namesake."""
     required_fields: Names | None = None

@@ -56,7 +56,7 @@ def conversation_of(record: Any, *, for_test: bool) -> Conversation:
 def _message(turn: Any, number: int) -> Message:
     if not isinstance(turn, dict) or "role" not in turn:
         raise BadRow(f'turn {number} should be an object with "role" and "content"')
-    if turn["role"] not in ROLES:
+    if (role := str(turn["role"]).strip().lower()) not in ROLES:
         raise BadRow(
             f"turn {number} has the unknown role {str(turn['role'])[:40]!r}; use {', '.join(ROLES)}"
         )
@@ -65,4 +65,8 @@ def _message(turn: Any, number: int) -> Message:
         content = ""
     if not isinstance(content, str):
         raise BadRow(f'turn {number} needs "content" as text')
-    return {**{key: value for key, value in turn.items() if value is not None}, "content": content}
+    return {
+        **{key: value for key, value in turn.items() if value is not None},
+        "role": role,
+        "content": content,
+    }

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.model import Model
-from orchestrator.planning import megatron_rules
+from orchestrator.planning import megatron_rules, megatron_software
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import ModelShape
 from orchestrator.terminal import Terminal
@@ -18,6 +18,7 @@ def check_layout(
     layout = megatron_rules.layout_of(config, shape)
     if config.parallel.engine == "megatron":
         megatron_rules.megatron_targets(config)
+        megatron_software.check_pass_through(config)
         if doubt := megatron_rules.check_mtp(config.parallel.mtp, shape, model.spec.folder):
             terminal.warn(doubt)
         if "auto_map" in model.settings and not config.model.trust_remote_code:
@@ -40,7 +41,7 @@ def missing_software(config: Config, shape: ModelShape | None = None) -> list[st
         if needed and find_spec(module) is None
     ]
     return missing + (
-        megatron_rules.missing_software(config, shape) if shape and engine == "megatron" else []
+        megatron_software.missing_software(config, shape) if shape and engine == "megatron" else []
     )
 
 

@@ -29,7 +29,8 @@ def show_plan(planned: Planned, terminal: Terminal) -> None:
         if work.shape.experts:
             spaces = " " * len(f"{layout.world} ranks")
             terminal.say(
-                f"{spaces} = expert TP {layout.etp} x EP {layout.ep} x PP {layout.pp} x expert DP {layout.expert_dp}"
+                f"{spaces} = expert TP {layout.etp} x EP {layout.ep} x PP {layout.pp} "
+                f"x expert DP {layout.expert_dp}"
             )
     terminal.say(
         f"A step of {config.train.global_batch} rows: micro-batch {work.rows} x accumulation "

@@ -4,12 +4,12 @@ import json
 import re
 import struct
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron_software import OTHER_ENGINES, core_version
 from orchestrator.planning.pipeline import (
     StageError,
     check_stages,
@@ -50,7 +50,6 @@ FUSED_TARGETS = {
     "linear_fc2": ("down_proj",),
 }
 FIRST_SOUND_CORE = (0, 19)
-OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
 
 
 def layout_of(config: Config, shape: ModelShape) -> Layout:
@@ -81,13 +80,6 @@ def layout_of(config: Config, shape: ModelShape) -> Layout:
             f"{layout.tp}, or install megatron-core 0.19, which needs Python 3.12."
         )
     return layout
-
-
-def core_version() -> tuple[int, ...] | None:
-    try:
-        return tuple(map(int, metadata.version("megatron-core").split(".")[:2]))
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def divisors(*counts: int) -> list[int]:
@@ -229,46 +221,3 @@ def _weight_names(folder: Path) -> list[str] | None:
             return list(json.loads(file.read(min(length, 2**27))))
     except (OSError, ValueError, KeyError, struct.error):
         return None
-
-
-def missing_software(config: Config, shape: ModelShape) -> list[str]:
-    """A warning in `plan`, and a refusal in `train`."""
-    missing = []
-    if not (core_version() and find_spec("swift") and find_spec("mcore_bridge")):
-        missing.append(
-            "parallel.engine=megatron needs ms-swift. Install raysft with its `megatron` extra."
-        )
-    if shape.kind == "deepseek_v4" and not _core_has_deepseek_v4():
-        missing.append(DEEPSEEK_V4_NEEDS)
-    if "linear_attention" in (
-        getattr(shape.text_config, "layer_types", None) or ()
-    ) and not find_spec("fla"):
-        missing.append(
-            "Megatron runs this model's linear attention with flash-linear-attention, on GPUs. Install it."
-        )
-    if config.parallel.cp > 1:
-        missing.append(
-            "parallel.cp can be planned, but raysft does not train with context parallelism. Set it to 1."
-        )
-    return missing
-
-
-DEEPSEEK_V4_NEEDS = (
-    "No released megatron-core runs DeepSeek V4 under mcore-bridge 1.6: the bridge takes 0.16 to 0.19, "
-    "which lack V4's attention, and 0.20 and 0.21 lack the hash routing and the hyper-connection "
-    "settings that it calls. It needs megatron-core from the `dev` branch of NVIDIA/Megatron-LM, on "
-    f"Python 3.12. Or use {OTHER_ENGINES}."
-)
-
-
-def _core_has_deepseek_v4() -> bool:
-    """Development builds carry no telling version, so their source is asked."""
-    spec = find_spec("megatron")
-    for root in (spec and spec.submodule_search_locations) or ():
-        settings = Path(root, "core/transformer/transformer_config.py")
-        attention = (
-            settings.with_name("experimental_attention_variant") / "deepseek_v4_hybrid_attention.py"
-        )
-        if attention.exists() and "moe_n_hash_layers" in settings.read_text():
-            return True
-    return False

@@ -21,7 +21,8 @@ def parse_stages(text: str) -> tuple[str, ...]:
         item = ITEM.match(text, position)
         if item is None:
             raise StageError(
-                f"cannot be read from {text[position : position + 12]!r} on; it takes E, t, m, L, |, *N and (...)*N"
+                f"cannot be read from {text[position : position + 12]!r} on; "
+                "it takes E, t, m, L, |, *N and (...)*N"
             )
         expanded += (item[1] or item[2]) * int(item[3] or 1)
         position = item.end()

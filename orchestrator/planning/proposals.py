@@ -63,7 +63,8 @@ def refuse_what_cannot_fit(plan: Plan, terminal: Terminal) -> None:
     work, hardware = plan.work, plan.hardware
     if plan.fits is not False:
         return
-    problem = f"This needs about {plan.peak_bytes / GIB:.1f} GiB on each worker, and one has {hardware.memory_gib:.1f}."
+    needed, there = plan.peak_bytes / GIB, hardware.memory_gib
+    problem = f"This needs about {needed:.1f} GiB on each worker, and one has {there:.1f}."
     if (plan.fullness or 0) <= 1 + ESTIMATE_ERROR or not (
         hardware.on_gpu and work.config.parallel.check_memory
     ):

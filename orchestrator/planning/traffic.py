@@ -1,6 +1,6 @@
 """What each kind of group sends in a step, and whether the network will hold the step up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from orchestrator.planning.memory import FLOAT32, NF4_BYTES
@@ -46,13 +46,13 @@ def traffic_of(work: Workload) -> Traffic:
         if len(groups[0]) == 1 or not sent:
             continue
         rank_bytes[name] = rank_bytes.get(name, 0) + sent
-        leaving: Counter[int] = Counter()
+        leaving: dict[int, float] = defaultdict(float)
         for group in groups:
             members = Counter(nodes[rank] for rank in group)
             for node, count in members.items():
                 # In an all-to-all every rank sends to every other; a ring or a pipeline leaves once.
                 away = len(group) - count
-                leaving[node] += count * away / (len(group) - 1) if axis == "ep" else bool(away)  # type: ignore[assignment]
+                leaving[node] += count * away / (len(group) - 1) if axis == "ep" else bool(away)
         if busiest := max(leaving.values()):
             node_bytes[name] = node_bytes.get(name, 0) + busiest * sent
 
@@ -74,9 +74,11 @@ def _sent(work: Workload) -> dict[str, tuple[float, list[list[int]]]]:
 
     if not work.megatron:
         sharers, everyone = work.weight_sharers, [list(range(layout.world))]
-        packed = (shape.parameters - routed) * (NF4_BYTES if work.config.model.quantize else size)
+        packed: float = (shape.parameters - routed) * (
+            NF4_BYTES if work.config.model.quantize else size
+        )
         sent = 2 * work.micro_batches * (packed + routed * size) * ring(sharers)
-        exchanged = 2 * trained * FLOAT32
+        exchanged: float = 2 * trained * FLOAT32
         if work.full and sharers > 1:
             sent += work.micro_batches * trained * FLOAT32 * ring(sharers)
             exchanged = exchanged / sharers * (sharers < layout.world)

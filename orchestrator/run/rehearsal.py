@@ -88,11 +88,12 @@ def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
 
     method = "all weights" if config.lora is None else "QLoRA" if config.model.quantize else "LoRA"
     rows = sum(split.counts.rows for split in data.splits)
+    resumed = record["attempts"][-1]["from_step"]
     proved = [
         f"the config, and its layout of {layout.world} against the full model's shapes",
         f"all {rows:,} rows, through the chat template",
-        f"loading a {shape.kind} and training {method} on {config.parallel.engine}, with {small.parallel.workers} ranks",
-        f"{STEPS} steps, the longest row among them; validation; saving; resuming at step {record['attempts'][-1]['from_step']}",
+        f"loading a {shape.kind}, and training {method} on it with {flow_style(small)}",
+        f"{STEPS} steps, the longest row among them; validation; saving; resuming at step {resumed}",
         f"generation by base and {'model' if config.lora is None else 'adapter'}"
         + (", and the scoring" if data.test else ""),
     ]

@@ -27,7 +27,11 @@ SMALL_SIZES = {
 def small_layout(config: Config, layout: Layout) -> tuple[dict[str, Any], list[str]]:
     """The `parallel` section, and what it had to give up."""
     given, lost = config.parallel, []
-    parallel = given.model_dump(mode="json") | {"device": "cpu", "labels": {}, "accelerator": None}
+    parallel: dict[str, Any] = given.model_dump(mode="json") | {
+        "device": "cpu",
+        "labels": {},
+        "accelerator": None,
+    }
     parallel["workers"] = min(given.workers, 2)
     if given.engine == "megatron":
         axes = {axis: min(getattr(layout, axis), 2) for axis in ("tp", "pp", "ep", "etp")}
@@ -95,9 +99,11 @@ def _shrink(settings: dict[str, Any], least_layers: int) -> None:
             settings["num_attention_heads"] if shared == heads else min(shared, 2)
         )
     settings.update({key: 0 for key in MTP_KEYS if key in settings})
-    key = next((key for key in ("num_hidden_layers", "n_layer") if key in settings), None)
-    if key is None:
-        return
+    for key in settings.keys() & {"num_hidden_layers", "n_layer"}:
+        _drop_layers(settings, key, least_layers)
+
+
+def _drop_layers(settings: dict[str, Any], key: str, least_layers: int) -> None:
     layers = settings[key]
     per_layer = {
         name: value

@@ -47,9 +47,8 @@ def train_run(config: Config, terminal: Terminal, until_step: int | None = None)
             config = _choose_layout(config, shape, data.longest, pool, terminal)
             layout, _ = check_layout(config, model, shape, terminal)
         job = train_job(config, model, data, lora, layout, folder, terminal)
-        exam = data.test and Exam(
-            config, model, data.test, TrainingAnswers.of(data.train), terminal
-        )
+        answers = TrainingAnswers.of(data.train)
+        exam = Exam(config, model, data.test, answers, terminal) if data.test else None
         record = new_record(config, model, data, job)
         with folder.locked():
             # Read again: another driver may have worked here in the meantime.

@@ -1,9 +1,11 @@
 """The real workers in plain processes on gloo, in place of Ray's, for the many tests of numerics."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
 import traceback
+from collections import Counter
 from dataclasses import replace
 
 from orchestrator.errors import RunFailed
@@ -29,7 +31,8 @@ def _serve(rank, size, local_size, meeting, jobs, events):
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     ranks = Ranks(rank, size, local_size, torch.device("cpu"))
     join(ranks, file_store(ranks, meeting))
-    worker = Worker(ranks)
+    worker, taken = Worker(ranks), _recycle_subgroups()
+    gc.freeze()  # Each job collects garbage, and need not look through the libraries for it.
     while True:
         job = jobs.get()
         try:
@@ -37,8 +40,27 @@ def _serve(rank, size, local_size, meeting, jobs, events):
         except Exception as error:
             events.put(RunFailed(str(error), traceback.format_exc()))
             jobs.get()
+        taken.clear()
         if rank == 0:
             events.put((outcome,))
+
+
+def _recycle_subgroups():
+    """Megatron makes dozens for each job and never lets go of them, and gloo's threads poll for as
+    long as one lives. So each job is handed the groups of those before. Clear the result between jobs."""
+    import torch.distributed as dist
+
+    made, taken, new_group = {}, Counter(), dist.new_group
+
+    def recycled(ranks=None, **options):
+        members = tuple(ranks or ())
+        taken[members] += 1
+        if (members, taken[members]) not in made:
+            made[members, taken[members]] = new_group(ranks, **options)
+        return made[members, taken[members]]
+
+    dist.new_group, dist.destroy_process_group = recycled, lambda _group: None
+    return taken
 
 
 class Group:

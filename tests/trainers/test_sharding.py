@@ -34,7 +34,6 @@ def _peak_while_loading(folder, spec, worker, ranks):
     readings = []
     engine = create_engine(spec, ranks, torch.float32, full=False)
     with ExitStack() as stack:
-        stack.callback(gc.unfreeze)
 
         def read(_module, _name, parameter):
             if not parameter.is_meta and parameter.ndim == 3:

@@ -3,11 +3,8 @@
 The names that are private to ms-swift are used here and nowhere else.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +21,6 @@ from swift.model import MODEL_MAPPING
 from swift.model.model_meta import get_matched_model_types
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from trainers.events import WorkerError
 from trainers.megatron.parameters import prepare_parameters
 
 MicroBatch = dict[str, torch.Tensor]
@@ -41,12 +37,6 @@ def swift_model_type(settings: dict[str, Any]) -> str | None:
 
 class Host(MegatronTrainer):
     def __init__(self, arguments: dict[str, Any], seed: int) -> None:
-        if unknown := sorted(
-            arguments.keys() - {field.name for field in fields(MegatronSftArguments)}
-        ):
-            raise WorkerError(f"parallel.megatron: ms-swift has no argument {', '.join(unknown)}.")
-        settings = json.loads(Path(arguments["model"], "config.json").read_text())
-        arguments = {"model_type": swift_model_type(settings), **arguments}
         self._seed = seed
         pipeline = MegatronSft(MegatronSftArguments(**arguments))
         super().__init__(pipeline.args, pipeline.template)
@@ -57,7 +47,7 @@ class Host(MegatronTrainer):
         self._log = _KeepLog(self)
         self.callbacks = [self._log]
         self._sums = torch.zeros(2, dtype=torch.float64, device=torch.cuda.current_device())
-        self._correct: torch.Tensor | None = None
+        self._correct = self._sums.new_zeros(())
         for chunk in self.unwrapped_models:
             self._count_right_tokens(getattr(chunk, "language_model", chunk))
         self.token_multiple: int = get_padding_to(self.args) or 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core import mpu
 from megatron.core.extensions.transformer_engine import TELinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
 
 GROUPED_WEIGHT = re.compile(r"(\.experts\..*\.(?:weight|bias))(\d+)$")
 
@@ -83,7 +84,10 @@ def _describe(name: str, parameter: Any, owner: Any) -> Trained:
         return Trained(name, parameter, pieces, mpu.get_expert_tensor_parallel_rank())
     if type(owner) is TELinear:
         parameter.tensor_model_parallel = False
-    if getattr(parameter, "tensor_model_parallel", False):
+    elif isinstance(owner, ColumnParallelLinear | VocabParallelEmbedding):
+        parameter.tensor_model_parallel = True  # They set it only when they draw their own weights.
+    # A whole weight is stored for each rank, cut or not, so that no unknown layer can be mixed up.
+    if getattr(parameter, "tensor_model_parallel", False) or ".lora_" not in name:
         pieces = mpu.get_tensor_model_parallel_world_size()
         return Trained(name, parameter, pieces, mpu.get_tensor_model_parallel_rank())
     return Trained(name, parameter, 1, 0)

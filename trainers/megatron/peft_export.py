@@ -63,7 +63,7 @@ class PeftExport:
             self._adapter = Adapter(skeleton, found, 0, torch.device("meta"), torch.Tensor.detach)
         self.coverage = coverage(skeleton, anatomy)
         self._holders = {
-            f"{name.replace('.base_layer', '')}.{module.parameter_name if isinstance(module, ParamWrapper) else 'weight'}": name
+            _adapted_weight(name, module): name
             for name, module in skeleton.named_modules()
             if isinstance(module, LoraLayer)
         }
@@ -85,6 +85,11 @@ class PeftExport:
                 )
         save_tensors(folder / WEIGHTS_FILE, tensors)
         self._adapter.write_config(folder, model)
+
+
+def _adapted_weight(name: str, layer: LoraLayer) -> str:
+    leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+    return f"{name.replace('.base_layer', '')}.{leaf}"
 
 
 def _factors(exported: Iterable[tuple[str, torch.Tensor]]) -> Factors:

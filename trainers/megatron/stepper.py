@@ -19,11 +19,12 @@ from trainers.events import Notice, Ready, Report
 from trainers.job import TrainJob
 from trainers.loading import compute_dtype, skeleton
 from trainers.loop import Step, StepResult
-from trainers.megatron.host import Host, MicroBatch
+from trainers.megatron.host import Host, MicroBatch, swift_model_type
 from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
 from trainers.megatron_arguments import swift_arguments
 from trainers.model_files import folder_with_weights
+from trainers.order import MicroBatchLimit
 from trainers.ranks import Ranks
 from trainers.schedule import Progress
 from trainers.tokens import TokenFile
@@ -41,14 +42,21 @@ class MegatronStepper:
         arguments = swift_arguments(
             job, str(self._folder), self._dtype, data_parallel, on_gpu=ranks.device.type == "cuda"
         )
-        self._host = Host(arguments, job.seed)
+        self._settings: dict[str, Any] = json.loads((self._folder / "config.json").read_text())
+        # mcore-bridge's rotary embedding for DeepSeek V4 fails on packed rows.
+        self._packed = self._settings["model_type"] != "deepseek_v4"
+        limit = job.micro_batch if self._packed else MicroBatchLimit(sequences=1)
+        if not self._packed:
+            report(Notice("Megatron takes this model's rows one at a time, which is slower.", True))
+        model_type = swift_model_type(self._settings)
+        self._host = Host(
+            {"model_type": model_type, **arguments, "padding_free": self._packed}, job.seed
+        )
         self._state = OptimizerState(self._host.optimizer, self._host.trained, ranks)
         # The ranks of one model replica all read the same batches.
         replicas = replace(ranks, rank=mpu.get_data_parallel_rank(), size=data_parallel)
         interleaved = len(self._host.wrapped_models) > 1
-        self._dealer = Dealer(
-            replicas, job.micro_batch, True, True, self._layout.pp if interleaved else 1
-        )
+        self._dealer = Dealer(replicas, limit, True, True, self._layout.pp if interleaved else 1)
         self._reports_rows = (
             mpu.get_tensor_model_parallel_rank() == mpu.get_pipeline_model_parallel_rank() == 0
         )
@@ -73,7 +81,7 @@ class MegatronStepper:
                     "transformers' model. They are trained, and left out of the adapter."
                 )
                 report(Notice(text, warning=True))
-        chosen = {"dtype": self._dtype, "packed": True, "chunked_logits": False}
+        chosen = {"dtype": self._dtype, "packed": self._packed, "chunked_logits": False}
         report(Ready({**covered, **chosen, "trainable_parameters": sum(trained.values())}))
 
     def _exported(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -139,8 +147,7 @@ class MegatronStepper:
         return folder
 
     def _write_model_config(self, folder: Path) -> None:
-        settings: dict[str, Any] = json.loads((self._folder / "config.json").read_text())
-        settings.pop("quantization_config", None)
+        settings = {k: v for k, v in self._settings.items() if k != "quantization_config"}
         (folder / "config.json").write_text(
             json.dumps({**settings, "dtype": self._dtype}, indent=2)
         )

@@ -41,7 +41,7 @@ def test_spellings_of_one_file_give_one_hash(make_config, tmp_path):
     plainly = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     spellings = [
         plainly.encode(),
-        plainly.encode("utf-8-sig"),
+        plainly.replace("user", "User ").encode("utf-8-sig"),
         plainly.replace("\n", "\r\n\r\n").encode("utf-16"),
         "\n".join(json.dumps({"id": 1, **row}) for row in rows).encode(),
         "\n".join(json.dumps(row) for row in rows[::-1]).encode(),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from orchestrator import InputError, load_config, plan
-from orchestrator.planning import megatron_rules
+from orchestrator.planning import megatron_rules, megatron_software
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.memory import saved_per_token
 from orchestrator.planning.plan import make_plan
@@ -127,6 +127,7 @@ def test_free_memory_goes_to_speed(published):
         ("qwen3_moe", "mtp: 1", "weight index holds 0"),
         ("qwen3_moe", "etp: 2", "LoRA cannot split an expert"),
         ("qwen3_moe", "megatron: {lr: 1}", "set train.lr instead"),
+        ("qwen3_moe", "megatron: {moe_permute_fuson: true}", "Did you mean moe_permute_fusion"),
         ("llama", "ep: 2", "has no experts"),
         ("granitemoe", "ep: 2", "does not know the architecture granitemoe"),
     ],
@@ -141,7 +142,8 @@ def test_refusals_that_depend_on_the_installation(make_config, monkeypatch, trai
     monkeypatch.setattr(megatron_rules, "core_version", lambda: (0, 16))
     with pytest.raises(InputError, match="wrongly, with no error"):
         plan(config)
-    monkeypatch.setattr(megatron_rules, "core_version", lambda: None)
+    for module in (megatron_rules, megatron_software):
+        monkeypatch.setattr(module, "core_version", lambda: None)
     assert "`megatron` extra" in plan(config)["warnings"][0]
     with pytest.raises(InputError, match="`megatron` extra"):
         train_on_gloo(config)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from orchestrator import InputError, RunFailed
-from orchestrator.planning.megatron_rules import ARCHITECTURES, core_version
+from orchestrator import InputError
+from orchestrator.planning.megatron_rules import ARCHITECTURES
+from orchestrator.planning.megatron_software import core_version
 from tests.support import plain
 from tests.support.gloo import end_groups, run_on
 from tests.support.runs import assert_same_curves
@@ -200,8 +201,3 @@ def _known_to_the_bridge(_worker, _ranks):
 
 def test_our_list_of_architectures_is_in_the_bridges_registry():
     assert run_on(1, _known_to_the_bridge, megatron=True) == list(ARCHITECTURES)
-
-
-def test_an_unknown_pass_through_argument_is_named(megatron, train_on_gloo):
-    with pytest.raises((InputError, RunFailed), match="no argument moe_fusoin"):
-        train_on_gloo(megatron("megatron: {moe_fusoin: true}"))

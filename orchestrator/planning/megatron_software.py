@@ -1,0 +1,80 @@
+"""What the installed Megatron libraries have, read from their files: importing them is slow."""
+
+import difflib
+import re
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.planning.shape import ModelShape
+
+OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
+DEEPSEEK_V4_NEEDS = (
+    "No released megatron-core runs DeepSeek V4 under mcore-bridge 1.6: 0.16 to 0.19 lack its "
+    "attention, and 0.20 and 0.21, which the bridge does not allow, lack the settings that it uses "
+    "for hash routing and hyper-connections. It needs megatron-core from the `dev` branch of "
+    f"NVIDIA/Megatron-LM, on Python 3.12. Or use {OTHER_ENGINES}."
+)
+
+
+def core_version() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, metadata.version("megatron-core").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def missing_software(config: Config, shape: ModelShape) -> list[str]:
+    """A warning in `plan`, and a refusal in `train`."""
+    missing = []
+    if not (core_version() and find_spec("swift") and find_spec("mcore_bridge")):
+        missing.append(
+            "parallel.engine=megatron needs ms-swift. Install raysft with its `megatron` extra."
+        )
+    if shape.kind == "deepseek_v4" and not _core_has_deepseek_v4():
+        missing.append(DEEPSEEK_V4_NEEDS)
+    if "linear_attention" in (
+        getattr(shape.text_config, "layer_types", None) or ()
+    ) and not find_spec("fla"):
+        missing.append(
+            "Megatron runs this model's linear attention with flash-linear-attention, on GPUs. Install it."
+        )
+    if config.parallel.cp > 1:
+        missing.append(
+            "parallel.cp can be planned, but raysft does not train with context parallelism. Set it to 1."
+        )
+    return missing
+
+
+def check_pass_through(config: Config) -> None:
+    folders = [
+        Path(root, part)
+        for root in _roots("swift")
+        for part in ("megatron/arguments", "arguments/base_args")
+    ]
+    sources = "".join(file.read_text() for folder in folders for file in folder.glob("*.py"))
+    known = set(re.findall(r"(?m)^    (\w+): ", sources))
+    for name in config.parallel.megatron.keys() - known if known else ():
+        nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+        raise InputError(
+            f"parallel.megatron: ms-swift has no argument {name}. Did you mean {nearest}?"
+        )
+
+
+def _roots(package: str) -> list[str]:
+    spec = find_spec(package)
+    return list((spec and spec.submodule_search_locations) or ())
+
+
+def _core_has_deepseek_v4() -> bool:
+    """Development builds carry no telling version, so their source is asked."""
+    for root in _roots("megatron"):
+        settings = Path(root, "core/transformer/transformer_config.py")
+        attention = (
+            settings.with_name("experimental_attention_variant") / "deepseek_v4_hybrid_attention.py"
+        )
+        if attention.exists() and "moe_n_hash_layers" in settings.read_text():
+            return True
+    return False
