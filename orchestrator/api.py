@@ -67,7 +67,7 @@ def inspect_data(source: "ConfigSource", overrides: Overrides = ()) -> dict[str,
     from orchestrator.data.preparation import prepare_data
     from orchestrator.model import open_model
 
-    return prepare_data(config, open_model(config.model, terminal), terminal).summary()
+    return prepare_data(config, open_model(config, terminal), terminal).summary()
 
 
 def evaluate(

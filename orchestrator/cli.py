@@ -85,7 +85,7 @@ def data(
     from orchestrator.data.preparation import prepare_data
     from orchestrator.model import open_model
 
-    model = open_model(loaded.model, terminal)
+    model = open_model(loaded, terminal)
     prepared = prepare_data(loaded, model, terminal)
     if as_json:
         _print_json(prepared.summary())

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import errors as hub_errors
 
-from orchestrator.config.schema import ModelSection
+from orchestrator.config.schema import Config, ModelSection
 from orchestrator.data.template import ChatTemplate
 from orchestrator.errors import InputError, first_line
 from orchestrator.terminal import Terminal
@@ -101,9 +101,9 @@ class Model:
                 )
 
 
-def open_model(section: ModelSection, terminal: Terminal, commit: str | None = None) -> Model:
+def open_model(config: Config, terminal: Terminal, commit: str | None = None) -> Model:
     """Fetches a hub model's config and tokenizer. `commit` pins a run that has begun."""
-    hub_id = revision = None
+    section, hub_id, revision = config.model, None, None
     folder = Path(section.path)
     if not folder.is_absolute():
         hub_id = section.path
@@ -115,9 +115,9 @@ def open_model(section: ModelSection, terminal: Terminal, commit: str | None = N
         )
     elif section.revision:
         terminal.warn(f"model.revision is ignored, because {folder} is a folder.")
-    spec = ModelSpec(
-        folder, hub_id, revision, section.dtype, section.quantize, section.trust_remote_code
-    )
+    # Megatron runs only architectures that transformers has too; their own code is often stale.
+    own_code = section.trust_remote_code and config.parallel.engine != "megatron"
+    spec = ModelSpec(folder, hub_id, revision, section.dtype, section.quantize, own_code)
     return Model(section, spec)
 
 

@@ -42,7 +42,7 @@ class Adapter:
         for module in model.modules():
             if isinstance(module, LoraLayer) and spec.dropout:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
-        self.expert_blocks = use_factored_forward(model, NAME)
+        use_factored_forward(model, NAME)
 
         self.parameters = {
             _file_key(name): parameter

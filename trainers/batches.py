@@ -22,6 +22,7 @@ class Batch:
         *,
         packed: bool,
         filler: bool = False,
+        least_width: int = 0,
     ) -> None:
         def put(array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
             return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
@@ -30,7 +31,7 @@ class Batch:
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
-        count, longest = len(sequences), max(self.lengths)
+        count, longest = len(sequences), max(least_width, *self.lengths)
         bounds = np.cumsum([0, *self.lengths])
         positions = np.concatenate([np.arange(length) for length in self.lengths])
         owners = np.repeat(np.arange(count), self.lengths)
@@ -59,6 +60,8 @@ class Dealer:
     """Every forward is a collective, so all ranks must run equally many."""
     multiple: int = 1
     """An interleaved pipeline takes its batches in rounds of this many."""
+    least_width: int = 0
+    """Of a padded batch."""
 
     def batches(self, file: TokenFile, indices: Sequence[int]) -> Iterator["DealtBatch"]:
         """This rank's share of these sequences: at least one batch, a filler if need be."""
@@ -75,6 +78,7 @@ class Dealer:
                 self.ranks.device,
                 packed=self.packed,
                 filler=not sequences,
+                least_width=self.least_width,
             )
             yield DealtBatch(batch, int(file.starts_row[chosen].sum()), turn == count - 1)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from trainers.adapter import WEIGHTS_FILE, Adapter
 from trainers.checkpoint_state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState, file_sizes
 from trainers.engines.base import MOMENTS, Engine, Moment
 from trainers.job import TrainJob
+from trainers.model_files import folder_with_weights
 from trainers.schedule import Progress
 from trainers.tensor_files import Pending, read_folder, write_file, write_shards
 
@@ -103,5 +105,8 @@ class Checkpoints:
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         vars(config).pop("quantization_config", None)
         config.save_pretrained(folder)
+        if hasattr(config, "auto_map"):  # The model's own code.
+            for file in folder_with_weights(self._job.model).glob("*.py"):
+                shutil.copyfile(file, folder / file.name)
         # Its own save_pretrained refuses settings that many published models carry.
         model.generation_config.to_json_file(folder / "generation_config.json")

@@ -16,16 +16,12 @@ from torch import nn
 ALIGNMENT = 8
 
 
-def use_factored_forward(model: nn.Module, adapter: str) -> list[nn.Module]:
-    """Returns the outermost wrapper of each block of experts."""
-    blocks: list[nn.Module] = []
+def use_factored_forward(model: nn.Module, adapter: str) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, ParamWrapper) and not name.endswith(".base_layer"):
-            blocks.append(module)
-            # Set on the experts that follow transformers' common layout; others keep PEFT's way.
-            if hasattr(module.get_base_layer(), "has_gate"):
-                module.forward = partial(_forward, module, adapter)
-    return blocks
+        outermost = isinstance(module, ParamWrapper) and not name.endswith(".base_layer")
+        # `has_gate` marks the experts in transformers' common layout; others keep PEFT's way.
+        if outermost and hasattr(module.get_base_layer(), "has_gate"):
+            module.forward = partial(_forward, module, adapter)
 
 
 def _forward(

@@ -18,8 +18,9 @@ from trainers.tokens import TokenFile
 
 def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: ExitStack) -> Outcome:
     ranks = engine.ranks
-    adapter = None if job.adapter is None else _attach(job.adapter, engine, cleanup)
-    engine.start([], None, adapter.expert_blocks if adapter else ())
+    if job.adapter is not None:
+        _attach(job.adapter, engine, cleanup)
+    engine.start([], None)
     cleanup.callback(engine.finish)
     engine.model.eval()
     # transformers fills unset options from the model's own: sampling, repetition penalties.
@@ -39,7 +40,7 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
     return Outcome("completed")
 
 
-def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> Adapter:
+def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> None:
     adapter = Adapter(engine.model, read_spec(folder), 0, engine.ranks.device, engine.read)
     cleanup.callback(adapter.remove)
     with read_folder(folder) as stored:
@@ -47,7 +48,6 @@ def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> Adapter:
             if name not in stored or (value := stored[name]()).shape != parameter.shape:
                 raise WorkerError(f"{folder} does not fit this base model: see {name}.")
             parameter.requires_grad_(False).copy_(value)
-    return adapter
 
 
 @torch.no_grad()

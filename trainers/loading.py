@@ -57,15 +57,11 @@ def load_model(
         options["quantization_config"] = nf4_config(shapes, anatomy_of(shapes), dtype, unquantized)
     elif getattr(shapes.config, "quantization_config", None):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    # transformers reserves room for the whole model on any device that it is given.
-    if cut is None:
-        options["device_map"] = {"": device}
-    elif spec.quantize:
-        options["device_map"] = {"": "cpu"}
     with _cutting(cut):
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
+            device_map={"": device},
             use_safetensors=True,
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
@@ -121,9 +117,10 @@ def _cutting(cut: Cut | None) -> Iterator[None]:
             busy = False
         return placeholder
 
-    # Otherwise a thread pool reads ahead without limit.
     with (
+        # Otherwise a thread pool reads ahead without limit, into room reserved for the whole model.
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
         nn.modules.module.register_module_parameter_registration_hook(swap),  # type: ignore[arg-type]
     ):
         yield

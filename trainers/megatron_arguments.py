@@ -1,9 +1,14 @@
 """A job as ms-swift's Megatron arguments. Needs none of its libraries."""
 
+import re
 from typing import Any
 
 from trainers.job import TrainJob
 
+NEEDS_TRANSFORMER_ENGINE = (
+    "Megatron on GPUs needs Transformer Engine on every node: "
+    "pip install --no-build-isolation 'transformer_engine[pytorch]'"
+)
 # The config decides these, or our data, checkpoints and loss depend on them.
 RESERVED = {
     "model": "model.path",
@@ -57,10 +62,21 @@ RESERVED = {
             "adapters", "mcore_model", "mcore_adapter", "merge_lora", "callbacks", "report_to",
             "packing", "padding_free", "sequence_parallel", "calculate_per_token_loss", "optimizer",
             "use_distributed_optimizer", "use_megatron_fsdp", "task_type", "lora_bias",
+            "enable_dft_loss", "moe_grouped_gemm", "optimizer_cpu_offload",
+            "use_precision_aware_optimizer", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype",
         ),
         "",
     ),
 }  # fmt: skip
+
+
+# Only these may change when a run is resumed.
+SPEED_ONLY = re.compile(
+    r".*(overlap|fusion|recompute|manual_gc|align_|batch_p2p|nccl_).*"
+    r"|attention_backend|moe_token_dispatcher_type|moe_enable_deepep"
+)
+# mcore-bridge's attention for these fails on packed rows.
+UNPACKED_ARCHITECTURES = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa")
 
 
 def swift_arguments(
@@ -73,6 +89,7 @@ def swift_arguments(
         "recompute_granularity": "full" if job.recompute else "none",
         "accumulate_allreduce_grads_in_fp32": True,
         "language_model_only": True,
+        "attention_backend": "auto",  # Its own default needs flash-attn, and shuts out cuDNN.
         # The fused loss rounds its gradient to bfloat16, whatever the model's dtype.
         "cross_entropy_loss_fusion": dtype == "bfloat16",
     }

@@ -38,7 +38,7 @@ class EngineStepper:
         covered = coverage(self._model, anatomy)
         self._checkpoints = Checkpoints(job, engine, adapter)
         self._routers = self._watch_routers(anatomy, cleanup)
-        engine.start(trained, job.optimizer, adapter.expert_blocks if adapter else ())
+        engine.start(trained, job.optimizer)
         cleanup.callback(engine.finish)
 
         mode = self._probe(report)
@@ -49,7 +49,12 @@ class EngineStepper:
             self._model.disable_input_require_grads()
             cleanup.callback(self._model.gradient_checkpointing_disable)
         cleanup.enter_context(scoring(self._model, mode, engine.dtype, self._routers))
-        self._dealer = Dealer(self._ranks, job.micro_batch, mode.packed, engine.lockstep)
+        # DeepSeek V4 skips its compressors on short rows, and every rank must have the same gradients.
+        rates = getattr(self._model.config.get_text_config(), "compress_rates", None) or {}
+        width = max(rates.values(), default=0)
+        self._dealer = Dealer(
+            self._ranks, job.micro_batch, mode.packed, engine.lockstep, least_width=width
+        )
         dtype = str(engine.dtype).removeprefix("torch.")
         report(Ready({**covered, "dtype": dtype, **vars(mode)}))
 

@@ -1,6 +1,7 @@
 """Runs jobs one after another on one rank, and keeps the frozen base between those that share it."""
 
 import gc
+import socket
 from contextlib import ExitStack
 
 import torch
@@ -32,6 +33,7 @@ class Worker:
         """Only rank 0 calls `report`."""
         if self._ranks.rank != 0:
             report = lambda _event: None  # noqa: E731
+        _check_reachable(job)
         doing = "loading the model"
         try:
             if isinstance(job, TrainJob) and job.engine.megatron:
@@ -73,6 +75,18 @@ class Worker:
             self._anatomy = anatomy_of(self._engine.model)
             self._loaded = None if full else wanted
         return self._engine
+
+
+def _check_reachable(job: Job) -> None:
+    needed = {"output": job.train_tokens if isinstance(job, TrainJob) else job.prompts}
+    if job.model.hub_id is None:
+        needed["model.path"] = job.model.folder
+    for key, path in needed.items():
+        if not path.exists():
+            raise WorkerError(
+                f"{key}: the node {socket.gethostname()} cannot see {path}. "
+                "Name a folder that every node mounts at the same path."
+            )
 
 
 def _lora_of(job: Job) -> LoraSpec | None:

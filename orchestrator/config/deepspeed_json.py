@@ -77,7 +77,7 @@ def adopt_deepspeed_json(config: Config) -> ParallelSection:
     for theirs, key in MIRRORED.items():
         if theirs in given and not _same(given[theirs], lookup(ours, key)):
             raise _disagreement(theirs, given[theirs], key, lookup(ours, key))
-    _check_the_rest(given, config)
+    _check_the_rest(given, config, parallel["zero"])
     return ParallelSection.model_validate(parallel)
 
 
@@ -95,8 +95,12 @@ def passed_through(parallel: ParallelSection) -> dict[str, Any]:
     return options
 
 
-def _check_the_rest(given: dict[str, Any], config: Config) -> None:
+def _check_the_rest(given: dict[str, Any], config: Config, stage: int | None) -> None:
     train, dtype = config.train, config.model.dtype
+    if "data_types.grad_accum_dtype" in given and stage == 1:
+        raise _conflict(
+            "data_types.grad_accum_dtype takes stage 1 out of ZeRO; use stage 2 with it."
+        )
     for key, value in given.items():
         if key.split(".")[0] in UNSUPPORTED:
             raise _conflict(f"{key} is not supported; remove it.")

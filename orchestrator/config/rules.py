@@ -88,7 +88,11 @@ def _check_megatron(config: Config) -> None:
                 key, "this does not work on Megatron. Remove it, or use parallel.engine=fsdp."
             )
     for name in RESERVED.keys() & config.parallel.megatron.keys():
-        remedy = f"set {RESERVED[name]} instead" if RESERVED[name] else "remove it"
+        remedy = (
+            f"set {RESERVED[name]} instead"
+            if RESERVED[name]
+            else "its loss and checkpoints depend on it. Remove it"
+        )
         raise Conflict(f"parallel.megatron.{name}", f"is decided by raysft; {remedy}.")
     if not isinstance(config.parallel.megatron.get("megatron_extra_kwargs", {}), dict):
         raise Conflict("parallel.megatron.megatron_extra_kwargs", "should be a mapping.")

@@ -12,7 +12,7 @@ from orchestrator.terminal import Terminal
 
 
 def check_layout(
-    config: Config, model: Model, shape: ModelShape, terminal: Terminal
+    config: Config, model: Model, shape: ModelShape, terminal: Terminal, *, on_gpu: bool = False
 ) -> tuple[Layout, list[str]]:
     """The layout, and the software that it lacks."""
     layout = megatron_rules.layout_of(config, shape)
@@ -26,10 +26,12 @@ def check_layout(
                 "model.trust_remote_code: this model brings its own code, which ms-swift always "
                 "runs. Set it to true to allow that, or use another engine."
             )
-    return layout, missing_software(config, shape)
+    return layout, missing_software(config, shape, on_gpu=on_gpu)
 
 
-def missing_software(config: Config, shape: ModelShape | None = None) -> list[str]:
+def missing_software(
+    config: Config, shape: ModelShape | None = None, *, on_gpu: bool = False
+) -> list[str]:
     engine = config.parallel.engine
     needs = (
         (engine == "deepspeed", "parallel.engine=deepspeed", "deepspeed", "deepspeed"),
@@ -41,13 +43,22 @@ def missing_software(config: Config, shape: ModelShape | None = None) -> list[st
         if needed and find_spec(module) is None
     ]
     return missing + (
-        megatron_software.missing_software(config, shape) if shape and engine == "megatron" else []
+        megatron_software.missing_software(config, shape, on_gpu=on_gpu)
+        if shape and engine == "megatron"
+        else []
     )
 
 
 def refuse_missing(missing: list[str]) -> None:
     if missing:
         raise InputError("\n".join(missing))
+
+
+def has_local_gpus(config: Config) -> bool:
+    """A head without GPUs may lack their libraries by design; there, the workers check their own."""
+    import torch
+
+    return config.parallel.device != "cpu" and torch.cuda.device_count() > 0
 
 
 def check_nodes(layout: Layout, node_size: int) -> None:

@@ -11,7 +11,7 @@ from orchestrator.planning.checks import check_layout, check_nodes
 from orchestrator.planning.cluster_file import hardware_of, read_cluster_file
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import Plan, make_plan
-from orchestrator.planning.proposals import layout_keys, propose, with_layout
+from orchestrator.planning.proposals import layout_keys, propose, warn_of_blind_test, with_layout
 from orchestrator.planning.shape import shape_of
 from orchestrator.run.jobs import lora_spec
 from orchestrator.terminal import Terminal
@@ -48,7 +48,7 @@ def describe_hardware(
 
 
 def plan_config(config: Config, hardware: Hardware, terminal: Terminal) -> Planned:
-    model = open_model(config.model, terminal)
+    model = open_model(config, terminal)
     shape = shape_of(model.skeleton, lora_spec(config, model, terminal))
     length, automatic = config.data.max_length, config.parallel.engine == "auto"
     proposals = []
@@ -60,7 +60,7 @@ def plan_config(config: Config, hardware: Hardware, terminal: Terminal) -> Plann
         proposals = propose(config, shape, hardware, length)
         widest = {"engine": "fsdp", "workers": hardware.most_workers or config.parallel.workers}
         config = proposals[0].work.config if proposals else with_layout(config, widest)
-    layout, missing = check_layout(config, model, shape, terminal)
+    layout, missing = check_layout(config, model, shape, terminal, on_gpu=True)
     for lack in missing:
         terminal.warn(lack)
     check_nodes(layout, hardware.per_node)
@@ -71,6 +71,5 @@ def plan_config(config: Config, hardware: Hardware, terminal: Terminal) -> Plann
     plan = make_plan(config, shape, hardware, length)
     if plan.fits is False and not automatic:
         proposals = propose(config, shape, hardware, length)
-    if (plan.blind_test_bytes or 0) > (hardware.usable_bytes or float("inf")):
-        terminal.warn("The blind test does not fit on as many workers. Raise blind_test.workers.")
+    warn_of_blind_test(plan, terminal)
     return Planned(plan, proposals, terminal.warnings)

@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.shape import ModelShape
+from trainers.megatron_arguments import NEEDS_TRANSFORMER_ENGINE
 
 OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
 DEEPSEEK_V4_NEEDS = (
@@ -26,13 +27,17 @@ def core_version() -> tuple[int, ...] | None:
         return None
 
 
-def missing_software(config: Config, shape: ModelShape) -> list[str]:
+def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list[str]:
     """A warning in `plan`, and a refusal in `train`."""
     missing = []
     if not (core_version() and find_spec("swift") and find_spec("mcore_bridge")):
         missing.append(
             "parallel.engine=megatron needs ms-swift. Install raysft with its `megatron` extra."
         )
+    if on_gpu and not find_spec("transformer_engine"):
+        missing.append(NEEDS_TRANSFORMER_ENGINE)
+    if shape.kind in ("deepseek_v32", "glm_moe_dsa") and (core_version() or (0, 17)) < (0, 17):
+        missing.append(f"{shape.kind} needs megatron-core 0.17 or later, which needs Python 3.12.")
     if shape.kind == "deepseek_v4" and not _core_has_deepseek_v4():
         missing.append(DEEPSEEK_V4_NEEDS)
     if "linear_attention" in (

@@ -1,5 +1,6 @@
 """The layouts that fit, best first: the fewest workers, then the shortest step."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -50,7 +51,7 @@ def best_runnable(config: Config, shape: ModelShape, hardware: Hardware, length:
     )
     for plan in propose(config, shape, limited, length):
         chosen = plan.work.config
-        if not missing_software(chosen, shape):
+        if not missing_software(chosen, shape, on_gpu=hardware.on_gpu):
             return chosen
     raise InputError(
         "parallel: no layout that the installed software can run fits this cluster. "
@@ -58,9 +59,15 @@ def best_runnable(config: Config, shape: ModelShape, hardware: Hardware, length:
     )
 
 
+def warn_of_blind_test(plan: Plan, terminal: Terminal) -> None:
+    if (plan.blind_test_bytes or 0) > (plan.hardware.usable_bytes or math.inf):
+        terminal.warn("A blind test would not fit on as many workers. Raise blind_test.workers.")
+
+
 def refuse_what_cannot_fit(plan: Plan, terminal: Terminal) -> None:
     """Within the estimate's error, and on CPU, where memory is shared, it only warns."""
     work, hardware = plan.work, plan.hardware
+    warn_of_blind_test(plan, terminal)
     if plan.fits is not False:
         return
     needed, there = plan.peak_bytes / GIB, hardware.memory_gib

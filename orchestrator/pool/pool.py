@@ -68,6 +68,12 @@ class Pool:
         per_node = max(Counter(seat["node"] for seat in seats).values())
         return Hardware(memory, per_node, on_gpu=seats[0]["gpu"])
 
+    def check(self, layout: Layout) -> None:
+        """Refuses a layout that the cluster can never supply."""
+        from orchestrator.pool.placement import make_request
+
+        make_request(layout, self._config.parallel, self._inventory())
+
     def start(self, layout: Layout) -> None:
         """Returns once workers are in place for this layout."""
         if layout == self._layout:

@@ -81,6 +81,8 @@ def _take_seat(exchange: Any, shape: GroupShape) -> Any:
     gpus = ray.get_gpu_ids()
     threads = max(1, int(node.get("CPU", 1) // (node["GPU"] if gpus else local_size)))
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    if not gpus:  # Ray leaves a machine's GPUs in sight of a worker that holds none.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     os.environ.update(ray.get(exchange.environment.remote()))
 
     import psutil

@@ -111,6 +111,13 @@ class Attempt:
         config, length = self.config, self.data.longest
         if (known := pool.survey()) is not None:
             refuse_what_cannot_fit(make_plan(config, self.shape, known, length), self.terminal)
+        if self.exam and (workers := config.blind_test.workers):
+            try:
+                pool.check(Layout(workers))
+            except InputError as error:
+                raise InputError(
+                    str(error).replace("parallel.workers", "blind_test.workers")
+                ) from None
         pool.start(self.layout)
         hardware = replace(pool.hardware, per_node=known.per_node) if known else pool.hardware
         refuse_what_cannot_fit(

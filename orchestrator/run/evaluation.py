@@ -55,7 +55,7 @@ def evaluate_run(
         )
     refuse_missing(missing_software(config))
 
-    model = open_model(config.model, terminal, record["model"]["revision"])
+    model = open_model(config, terminal, record["model"]["revision"])
     if model.fingerprint() != record["model"]["fingerprint"]:
         raise InputError(
             f"model.path: {config.model.path} is not the base that this run was trained on."

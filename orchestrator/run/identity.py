@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.config.keys import flattened
 from orchestrator.errors import InputError
+from trainers.megatron_arguments import SPEED_ONLY
 
 # These change the speed, the place or the test, and never the curve.
 FREE_KEYS = (
@@ -33,6 +34,9 @@ def changed_keys(
         fixed and old["lora"] is None
     ):  # Whole weights are stored as each tensor-parallel rank cut them.
         fixed += ("parallel.tp", "parallel.etp")
+    if fixed:
+        options = [key for key in (*before, *after) if key.startswith("parallel.megatron.")]
+        fixed += tuple(key for key in options if not SPEED_ONLY.fullmatch(key.rpartition(".")[2]))
     return [
         f"{key} ({json.dumps(before.get(key))}, now {json.dumps(after.get(key))})"
         for key in dict.fromkeys([*before, *after])

@@ -34,7 +34,7 @@ def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
     if config.parallel.engine == "auto":
         config = with_layout(config, {"engine": "ddp", "workers": config.parallel.workers})
         unproved.append("the layout that `parallel: auto` will choose on the cluster")
-    model = open_model(config.model, terminal)
+    model = open_model(config, terminal)
     data = prepare_data(config, model, terminal)
     check_model(config, model, data)
     shape = shape_of(model.skeleton, lora_spec(config, model, terminal))

@@ -71,6 +71,8 @@ def write_small_model(model: Model, folder: Path, least_layers: int) -> int:
     full = transformers.AutoConfig.from_pretrained(model.spec.folder, trust_remote_code=trust)
     settings = full.to_dict()
     settings.pop("quantization_config", None)
+    if not trust:
+        settings.pop("auto_map", None)
     _shrink(settings, least_layers)
     small = type(full).from_dict(settings)
     wrapped = small.get_text_config() is not small

@@ -8,7 +8,12 @@ from orchestrator.blind.exam import Exam, TrainingAnswers
 from orchestrator.config.schema import Config
 from orchestrator.data.preparation import prepare_data
 from orchestrator.model import open_model
-from orchestrator.planning.checks import check_layout, missing_software, refuse_missing
+from orchestrator.planning.checks import (
+    check_layout,
+    has_local_gpus,
+    missing_software,
+    refuse_missing,
+)
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.proposals import LAYOUT_KEYS, best_runnable, flow_style, with_layout
 from orchestrator.planning.shape import ModelShape, shape_of
@@ -29,7 +34,7 @@ def train_run(config: Config, terminal: Terminal, until_step: int | None = None)
     previous = _begun_run(folder, config)
     same_source = previous and previous["model"]["path"] == config.model.path
     model = open_model(
-        config.model, terminal, previous["model"]["revision"] if previous and same_source else None
+        config, terminal, previous["model"]["revision"] if previous and same_source else None
     )
     lora = lora_spec(config, model, terminal)
     shape = shape_of(model.skeleton, lora)
@@ -37,7 +42,7 @@ def train_run(config: Config, terminal: Terminal, until_step: int | None = None)
         config = with_layout(
             config, {key: previous["config"]["parallel"][key] for key in LAYOUT_KEYS}
         )
-    layout, missing = check_layout(config, model, shape, terminal)
+    layout, missing = check_layout(config, model, shape, terminal, on_gpu=has_local_gpus(config))
     refuse_missing(missing)
     data = prepare_data(config, model, terminal)
     check_model(config, model, data)

@@ -121,6 +121,9 @@ class GlooPool:
     def survey(self):
         return None
 
+    def check(self, layout):
+        pass
+
     def start(self, layout):
         self.seats = [{"rank": rank, "gpu": False} for rank in range(layout.world)]
 

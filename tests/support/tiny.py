@@ -120,6 +120,9 @@ def make_model(folder, kind, **changes):
     else:
         config = AutoConfig.for_model(kind, **{**SIZES, **ARCHITECTURES[kind], **changes})
         model = AutoModelForCausalLM.from_config(config)
+    for name, table in model.state_dict().items():
+        if name.endswith("tid2eid"):  # DeepSeek V4's experts for each token, all zero at first.
+            table.copy_(torch.rand(len(table), 4).topk(table.shape[1]).indices)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder

@@ -51,7 +51,7 @@ def _peak_while_loading(folder, spec, worker, ranks):
             ranks.device,
             engine.read,
         )
-        engine.start(list(adapter.parameters.values()), OptimizerSpec(1e-3), adapter.expert_blocks)
+        engine.start(list(adapter.parameters.values()), OptimizerSpec(1e-3))
         readings.append(_held_bytes())
         engine.finish()
     return len(readings), max(ranks.gather(max(readings)))

@@ -37,13 +37,8 @@ class Engine(ABC):
         """Sets `self.model`, with every parameter frozen."""
 
     @abstractmethod
-    def start(
-        self,
-        trained: Sequence[nn.Parameter],
-        optimizer: OptimizerSpec | None,
-        indivisible: Sequence[nn.Module] = (),
-    ) -> None:
-        """`indivisible` modules use their children's parameters without calling them."""
+    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec | None) -> None:
+        """With no optimizer, the model is only to answer."""
 
     @abstractmethod
     def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:

@@ -22,12 +22,7 @@ class DdpEngine(TorchEngine):
             model, self.storage_dtype, self.ranks.device, unquantized=unquantized
         )
 
-    def start(
-        self,
-        trained: Sequence[nn.Parameter],
-        optimizer: OptimizerSpec | None,
-        indivisible: Sequence[nn.Module] = (),
-    ) -> None:
+    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec | None) -> None:
         super().start(trained, optimizer)
         if optimizer is not None and self.ranks.size > 1:
             self._replica = DistributedDataParallel(

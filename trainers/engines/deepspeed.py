@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from deepspeed import utils as zero_state
 from torch import nn
 
+from trainers.anatomy import anatomy_of
 from trainers.batches import Batch
 from trainers.engines.base import (
     FIRST_LOSS_SCALE,
@@ -67,6 +68,9 @@ class DeepSpeedEngine(Engine):
         )
         if self._sharded:
             replace_parameters(self.model, shard_of)  # type: ignore[arg-type]
+            # Gathered whole: within a layer, ranks may call different modules, or none of an expert's.
+            for name in anatomy_of(self.model).layers:
+                zero_state.set_z3_leaf_module(self.model.get_submodule(name), True)
 
     def _config(self, trained_elements: int, max_grad_norm: float | None) -> dict[str, Any]:
         spec = self.spec
@@ -109,21 +113,14 @@ class DeepSpeedEngine(Engine):
         }
         return _merged(_merged(tunable, spec.deepspeed_options), ours)
 
-    def start(
-        self,
-        trained: Sequence[nn.Parameter],
-        optimizer: OptimizerSpec | None,
-        indivisible: Sequence[nn.Module] = (),
-    ) -> None:
+    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec | None) -> None:
         if optimizer is None and not self._sharded:
             return
         for parameter in self.model.parameters():
             if parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
                 parameter.data = parameter.data.to(self.dtype)
         self._hooks = ExitStack()
-        if indivisible and self._sharded:
-            for module in indivisible:
-                zero_state.set_z3_leaf_module(module, True)
+        if self._sharded:
             # A leaf's gradients are reduced when its input's arrive, so that must have some.
             embeddings = self.model.get_input_embeddings()
             self._hooks.enter_context(
@@ -223,10 +220,12 @@ class DeepSpeedEngine(Engine):
 
     @property
     def loss_scale(self) -> float:
-        return float(self._engine.optimizer.loss_scaler.cur_scale)
+        scaled = self.dtype == torch.float16
+        return float(self._engine.optimizer.loss_scaler.cur_scale) if scaled else 1.0
 
     def set_loss_scale(self, scale: float) -> None:
-        self._engine.optimizer.loss_scaler.cur_scale = scale
+        if self.dtype == torch.float16:
+            self._engine.optimizer.loss_scaler.cur_scale = scale
 
     def finish(self) -> None:
         if self._engine is not None:

@@ -44,6 +44,9 @@ class FsdpEngine(TorchEngine):
         for module in [*layers, self.model]:
             fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
 
+        if self.full:  # A parameter that only some ranks used must still be reduced by all.
+            self.model.set_reduce_scatter_unused_params(True)
+
         names = {parameter: name for name, parameter in self.model.named_parameters()}
 
         def filled(empty: Any) -> nn.Parameter:

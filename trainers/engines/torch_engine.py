@@ -26,12 +26,7 @@ class TorchEngine(Engine):
         """Trained weights stay float32: half precision would round most updates away."""
         return torch.float32 if self.full else self.dtype
 
-    def start(
-        self,
-        trained: Sequence[nn.Parameter],
-        optimizer: OptimizerSpec | None,
-        indivisible: Sequence[nn.Module] = (),
-    ) -> None:
+    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec | None) -> None:
         self._trained = list(trained)
         self._scale = FIRST_LOSS_SCALE if self.dtype == torch.float16 else 1.0
         self._steps_at_scale = 0

@@ -4,6 +4,7 @@ import os
 
 from trainers.events import Outcome, Report, WorkerError
 from trainers.job import TrainJob
+from trainers.megatron_arguments import NEEDS_TRANSFORMER_ENGINE
 from trainers.ranks import Ranks
 
 
@@ -21,6 +22,8 @@ def train_with_megatron(job: TrainJob, ranks: Ranks, report: Report) -> Outcome:
 
 def prepare_imports(*, on_gpu: bool) -> None:
     os.environ.setdefault("LOG_LEVEL", "WARNING")
+    # In any Ray worker, ms-swift takes itself for one of its own, and skips what isn't its group's.
+    os.environ["RAY_SWIFT_GROUP"] = "default"
     if not on_gpu:
         from trainers.megatron import cpu
 
@@ -29,7 +32,4 @@ def prepare_imports(*, on_gpu: bool) -> None:
     try:
         import transformer_engine.pytorch  # noqa: F401
     except (ImportError, OSError, RuntimeError) as error:
-        raise WorkerError(
-            f"Megatron on GPUs needs Transformer Engine, which does not load here ({error}). Install "
-            "it on every node: pip install --no-build-isolation 'transformer_engine[pytorch]'"
-        ) from error
+        raise WorkerError(f"{NEEDS_TRANSFORMER_ENGINE}. Here it does not load: {error}") from error

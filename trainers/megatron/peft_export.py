@@ -73,7 +73,7 @@ class PeftExport:
     ) -> None:
         factors, tensors = _factors(exported), {}
         for weight, modules in self._sources.items():
-            pair = _fused(modules, factors) if EXPERT.search(modules[0]) else factors[modules[0]]
+            pair = factors[modules[0]] if weight.endswith(".weight") else _fused(modules, factors)
             for letter, tensor in pair.items():
                 key = f"base_model.model.{self._holders[weight]}.lora_{letter}.weight"
                 if tensor.shape != self._adapter.parameters[key].shape:

@@ -22,7 +22,7 @@ from trainers.loop import Step, StepResult
 from trainers.megatron.host import Host, MicroBatch, swift_model_type
 from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
-from trainers.megatron_arguments import swift_arguments
+from trainers.megatron_arguments import UNPACKED_ARCHITECTURES, swift_arguments
 from trainers.model_files import folder_with_weights
 from trainers.order import MicroBatchLimit
 from trainers.ranks import Ranks
@@ -43,15 +43,13 @@ class MegatronStepper:
             job, str(self._folder), self._dtype, data_parallel, on_gpu=ranks.device.type == "cuda"
         )
         self._settings: dict[str, Any] = json.loads((self._folder / "config.json").read_text())
-        # mcore-bridge's rotary embedding for DeepSeek V4 fails on packed rows.
-        self._packed = self._settings["model_type"] != "deepseek_v4"
+        arguments["padding_free"] = self._settings["model_type"] not in UNPACKED_ARCHITECTURES
+        self._host = Host({"model_type": swift_model_type(self._settings), **arguments}, job.seed)
+        # ms-swift turns packing off by itself for some attention backends.
+        self._packed: bool = self._host.args.padding_free
         limit = job.micro_batch if self._packed else MicroBatchLimit(sequences=1)
         if not self._packed:
-            report(Notice("Megatron takes this model's rows one at a time, which is slower.", True))
-        model_type = swift_model_type(self._settings)
-        self._host = Host(
-            {"model_type": model_type, **arguments, "padding_free": self._packed}, job.seed
-        )
+            report(Notice("Megatron cannot pack these rows, so it takes them one at a time.", True))
         self._state = OptimizerState(self._host.optimizer, self._host.trained, ranks)
         # The ranks of one model replica all read the same batches.
         replicas = replace(ranks, rank=mpu.get_data_parallel_rank(), size=data_parallel)
@@ -151,8 +149,8 @@ class MegatronStepper:
         (folder / "config.json").write_text(
             json.dumps({**settings, "dtype": self._dtype}, indent=2)
         )
-        if (generation := self._folder / "generation_config.json").exists():
-            shutil.copyfile(generation, folder / generation.name)
+        for file in [*self._folder.glob("generation_config.json"), *self._folder.glob("*.py")]:
+            shutil.copyfile(file, folder / file.name)
 
     def restore(self, folder: Path) -> Progress:
         progress = CheckpointState.read(folder).progress

@@ -144,7 +144,8 @@ def test_refusals_that_depend_on_the_installation(make_config, monkeypatch, trai
         plan(config)
     for module in (megatron_rules, megatron_software):
         monkeypatch.setattr(module, "core_version", lambda: None)
-    assert "`megatron` extra" in plan(config)["warnings"][0]
+    lacks_extra, lacks_engine = plan(config)["warnings"]
+    assert ("`megatron` extra" in lacks_extra, "Transformer Engine" in lacks_engine) == (True, True)
     with pytest.raises(InputError, match="`megatron` extra"):
         train_on_gloo(config)
 

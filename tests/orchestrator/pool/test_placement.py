@@ -32,6 +32,8 @@ def cluster():
     from ray.cluster_utils import Cluster
 
     with private_environment() as folder, pytest.MonkeyPatch.context() as patch:
+        (folder / "ray").mkdir()
+        patch.setenv("RAY_TMPDIR", str(folder))  # Or it would announce itself to the whole machine.
         small = {"object_store_memory": 80 * 2**20, "include_dashboard": False}
         head = {
             "num_cpus": 0,

@@ -60,7 +60,7 @@ def test_published_models_shrink_and_keep_every_kind_of_layer(shared_data, tmp_p
     folder = tmp_path / "large"
     make_tokenizer().save_pretrained(folder)
     shutil.copyfile(shared_data / "model_configs" / name / "config.json", folder / "config.json")
-    model = open_model(load_config(BASE, {"model.path": folder}).model, Terminal())
+    model = open_model(load_config(BASE, {"model.path": folder}), Terminal())
     assert write_small_model(model, tmp_path / "small", 2) <= 4
     small = AutoModelForCausalLM.from_pretrained(tmp_path / "small")
     assert type(small) is type(model.skeleton)

@@ -150,6 +150,14 @@ def test_mistakes_are_refused_before_anything_starts(
     assert not config.output.exists()
 
 
+def test_a_worker_that_cannot_see_the_output_says_so_before_loading(
+    make_config, train_on_gloo, monkeypatch
+):
+    monkeypatch.setattr("orchestrator.run.attempt.link_or_copy", lambda *_: None)
+    with pytest.raises(RunFailed, match=r"output: the node .* cannot see .* every node mounts"):
+        train_on_gloo(make_config())
+
+
 def test_missing_weights_are_never_left_random(make_config, train_on_gloo, tmp_path):
     folder = make_model(tmp_path / "model", "llama")
     weights = load_file(folder / "model.safetensors")

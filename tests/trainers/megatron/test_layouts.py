@@ -61,6 +61,7 @@ def reloads(run):
         ("ep: 2, workers: 4", ["train.micro_batch=1", "train.recompute=true"]),
         ("pp: 2, ep: 2, layout: 'Et*3|tL'", []),
         ("tp: 2, ep: 2", []),
+        ("ep: 2, megatron: {attention_backend: unfused}", []),
         ("tp: 2, pp: 2, ep: 2", ["train.recompute=true"]),
         ("pp: 2, interleave: 2", []),
         pytest.param(
@@ -180,6 +181,10 @@ def test_early_stopping_and_a_change_of_engine(megatron, make_config, train_on_g
     assert reloads(run)
     with pytest.raises(InputError, match=r"parallel\.engine \(megatron, now ddp"):
         train_on_gloo(make_config(*overfits, f"model.path={config.model.path}"))
+    with pytest.raises(InputError, match=r"change: parallel\.megatron\.moe_z_loss_coeff \([^;]*$"):
+        train_on_gloo(
+            megatron("megatron: {moe_z_loss_coeff: 1, moe_permute_fusion: true}", *overfits)
+        )
 
 
 def _known_to_the_bridge(_worker, _ranks):

@@ -155,7 +155,7 @@ class LayerNormLinear(_Product):
 
 
 class DotProductAttention(_Layer):
-    """Causal, over packed rows: [tokens, heads, width] in, [tokens, heads * width] out."""
+    """Causal. For packed rows, [tokens, heads, width] in, [tokens, heads * width] out."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -170,14 +170,15 @@ class DotProductAttention(_Layer):
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
     ) -> torch.Tensor:
-        if options.get("qkv_format") != "thd":
-            raise NotImplementedError("Megatron's CPU mode attends over packed rows only")
+        if options.get("qkv_format") != "thd":  # [tokens, rows, heads, width]
+            rows_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+            return self._attend(*rows_first).permute(2, 0, 1, 3).flatten(2)
         lengths = options["cu_seqlens_q"].diff().tolist()
         rows = zip(*(t.transpose(0, 1).split(lengths, 1) for t in (query, key, value)), strict=True)
         return torch.cat([self._attend(*row).transpose(0, 1).flatten(1) for row in rows])
 
     def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        visible = torch.ones(query.shape[1], query.shape[1], dtype=torch.bool).tril()
+        visible = torch.ones(query.shape[-2], query.shape[-2], dtype=torch.bool).tril()
         if self.window and self.window[0] >= 0:
             visible = visible.triu(-self.window[0])
         dropout = self.dropout if self.training else 0.0
