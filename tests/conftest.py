@@ -8,6 +8,8 @@ from hypothesis import settings
 os.environ.update(
     HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error"
 )
+# Many processes share two cores, and a thread that spins while it waits starves them all.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 # Never the cluster of whoever runs the tests.
 os.environ["RAY_ADDRESS"] = "local"
 settings.register_profile(

@@ -1,6 +1,7 @@
 """Every engine and method against one plain loop, and checkpoints that move between them."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -183,3 +184,19 @@ def test_blind_answers_equal_stock_greedy_decoding(
             assert line[side] == tokenizer.decode(output[0, len(prompt) :]).removesuffix(
                 "<|im_end|>"
             )
+
+
+@pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="needs libaio's headers")
+def test_nvme_offload(make_config, train_on_gloo, tiny_model, tmp_path):
+    """DeepSpeed keeps anything under a few MiB in memory, so this model is larger."""
+    model = tiny_model("llama", intermediate_size=8192)
+    offload = f"offload_optimizer: nvme, offload_parameters: nvme, nvme_path: {tmp_path / 'nvme'}"
+    buffers = "{zero_optimization: {offload_param: {buffer_size: 2000000, max_in_cpu: 0}}}"
+    parallel = (
+        f"parallel={{engine: deepspeed, zero: 3, workers: 2, {offload}, deepspeed: {buffers}}}"
+    )
+    config = make_config(f"model.path={model}", parallel)
+    train_on_gloo(config, pause_at=2)
+    run = train_on_gloo(config)
+    assert any((tmp_path / "nvme").rglob("*.swp"))
+    assert_same_curves(run.curves, plain.train(config, {"target_modules": "all-linear"}))

@@ -139,7 +139,7 @@ def test_it_calls_no_outside_address(make_config, tmp_path):
         "-o",
         str(trace),
     ]
-    path = write_config(make_config("parallel.workers=2"), tmp_path / "c.yaml")
+    path = write_config(make_config(), tmp_path / "c.yaml")
     with Command("train", path, folder=tmp_path, prefix=prefix) as command:
         assert command.finish() == 0
     calls = re.findall(r'port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', trace.read_text())

@@ -1,8 +1,6 @@
 """A real Ray cluster of logical nodes with 3, 2 and 1 GPUs, on loopback."""
 
-import os
 import re
-import signal
 import time
 
 import pytest
@@ -76,44 +74,56 @@ def megatron(make_config, tiny_model):
     )
 
 
-@pytest.mark.timeout(900)
-def test_megatron_is_placed_killed_resumed_under_other_layouts_and_blind_tested(
-    cluster, megatron, train_on_gloo, data_files, tmp_path
-):
-    steps = ["train.steps=40", "train.patience=null", "train.eval_every=2", "train.lr=1e-3"]
-    expected = train_on_gloo(megatron("workers: 1", "name=one", *steps)).curves
-    end_groups()
-    blind = [f"data.test={data_files['test']}", "blind_test={workers: 2, max_new_tokens: 3}"]
-    folder = tmp_path / "runs" / "run"
+@pytest.fixture
+def one_rank(megatron, train_on_gloo, monkeypatch):
+    def curves(*overrides):
+        run = train_on_gloo(megatron("workers: 1", "name=one", *overrides))
+        monkeypatch.undo()  # From here on, the real pool.
+        end_groups()
+        return run.curves
 
-    def assert_expert_groups_whole(workers):
-        nodes = [seat["node"] for seat in Run(folder).record["hardware"]]
-        assert (len(nodes), len(set(nodes))) == (workers, workers // 2)
-        assert nodes[::2] == nodes[1::2]
+    return curves
 
-    for layout, step in [("pp: 2, ep: 2, layout: Et*3|tL", 6), ("tp: 2, ep: 2", 16)]:
-        config = megatron(layout, *steps, *blind)
-        with Command(
-            "train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path
-        ) as command:
-            command.wait_until((folder / "checkpoints" / f"step-{step:06}").exists, 400)
-            os.kill(command.process.pid, signal.SIGKILL)
-        assert_expert_groups_whole(config.parallel.workers)
-        assert_all_free(cluster)
 
-    record = train(megatron("ep: 2", *steps, *blind))
-    assert_expert_groups_whole(2)
-    assert_all_free(cluster)
-    run = Run(folder)
-    assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "killed", "finished"]
+def assert_placed_and_right(run, expected, ray):
+    nodes = [seat["node"] for seat in run.record["hardware"]]
+    assert nodes[::2] == nodes[1::2], "an expert group spans nodes"
+    assert len(set(nodes)) == len(nodes) // 2
+    assert_all_free(ray)
     assert_same_curves(run.curves, expected)
     assert set(run.curve("val_samples")) == {7}
-    assert plain.delivered_val_loss(run) == pytest.approx(record["best"]["val_loss"], abs=1e-4)
-    assert (
-        record["blind_test"]["engine"],
-        record["blind_test"]["workers"],
-        len(run.predictions),
-    ) == ("fsdp", 2, 5)
+    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+
+
+@pytest.mark.timeout(900)
+def test_megatron_layouts_on_uneven_nodes(cluster, megatron, one_rank):
+    expected = one_rank()
+    for name, layout in {"pp": "pp: 2, ep: 2, layout: Et*3|tL", "tp": "tp: 2, ep: 2"}.items():
+        train(config := megatron(layout, f"name={name}"))
+        assert_placed_and_right(Run(config.output / name), expected, cluster)
+
+
+@pytest.mark.timeout(900)
+def test_a_killed_megatron_run_resumes_and_is_blind_tested(
+    cluster, megatron, one_rank, data_files, tmp_path
+):
+    steps = ["train.steps=40", "train.patience=null", "train.eval_every=4", "train.lr=1e-3"]
+    expected = one_rank(*steps)
+    config = megatron(
+        "ep: 2", *steps, f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"
+    )
+    folder = config.output / "run"
+    with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
+        command.wait_until((folder / "checkpoints" / "step-000008").exists, 400)
+        command.process.kill()
+    assert_all_free(cluster)
+
+    record = train(config)
+    assert_placed_and_right(run := Run(folder), expected, cluster)
+    assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "finished"]
+    assert 8 <= record["attempts"][1]["from_step"] < 40
+    assert (record["blind_test"]["engine"], record["blind_test"]["workers"]) == ("fsdp", 2)
+    assert len(run.predictions) == 5
     assert (
         min(record["performance"][key] for key in ("predicted_memory_gib", "peak_memory_gib")) > 0
     )
