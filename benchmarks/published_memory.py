@@ -29,7 +29,9 @@ def main(folder: Path) -> None:
         }
         planned = plan(config, overrides)["memory_gib"]
         error = planned / published - 1
-        rows.append(f"| {model} | {described} | {published} GiB | {planned:.2f} GiB | {error:+.1%} |")
+        rows.append(
+            f"| {model} | {described} | {published} GiB | {planned:.2f} GiB | {error:+.1%} |"
+        )
     print("\n".join(rows))
 
 

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config,
 from trainers.anatomy import anatomy_of
 from trainers.events import WorkerError
 from trainers.job import ModelSpec
+from trainers.memory_use import return_freed_tensors
 from trainers.model_files import folder_with_weights
 from trainers.quantization import nf4_config, steady_nf4_layers
 
@@ -102,6 +103,7 @@ def _cutting(cut: Cut | None) -> Iterator[None]:
     if cut is None:
         yield
         return
+    return_freed_tensors()
     busy = False
 
     def swap(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:

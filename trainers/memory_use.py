@@ -1,10 +1,21 @@
-"""Measures a worker's memory."""
+"""Measures a worker's memory, and keeps it from creeping."""
 
+import ctypes
+import platform
 import resource
 import sys
 
 import psutil
 import torch
+
+
+M_MMAP_THRESHOLD = -3
+
+
+def return_freed_tensors() -> None:
+    """glibc learns to keep blocks of up to 32 MiB, and shards strewn among them pin them all."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
 
 
 def capacity_bytes(device: torch.device) -> int:

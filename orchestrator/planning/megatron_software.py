@@ -38,7 +38,7 @@ def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list
         missing.append(NEEDS_TRANSFORMER_ENGINE)
     if shape.kind in ("deepseek_v32", "glm_moe_dsa") and (core_version() or (0, 17)) < (0, 17):
         missing.append(f"{shape.kind} needs megatron-core 0.17 or later, which needs Python 3.12.")
-    if shape.kind == "deepseek_v4" and not _core_has_deepseek_v4():
+    if shape.kind == "deepseek_v4" and not core_has_deepseek_v4():
         missing.append(DEEPSEEK_V4_NEEDS)
     if "linear_attention" in (
         getattr(shape.text_config, "layer_types", None) or ()
@@ -73,7 +73,7 @@ def _roots(package: str) -> list[str]:
     return list((spec and spec.submodule_search_locations) or ())
 
 
-def _core_has_deepseek_v4() -> bool:
+def core_has_deepseek_v4() -> bool:
     """Development builds carry no telling version, so their source is asked."""
     for root in _roots("megatron"):
         settings = Path(root, "core/transformer/transformer_config.py")

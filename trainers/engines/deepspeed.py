@@ -75,10 +75,13 @@ class DeepSpeedEngine(Engine):
     def _config(self, trained_elements: int, max_grad_norm: float | None) -> dict[str, Any]:
         spec = self.spec
         width = self.model.config.get_text_config().hidden_size if hasattr(self, "model") else 4096
-        bucket = min(DEEPSPEED_BUCKET, max(trained_elements, 1024))
+        bucket = min(DEEPSPEED_BUCKET, max(trained_elements // 4, 1024))
         zero: dict[str, Any] = {"stage": spec.zero, "reduce_bucket_size": bucket}
         if self._sharded:
-            zero["stage3_prefetch_bucket_size"] = width * width
+            # On CPU the cores that would overlap a prefetch are the ones computing.
+            zero["stage3_prefetch_bucket_size"] = (
+                0 if self.ranks.device.type == "cpu" else width * width
+            )
             zero["stage3_param_persistence_threshold"] = 10 * width
             # Otherwise up to a billion parameters stay gathered from forward to backward.
             zero["stage3_max_reuse_distance"] = 0
