@@ -1,7 +1,7 @@
 """Every engine and method against one plain loop, and checkpoints that move between them."""
 
 import json
-from pathlib import Path
+import os
 
 import pytest
 import torch
@@ -186,7 +186,10 @@ def test_blind_answers_equal_stock_greedy_decoding(
             )
 
 
-@pytest.mark.skipif(not Path("/usr/include/libaio.h").exists(), reason="needs libaio's headers")
+@pytest.mark.skipif(
+    "RAYSFT_TEST_NVME" not in os.environ,
+    reason="compiles DeepSpeed's I/O extension for minutes; install libaio's headers and set RAYSFT_TEST_NVME=1",
+)
 def test_nvme_offload(make_config, train_on_gloo, tiny_model, tmp_path):
     """DeepSpeed keeps anything under a few MiB in memory, so this model is larger."""
     model = tiny_model("llama", intermediate_size=8192)

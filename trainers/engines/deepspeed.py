@@ -1,6 +1,8 @@
 """DeepSpeed ZeRO-1, 2 and 3."""
 
 import math
+import os
+import sysconfig
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -41,6 +43,10 @@ class DeepSpeedEngine(Engine):
             raise WorkerError(f"DeepSpeed has no {dtype} on this device. Set model.dtype=auto.")
         # On CPU this op would be compiled at the first start, for minutes; gloo does its work.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if (
+            spec.nvme_path
+        ):  # Its extension is built with the ninja that was installed beside Python.
+            os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
 
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
