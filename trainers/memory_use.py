@@ -8,7 +8,6 @@ import sys
 import psutil
 import torch
 
-
 M_MMAP_THRESHOLD = -3
 
 
