@@ -41,6 +41,10 @@ def _serve(rank, size, local_size, meeting, jobs, events):
             events.put(RunFailed(str(error), traceback.format_exc()))
             jobs.get()
         taken.clear()
+        for name in [name for name in os.environ if name.startswith("NVTE_")]:
+            del os.environ[
+                name
+            ]  # Megatron's choice of attention backend, which the next job may not share.
         if rank == 0:
             events.put((outcome,))
 
