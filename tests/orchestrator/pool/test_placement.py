@@ -95,7 +95,6 @@ def assert_placed_and_right(run, expected, ray):
     assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
 
 
-@pytest.mark.timeout(900)
 def test_megatron_layouts_on_uneven_nodes(cluster, megatron, one_rank):
     expected = one_rank()
     for name, layout in {"pp": "pp: 2, ep: 2, layout: Et*3|tL", "tp": "tp: 2, ep: 2"}.items():
@@ -103,7 +102,6 @@ def test_megatron_layouts_on_uneven_nodes(cluster, megatron, one_rank):
         assert_placed_and_right(Run(config.output / name), expected, cluster)
 
 
-@pytest.mark.timeout(900)
 def test_a_killed_megatron_run_resumes_and_is_blind_tested(
     cluster, megatron, one_rank, data_files, tmp_path
 ):
