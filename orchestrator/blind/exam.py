@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.blind.questions import read_questions
 from orchestrator.blind.scorer import load_scorer
-from orchestrator.blind.scoring import Question, Rubric, compare, mark
+from orchestrator.blind.scoring import Rubric, compare, mark
 from orchestrator.config.schema import Config
-from orchestrator.data.conversations import conversation_of
-from orchestrator.data.reading import read_records
 from orchestrator.data.splits import Split
 from orchestrator.model import Model
 from orchestrator.pool.pool import Pool
@@ -18,7 +17,6 @@ from orchestrator.run.jobs import answering
 from orchestrator.terminal import Terminal
 from trainers.events import Answer, Answered, Event
 from trainers.job import AnswerJob, ModelSpec
-from trainers.tokens import TokenFile
 
 PREDICTIONS_FILE = "predictions.jsonl"
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
@@ -58,34 +56,12 @@ class Exam:
         )
         scorer = load_scorer(settings.scorer) if settings.scorer else None
         self._rubric = Rubric(settings.fields, required, scorer)
-        self._questions = self._read_questions()
+        self._questions = read_questions(test, model.template)
         longest = max(training.longest, test.counts.longest_answer)
         self._max_new_tokens = (
             settings.max_new_tokens or int(longest * (1 + SPARE_SHARE)) + SPARE_TOKENS
         )
         self._check_fields(training)
-
-    def _read_questions(self) -> list[Question]:
-        test, file = self._test, TokenFile(self._test.tokens)
-        rows = {file.origin(row): row for row in range(file.rows)}
-        questions = []
-        for index, path in enumerate(test.sources):
-            for line, record in read_records(path):
-                if (row := rows.get((index, line))) is None:
-                    continue
-                conversation = conversation_of(record, for_test=True)
-                reference = conversation.answer["content"] if conversation.answer else None
-                if conversation.answer and conversation.answer.get("tool_calls"):
-                    sequence = file.sequence(row)
-                    reference = self._model.template.decode(
-                        sequence.input_ids[sequence.labelled][:-1]
-                    )
-                questions.append(
-                    Question(
-                        f"{path}:{line}", record, conversation.prompt, reference, conversation.gold
-                    )
-                )
-        return questions
 
     def _check_fields(self, training: TrainingAnswers) -> None:
         keys = dict.fromkeys(

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.blind.answers import final_text, first_json_object, is_json, json_object_of
 from orchestrator.blind.scorer import Scorer, call_scorer
 from orchestrator.blind.statistics import macro_f1, paired_gain
-from orchestrator.config.schema import FieldRule
+from orchestrator.config.blind_test_section import FieldRule
 
 MISSING, NOT_CONTAINED = "(missing)", "(not contained)"
 MOST_CONFUSIONS = 10

@@ -6,7 +6,9 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.schema import Config, FieldRule, Section
+from orchestrator.config.blind_test_section import FieldRule
+from orchestrator.config.schema import Config
+from orchestrator.config.values import Section
 
 # What other trainers call our keys.
 OTHER_NAMES = {

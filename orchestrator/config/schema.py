@@ -4,34 +4,31 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from orchestrator.config.yaml_text import DECIMAL, typed
+from orchestrator.config.blind_test_section import BlindTestSection
+from orchestrator.config.data_section import DataSection
+from orchestrator.config.tracking_section import TrackingSection
+from orchestrator.config.values import (
+    AutoCount,
+    AutoFlag,
+    Count,
+    Fraction,
+    Name,
+    Names,
+    Number,
+    OpenMapping,
+    Positive,
+    Ranks,
+    Section,
+    Whole,
+)
+from orchestrator.config.yaml_text import typed
 
 DEFAULT_EPOCHS = 3
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
 URL_PASSWORD = re.compile(r"://[^/\s]+@")
 REDACTED = "<redacted>"
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if isinstance(value, str) and DECIMAL.fullmatch(value) and not value.lstrip("+-").isdigit():
-        return float(value)
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
-
-
-def _names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-
-
-def _auto(value: Any) -> Any:
-    return None if value == "auto" else value
 
 
 def _auto_engine(value: Any) -> Any:
@@ -50,25 +47,6 @@ def _variable_name(name: str) -> str:
     return name
 
 
-Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
-Count = Annotated[Whole, Field(ge=1)]
-Ranks = Annotated[Count, Field(le=4096)]
-Positive = Annotated[Number, Field(gt=0)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
-AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
-Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_names)]
-Files = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
-OpenMapping = Annotated[dict[str, Any], BeforeValidator(typed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
-
-
 class ModelSection(Section):
     path: Name
     """A hub id or a folder."""
@@ -84,23 +62,6 @@ class ModelSection(Section):
     """`auto` is float32 on CPU; on GPU bfloat16, or float16 where that is missing."""
     quantize: Literal["nf4"] | None = None
     """`nf4` for QLoRA."""
-
-
-class DataSection(Section):
-    train: Files
-    """A file, or a list of files."""
-    validation: Files | None = None
-    """Without it, `validation_fraction` of the training rows is held out."""
-    test: Files | None = None
-    """Prompts for the blind test."""
-    max_length: Annotated[Whole, Field(ge=2)] = 2048
-    """In tokens."""
-    overlong: Literal["truncate", "drop"] = "truncate"
-    """What happens to a row over `max_length`. One left with no label is always dropped."""
-    skip_bad_rows: bool = False
-    """List bad rows and go on, instead of stopping."""
-    validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
-    """Held out by `seed`: at least 1 row and at most 1,000."""
 
 
 class LoraSection(Section):
@@ -127,7 +88,7 @@ class TrainSection(Section):
     """Rows in a step, over all workers."""
     micro_batch: AutoCount = None
     """Rows in one forward pass of one worker. By default, as many as fit and help."""
-    recompute: Annotated[bool | None, BeforeValidator(_auto)] = None
+    recompute: AutoFlag = None
     """Recompute activations in backward. By default, only when memory is short."""
     lr: Annotated[Number, Field(ge=0)] = 1e-4
     """The peak learning rate."""
@@ -202,28 +163,6 @@ class ParallelSection(Section):
     """Other arguments of ms-swift's `megatron sft`, such as `{moe_permute_fusion: true}`."""
 
 
-class FieldRule(Section):
-    equals: Name | None = None
-    """The answer's field that must equal the gold value."""
-    contained_in: Name | None = None
-    """The answer's field in which the gold value must occur."""
-
-
-class BlindTestSection(Section):
-    max_new_tokens: AutoCount = None
-    """By default, a quarter more than the longest answer in the data, and 16."""
-    batch: Count = 32
-    """Prompts that a worker answers at once."""
-    workers: Ranks | None = None
-    """By default, as many as train. Megatron cannot generate, so after it they run FSDP2."""
-    fields: dict[str, FieldRule] = {}
-    """For a gold key: `{equals: FIELD}` or `{contained_in: FIELD}`. By default it equals its namesake."""
-    required_fields: Names | None = None
-    """By default, the fields that every JSON answer in the training data has."""
-    scorer: str | None = None
-    """`file.py:function` or `module:function`, called with the answer and the test row."""
-
-
 class Config(Section):
     name: Annotated[str, AfterValidator(_folder_name)] = "run"
     """The run lives in `<output>/<name>`. By default, the config file's name."""
@@ -238,6 +177,7 @@ class Config(Section):
     train: TrainSection = TrainSection()
     parallel: Annotated[ParallelSection, BeforeValidator(_auto_engine)] = ParallelSection()
     blind_test: BlindTestSection = BlindTestSection()
+    tracking: TrackingSection = TrackingSection()
     env: Annotated[
         dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)
     ] = {}

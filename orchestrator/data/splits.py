@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.blind.answers import json_object_of
-from orchestrator.config.schema import DataSection
+from orchestrator.config.data_section import DataSection
 from orchestrator.data import cache
 from orchestrator.data.conversations import Conversation, conversation_of
 from orchestrator.data.reading import BadRow, read_records

@@ -3,7 +3,7 @@ import pytest
 
 from orchestrator.blind.scoring import Question, Rubric, compare, mark
 from orchestrator.blind.statistics import macro_f1, paired_gain
-from orchestrator.config.schema import FieldRule
+from orchestrator.config.blind_test_section import FieldRule
 
 
 def question(reference=None, gold=None):

@@ -1,0 +1,31 @@
+"""`raysft data`."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator import api
+from orchestrator.cli.options import AsJson, ConfigFile, Overrides, print_json
+
+
+def data(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=0, help="Rows to show with their mask.")] = 2,
+    as_json: AsJson = False,
+) -> None:
+    """Show counts, problems, and sample rows with the loss mask coloured."""
+    from orchestrator.terminal import Terminal
+
+    loaded = api.load_config(config, overrides or ())
+    terminal = Terminal(to_stderr=as_json)
+    from orchestrator.data.display import show_data
+    from orchestrator.data.preparation import prepare_data
+    from orchestrator.model import open_model
+
+    model = open_model(loaded, terminal)
+    prepared = prepare_data(loaded, model, terminal)
+    if as_json:
+        print_json(prepared.summary())
+    else:
+        show_data(prepared, model.template, samples, terminal)

@@ -1,0 +1,7 @@
+"""The `tracking` section."""
+
+from orchestrator.config.values import Section
+
+
+class TrackingSection(Section):
+    pass

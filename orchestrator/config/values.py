@@ -1,0 +1,48 @@
+"""The kinds of value that config keys take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from orchestrator.config.yaml_text import DECIMAL, typed
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and DECIMAL.fullmatch(value) and not value.lstrip("+-").isdigit():
+        return float(value)
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _auto(value: Any) -> Any:
+    return None if value == "auto" else value
+
+
+Number = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_number), Field(lt=2**32)]
+Count = Annotated[Whole, Field(ge=1)]
+Ranks = Annotated[Count, Field(le=4096)]
+Positive = Annotated[Number, Field(gt=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_names)]
+Files = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
+AutoFlag = Annotated[bool | None, BeforeValidator(_auto)]
+OpenMapping = Annotated[dict[str, Any], BeforeValidator(typed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
