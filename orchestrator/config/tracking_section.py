@@ -1,7 +1,44 @@
 """The `tracking` section."""
 
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
 from orchestrator.config.values import Section
+
+OTHER_MODE_NAMES = {"cloud": "online", "true": "online", "false": None, "off": None}
+
+
+def _mode(value: Any) -> Any:
+    return OTHER_MODE_NAMES.get(str(value).lower(), value)
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"should be {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+# SwanLab's own rules, so that a name it would refuse costs seconds.
+Project = Annotated[str, _matching(r"[\w.+-]{1,100}", "up to 100 of A-Z, a-z, 0-9 and _ - + .")]
+Workspace = Annotated[str, _matching(r"[\w-]{1,25}", "up to 25 of A-Z, a-z, 0-9, _ and -")]
+Address = Annotated[
+    str, _matching(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?/?", "http(s)://HOST[:PORT]")
+]
 
 
 class TrackingSection(Section):
-    pass
+    tensorboard: bool = False
+    """Write TensorBoard's event files, into `tensorboard/` in the run folder."""
+    swanlab: Annotated[Literal["online", "local", "offline"] | None, BeforeValidator(_mode)] = None
+    """SwanLab's mode. Its key comes from `SWANLAB_API_KEY` or `swanlab login`."""
+    project: Project = "raysft"
+    """SwanLab's project."""
+    workspace: Workspace | None = None
+    """SwanLab's workspace; by default, your own."""
+    host: Address | None = None
+    """A self-hosted SwanLab. By default, the one that you are logged in to."""
