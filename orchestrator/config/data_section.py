@@ -1,24 +1,123 @@
 """The `data` section."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from orchestrator.config.values import Files, Fraction, Section, Whole
+from orchestrator.config.values import Count, Fraction, Name, Positive, Section, Whole, listed
+
+Format = Literal[
+    "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "query_response", "text"
+]
+
+
+class Columns(Section):
+    prompt: Name | None = None
+    """The user's turn."""
+    input: Name | None = None
+    """Follows the prompt, on a line of its own."""
+    response: Name | None = None
+    """The answer."""
+    system: Name | None = None
+    """The system prompt."""
+    history: Name | None = None
+    """Earlier turns, as `[prompt, answer]` pairs."""
+    messages: Name | None = None
+    """A list of turns."""
+    tools: Name | None = None
+    """The tools on offer."""
+    text: Name | None = None
+    """Plain text, for continued pretraining."""
+
+
+class Source(Section):
+    path: Path | None = None
+    """A file, a folder or a glob."""
+    hub: Name | None = None
+    """A dataset's id on the Hugging Face hub."""
+    subset: Name | None = None
+    split: Name | None = None
+    revision: Name | None = None
+    rows: Count | None = None
+    """Only the first so many rows are read."""
+    weight: Positive | None = None
+    """Its share of an epoch, against the other sources' weights. Sets are repeated, never cut."""
+    format: Format | None = None
+    columns: Columns | None = None
+
+    @model_validator(mode="after")
+    def _names_one_place(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("needs either `path` or `hub` in each source")
+        for key in ("subset", "split", "revision"):
+            if self.path and getattr(self, key):
+                raise ValueError(f"takes `{key}` only with `hub`; with `path`, name the files")
+        return self
+
+
+def _kind(value: Any) -> str:
+    return "[source]" if isinstance(value, dict | Source) else "[path]"
+
+
+Entry = Annotated[
+    Annotated[Path, Tag("[path]")] | Annotated[Source, Tag("[source]")], Discriminator(_kind)
+]
+Sources = Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1)]
 
 
 class DataSection(Section):
-    train: Files
-    """A file, or a list of files."""
-    validation: Files | None = None
+    train: Sources
+    """A file, folder or glob; a source, such as `{hub: ID, rows: 500}`; or a list of them."""
+    validation: Sources | None = None
     """Without it, `validation_fraction` of the training rows is held out."""
-    test: Files | None = None
+    test: Sources | None = None
     """Prompts for the blind test."""
+    format: Format = "auto"
+    """The rows' schema, for sources that name none."""
+    columns: Columns = Columns()
+    """Your names for the fields, for sources that give none: `{prompt: ticket, response: fix}`."""
+    train_on: Literal["all", "last"] = "all"
+    """Which of a row's assistant turns the loss counts."""
     max_length: Annotated[Whole, Field(ge=2)] = 2048
     """In tokens."""
     overlong: Literal["truncate", "drop"] = "truncate"
     """What happens to a row over `max_length`. One left with no label is always dropped."""
     skip_bad_rows: bool = False
     """List bad rows and go on, instead of stopping."""
+    allow_special_tokens: bool = False
+    """Keep rows whose text spells a special token, such as `<|im_end|>`. Otherwise they are bad."""
     validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
     """Held out by `seed`: at least 1 row and at most 1,000."""
+    group_by: Name | None = None
+    """A field, such as `customer`. Rows that share its value are held out together."""
+
+    @field_validator("train")
+    @classmethod
+    def _all_weighted_or_none(cls, entries: list[Path | Source]) -> list[Path | Source]:
+        if len({getattr(entry, "weight", None) is None for entry in entries}) > 1:
+            raise ValueError("needs a `weight` on every source or on none, as weights are shares")
+        return entries
+
+    @field_validator("validation", "test")
+    @classmethod
+    def _unweighted(cls, entries: list[Path | Source] | None) -> list[Path | Source] | None:
+        if any(getattr(entry, "weight", None) for entry in entries or ()):
+            raise ValueError("takes no `weight`, as each of its rows counts once; use `rows`")
+        return entries
+
+    def sources(self, split: str) -> list[Source]:
+        """With the section's defaults filled in."""
+        entries = [
+            entry if isinstance(entry, Source) else Source(path=entry)
+            for entry in getattr(self, split) or ()
+        ]
+        return [
+            entry.model_copy(
+                update={
+                    "format": entry.format or self.format,
+                    "columns": entry.columns or self.columns,
+                }
+            )
+            for entry in entries
+        ]

@@ -1,5 +1,6 @@
 """From a file or a mapping, and overrides, to a checked config."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config import yaml_text
+from orchestrator.config.data_section import Columns, Source
 from orchestrator.config.deepspeed_json import read_deepspeed_json
 from orchestrator.config.keys import assign, known_keys, lookup, nearest_key
 from orchestrator.config.rules import Conflict, settled
@@ -17,7 +19,11 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.text_files import read_small_text
 
-FILE_KEYS = ("output", "data.train", "data.validation", "data.test", "model.template")
+SOURCE_KEYS = ("data.train", "data.validation", "data.test")
+FILE_KEYS = ("output", *SOURCE_KEYS)
+TEMPLATE_SUFFIXES = (".jinja", ".j2")
+# What pydantic adds to the place of an error.
+MARKERS = ("[key]", "[path]", "[source]")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 COMMAND_LINE = "override"
@@ -49,6 +55,7 @@ def load(
         layer: dict[str, Any] = {}
         assign(layer, key, value)
         _anchor_paths(layer, Path.cwd())
+        _open_source(tree, key)
         assign(tree, key, lookup(layer, key))
         origins = {k: origin for k, origin in origins.items() if not k.startswith(f"{key}.")}
         origins[key] = COMMAND_LINE
@@ -76,6 +83,19 @@ def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, A
     return parsed
 
 
+def _open_source(tree: dict[str, Any], key: str) -> None:
+    """So that `data.train.rows=100` adds to the one source that is there, and keeps its path."""
+    for split in SOURCE_KEYS:
+        if key.startswith(f"{split}.") and (entries := lookup(tree, split)):
+            if isinstance(entries, list) and len(entries) > 1:
+                raise InputError(
+                    f"{COMMAND_LINE}: {key}: {split} has several sources. Give the whole list, "
+                    f"as in '{split}=[{{path: a.jsonl, rows: 100}}, b.jsonl]'."
+                )
+            entry = entries[0] if isinstance(entries, list) else entries
+            assign(tree, split, entry if isinstance(entry, dict) else {"path": entry})
+
+
 def _plain(value: Any) -> Any:
     """A copy that can be changed."""
     if isinstance(value, Mapping):
@@ -89,6 +109,8 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     def anchored(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(key, inner) for inner in value]
+        if isinstance(value, dict) and key in SOURCE_KEYS and "path" in value:
+            return {**value, "path": anchored(key, value["path"])}
         if not isinstance(value, str):
             return value
         if "://" in value or "\0" in value:
@@ -98,6 +120,11 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     for key in FILE_KEYS:
         if (value := lookup(tree, key)) is not None:
             assign(tree, key, anchored(key, value))
+    if isinstance(template := lookup(tree, "model.template"), str):
+        local = anchored("model.template", template)
+        # Anything else is the name of one of ms-swift's templates.
+        if "/" in template or template.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(local):  # noqa: PTH113
+            assign(tree, "model.template", local)
     if isinstance(model := lookup(tree, "model.path"), str):
         local = anchored("model.path", model)
         if os.path.isdir(local) or not HUB_ID.fullmatch(model):  # noqa: PTH112
@@ -118,9 +145,16 @@ def _origin(key: str, origins: dict[str, str]) -> str:
 
 
 def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
-    key = ".".join(part for part in details["loc"] if isinstance(part, str) and part != "[key]")
+    key = ".".join(part for part in details["loc"] if isinstance(part, str) and part not in MARKERS)
     where, kind, given = _origin(key, origins), details["type"], details["input"]
     if kind == "extra_forbidden":
+        if "[source]" in details["loc"]:
+            *_, parent, leaf = key.split(".")
+            names = (Columns if parent == "columns" else Source).model_fields
+            nearest = difflib.get_close_matches(leaf, names, 1, 0)[0]
+            return (
+                f"{where}: unknown key {key}. Did you mean {nearest}? It takes {', '.join(names)}."
+            )
         if key in dict(known_keys()):
             parent, _, leaf = key.partition(".")
             return f"{where}: write {key} nested, as `{parent}: {{{leaf}: ...}}`."
@@ -131,11 +165,16 @@ def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
     if kind == "missing":
         required = {"model": "model.path", "data": "data.train"}.get(key, key)
         return f"{where}: {required} is required."
+    if kind == "path_type":
+        return f"{where}: {key} should be a path, not {str(given)[:80]!r}."
+    if kind == "model_type" and key.endswith(".columns"):
+        return f"{where}: {key} should map our names to yours, as {{prompt: ..., response: ...}}."
     if kind == "model_type":
         example = next(k for k, _ in known_keys() if k.startswith(f"{key.split('.')[0]}."))
         return f"{where}: {key} is a section, with keys such as {example}."
     problem = re.sub(r"^(Input|Value error,|String|List|Tuple) ", "", details["msg"]).split(
         ", unable"
     )[0]
-    shown = "" if key.startswith("env") or isinstance(given, dict) else f", not {str(given)[:80]!r}"
+    whole = isinstance(given, dict) or (key in SOURCE_KEYS and kind == "value_error")
+    shown = "" if key.startswith("env") or whole else f", not {str(given)[:80]!r}"
     return f"{where}: {key} {problem}{shown}."

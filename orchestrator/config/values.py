@@ -16,8 +16,8 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path | dict | BaseModel) else value
 
 
 def _names(value: Any) -> Any:
@@ -37,7 +37,7 @@ Fraction = Annotated[Number, Field(ge=0, lt=1)]
 AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_names)]
-Files = Annotated[list[Path], BeforeValidator(_listed), Field(min_length=1)]
+Files = Annotated[list[Path], BeforeValidator(listed), Field(min_length=1)]
 AutoFlag = Annotated[bool | None, BeforeValidator(_auto)]
 OpenMapping = Annotated[dict[str, Any], BeforeValidator(typed)]
 

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from orchestrator.data.values import BadRow
 from orchestrator.errors import InputError
 from orchestrator.text_files import first_undecodable, open_text
 
 LONGEST_LINE = 16 * 2**20
 DEEPEST = 64
-
-
-class BadRow(Exception):
-    """Says what is wrong with one row; whoever catches it knows the file and line."""
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:

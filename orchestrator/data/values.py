@@ -1,0 +1,146 @@
+"""The values in a row: JSON within limits, and text however it was typed."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from functools import lru_cache
+from typing import Any
+
+from orchestrator.text_files import first_undecodable
+
+LONGEST_ROW = 16 * 2**20
+DEEPEST = 64
+# Each costs some hundred bytes of memory, however little of the file it takes.
+MOST_CONTAINERS = 500_000
+LONGEST_PYTHON_LITERAL = 2**20
+SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+TOO_DEEP = f"nested over {DEEPEST} deep"
+NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
+
+
+class BadRow(Exception):
+    """Says what is wrong with one row; whoever catches it knows the file and line."""
+
+
+class Spelled(float):
+    """A number that remembers how it was written: the answer 2.50 is not the answer 2.5."""
+
+    spelling: str
+
+
+def _spelled(text: str) -> Spelled:
+    number = Spelled(text)
+    number.spelling = text
+    return number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        for key, value in pairs:
+            if mapping[key] is not value and mapping[key] != value:
+                raise BadRow(f"has {quoted(key)} twice, with different values; keep one")
+    return mapping
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_float=_spelled, object_pairs_hook=_without_repeats)
+
+
+def parse_json(text: str) -> Any:
+    """Raises `json.JSONDecodeError` for broken JSON, and `BadRow` for all else."""
+    if first_undecodable(text) is not None:
+        raise BadRow(NOT_UTF8)
+    containers = text.count("{") + text.count("[")
+    if containers > MOST_CONTAINERS:
+        raise BadRow(f"holds over {MOST_CONTAINERS:,} lists and objects, or is {TOO_DEEP}")
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise BadRow("holds a number too long to read; put it in quotes") from None
+    if containers > DEEPEST and _deeper_than(value, DEEPEST):
+        raise BadRow(TOO_DEEP)
+    if SURROGATE_ESCAPE.search(text):
+        _refuse_half_pairs(value)
+    return value
+
+
+def _refuse_half_pairs(value: Any) -> None:
+    if first_undecodable(json.dumps(value, ensure_ascii=False)) is not None:
+        raise BadRow("holds half of a surrogate pair, such as an emoji cut in two; remove it")
+
+
+def _deeper_than(value: Any, limit: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return limit == 0 or any(_deeper_than(item, limit - 1) for item in inner)
+
+
+def unpacked(value: Any, what: str) -> Any:
+    """A list or object that was stored as text: as JSON, or as pandas writes it into a cell."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except json.JSONDecodeError as error:
+        problem = f"{what} is not valid JSON ({json_fault(error)})"
+    if len(value) <= LONGEST_PYTHON_LITERAL and value.lstrip().startswith(("[", "{")):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return parse_json(json.dumps(ast.literal_eval(value.strip())))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            pass
+    raise BadRow(problem)
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+
+
+def is_absent(value: Any) -> bool:
+    """pandas writes NaN for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str | list | dict):
+        return not (value.strip() if isinstance(value, str) else value)
+    return is_absent(value)
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Spelled):
+        return value.spelling
+    if is_absent(value):
+        raise BadRow(f"{what} is missing or null")
+    if isinstance(value, list | bytes):
+        found = "a list" if isinstance(value, list) else "binary data"
+        raise BadRow(f"{what} should be text, and is {found}")
+    if isinstance(value, bool | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`System Prompt`, `systemPrompt` and `system_prompt` are one name."""
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.strip("\ufeff"))
+    return "_".join(words.replace("-", " ").lower().split())
+
+
+def by_plain_name(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Without its nulls, which tables give to every row that lacks a field."""
+    pairs = [(plain_name(key), value) for key, value in mapping.items() if not is_absent(value)]
+    return _without_repeats(pairs)
+
+
+def quoted(value: Any) -> str:
+    return f'"{str(value)[:40]}"'
