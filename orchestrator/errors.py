@@ -14,6 +14,10 @@ class RunFailed(Exception):
         """A worker's traceback, if there is one."""
 
 
+class WorkersLost(RunFailed):
+    """The machine's fault and not the job's, so another try may succeed."""
+
+
 def first_line(error: BaseException) -> str:
     """Libraries explain at length; the first line says what happened."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]

@@ -36,6 +36,12 @@ class Terminal:
         if not verbose:
             _quiet_libraries()
 
+    def muted(self) -> "Terminal":
+        """One that shows nothing, and still keeps its warnings."""
+        other = Terminal(verbose=self.verbose)
+        other.console.quiet = True
+        return other
+
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 

@@ -63,3 +63,5 @@ class WorkerError(Exception):
 
 Event = Notice | Ready | Measured | Saved | Answered
 Report = Callable[[Event], None]
+PauseAsked = Callable[[], bool]
+"""True on any one rank makes all save after the step that they are in, and end the job."""

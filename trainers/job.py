@@ -97,6 +97,10 @@ class TrainJob:
     router_balance: float | None = None
     from_checkpoint: Path | None = None
     until_step: int | None = None
+    base_validation: dict[str, Any] | None = None
+    """Step 0's line of metrics, if another job has measured it on the same base and rows."""
+    label: str = ""
+    """The run's name, for monitoring."""
 
 
 @dataclass(frozen=True)

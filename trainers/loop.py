@@ -2,14 +2,14 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from trainers.events import Ending, Measured, Outcome, Report, Saved
+from trainers.events import Ending, Measured, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
 from trainers.memory_use import peak_bytes
 from trainers.order import rows_of_step, steps_per_epoch
@@ -68,7 +68,7 @@ class Loop:
         self._validation = TokenFile(job.validation_tokens)
         self._cadence = Cadence(job.steps, job.eval_every, job.patience, job.until_step)
 
-    def run(self) -> Outcome:
+    def run(self, pause_asked: PauseAsked) -> Outcome:
         job = self._job
         if job.from_checkpoint is not None:
             progress = self._stepper.restore(job.from_checkpoint)
@@ -81,6 +81,8 @@ class Loop:
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 return self._outcome("diverged", progress.step, tuple(rows))
             self._report(Measured(metrics))
+            if self._ranks.any(pause_asked()):
+                self._cadence = replace(self._cadence, until_step=progress.step)
             if not self._validate_and_save(progress):
                 return self._outcome("diverged", progress.step)
         return self._outcome(ending, progress.step)
@@ -91,7 +93,8 @@ class Loop:
     def _validate_and_save(self, progress: Progress) -> bool:
         """False if the validation loss isn't finite."""
         if self._cadence.validates(progress.step):
-            metrics = self._validate(progress.step)
+            known = self._job.base_validation if progress.step == 0 else None
+            metrics = {**known, "val_seconds": 0.0} if known else self._validate(progress.step)
             if not math.isfinite(metrics["val_loss"]):
                 return False
             progress.record_validation(metrics["val_loss"])

@@ -25,6 +25,11 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def any(self, flag: bool) -> bool:
+        return (
+            flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag), device=self.device)))
+        )
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:

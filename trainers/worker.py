@@ -11,7 +11,7 @@ from trainers.adapter import read_spec
 from trainers.anatomy import anatomy_of
 from trainers.engines import create_engine
 from trainers.engines.base import Engine
-from trainers.events import Outcome, Report, WorkerError
+from trainers.events import Outcome, PauseAsked, Report, WorkerError
 from trainers.generation import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, TrainJob
 from trainers.loading import compute_dtype
@@ -29,7 +29,7 @@ class Worker:
         self._engine: Engine | None = None
         self._loaded: object = None
 
-    def run(self, job: Job, report: Report) -> Outcome:
+    def run(self, job: Job, report: Report, pause_asked: PauseAsked = lambda: False) -> Outcome:
         """Only rank 0 calls `report`."""
         if self._ranks.rank != 0:
             report = lambda _event: None  # noqa: E731
@@ -38,7 +38,7 @@ class Worker:
         try:
             if isinstance(job, TrainJob) and job.engine.megatron:
                 doing = "loading or training"
-                return train_with_megatron(job, self._ranks, report)
+                return train_with_megatron(job, self._ranks, report, pause_asked)
             engine = self._engine_for(job)
             # Not a `with`: undoing is collective, and would hang after one rank's exception.
             cleanup = ExitStack()
@@ -48,7 +48,7 @@ class Worker:
             else:
                 doing = "training"
                 stepper = EngineStepper(job, engine, self._anatomy, report, cleanup)
-                outcome = Loop(job, self._ranks, stepper, report).run()
+                outcome = Loop(job, self._ranks, stepper, report).run(pause_asked)
             cleanup.close()
         except Exception as error:
             if out_of_memory.is_out_of_memory(error):

@@ -22,6 +22,8 @@ class GroupShape:
     resources: dict[str, float]
     """For each worker."""
     storage: str
+    threads: int | None = None
+    """For each worker. By default, the node's cores are shared out among this group."""
 
     @property
     def workers(self) -> int:
@@ -62,6 +64,7 @@ class Exchange:
         self._shape, self._env = shape, env
         self._seats: list[Seat] = []
         self._jobs: list[Job | None] = []
+        self._paused_job = -1
         self._events: list[Any] = []
         self._changed = asyncio.Condition()
 
@@ -119,6 +122,17 @@ class Exchange:
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._jobs) > number)
         return self._jobs[number]
+
+    async def pause(self, number: int) -> None:
+        async with self._changed:
+            self._paused_job = number
+            self._changed.notify_all()
+
+    async def next_pause(self, after: int) -> int:
+        """The number of the next job that is asked to pause."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._paused_job > after)
+        return self._paused_job
 
     async def post(self, events: list[Any]) -> None:
         async with self._changed:

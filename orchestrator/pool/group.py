@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from orchestrator.errors import RunFailed, first_line
+from orchestrator.errors import RunFailed, WorkersLost, first_line
 from orchestrator.pool.exchange import Exchange, Failure, GroupEnded, GroupShape, Seat, Seated
 from trainers.events import Outcome, Report
 from trainers.job import Job
@@ -29,6 +30,8 @@ class WorkerGroup:
     def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
         self.seats: list[Seat] = []
         self._unread: deque[Any] = deque()
+        self._resources = shape.resources
+        self._jobs = 0
         self._busy = False
         self._ended = False
         self._older_groups = set(ray.util.placement_group_table())
@@ -44,12 +47,16 @@ class WorkerGroup:
                 self.seats = event.seats
         return bool(self.seats)
 
-    def run(self, job: Job, report: Report) -> Outcome:
+    def run(self, job: Job, report: Report, pause_asked: Callable[[], bool]) -> Outcome:
+        number, told = self._jobs, False
+        self._jobs += 1
         self._busy = True
         self._exchange.submit.remote(job)
         while not isinstance(event := self._next(POLL_SECONDS), Outcome):
             if event is not None:
                 report(event)
+            if not told and (told := pause_asked()):
+                self._exchange.pause.remote(number)
         self._busy = False
         return event
 
@@ -69,24 +76,26 @@ class WorkerGroup:
     def _remove_unused_reservation(self) -> None:
         """Ray Train's, which would otherwise take the nodes as soon as they were free."""
         job = ray.get_runtime_context().get_job_id()
-        for key in ray.util.placement_group_table().keys() - self._older_groups:
-            if key.endswith(job):
+        for key, group in ray.util.placement_group_table().items():
+            like_ours = any(self._resources.keys() <= b.keys() for b in group["bundles"].values())
+            if key.endswith(job) and key not in self._older_groups and like_ours:
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
     def _next(self, seconds: float) -> Any:
         try:
             event = self._receive(seconds)
         except RayError as error:
-            raise RunFailed(
+            raise WorkersLost(
                 f"The connection to the workers was lost: {first_line(error)}"
             ) from error
         if isinstance(event, Failure):
             if any(sign in event.message for sign in BROKEN_CONNECTION):
-                raise RunFailed(WORKER_DIED, event.traceback)
+                raise WorkersLost(WORKER_DIED, event.traceback)
             where = f"Rank {event.rank}: " if len(self.seats) > 1 else ""
             raise RunFailed(where + event.message, event.traceback)
         if isinstance(event, GroupEnded):
-            raise RunFailed(_explain_end(event.error or ""), event.error)
+            message = _explain_end(event.error or "")
+            raise (WorkersLost if message == WORKER_DIED else RunFailed)(message, event.error)
         return event
 
     def _receive(self, seconds: float) -> Any:

@@ -6,7 +6,9 @@ one bundle for each block of ranks finds the nodes, and Train's workers are then
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import ray
 
@@ -19,6 +21,12 @@ from orchestrator.pool.inventory import Inventory
 from orchestrator.terminal import Terminal
 
 FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5, 60
+Wanted = Callable[[], int]
+"""How many more groups of this shape the caller could use just now."""
+
+
+class Unwanted(Exception):
+    """The workers stopped being wanted before they were in place."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,10 @@ def selected_labels(parallel: ParallelSection) -> dict[str, str]:
     }
 
 
-def make_request(layout: Layout, parallel: ParallelSection, everything: Inventory) -> Request:
-    """Refuses a shape that this cluster can never supply."""
+def make_request(
+    layout: Layout, parallel: ParallelSection, everything: Inventory, groups: int = 1
+) -> Request:
+    """Refuses a shape that this cluster can never supply. CPUs are shared out among `groups`."""
     labels = selected_labels(parallel)
     inventory = everything.selected(labels)
     has_gpus = any(kind.resources.get("GPU") for kind in everything.kinds)
@@ -78,13 +88,16 @@ def make_request(layout: Layout, parallel: ParallelSection, everything: Inventor
     if resource == "CPU":
         # More workers than cores is allowed: the largest share of a core with which all fit.
         whole = layout.block(layout.world)
-        shares = (math.floor(1000 / sharers) / 1000 for sharers in range(1, layout.world + 1))
+        # One group leaves cores unclaimed. Several claim them all, or they would crowd on one node.
+        cores = 1 if groups == 1 else max(kind.resources["CPU"] for kind in kinds)
+        everyone = layout.world * groups
+        shares = [_share(cores / sharers) for sharers in range(1, math.ceil(cores * everyone) + 1)]
         fitting = (
             r
             for r in map(request, shares)
-            if r.block == whole and _supply(inventory, r) >= layout.world
+            if r.block == whole and _supply(inventory, r) >= everyone
         )
-        return next(fitting, request(1 / layout.world))
+        return next(fitting, request(shares[-1]))
     chosen = request(1)
     check_nodes(layout, max(_seats(kind, resource, 1) for kind in kinds))
     if (supply := _supply(inventory, chosen)) < layout.world and not inventory.unknown_growth:
@@ -94,6 +107,11 @@ def make_request(layout: Layout, parallel: ParallelSection, everything: Inventor
             f"give {supply:g} at most. Ask for fewer, or add nodes."
         )
     return chosen
+
+
+def _share(cores: float) -> float:
+    """Ray takes whole amounts, or fractions below 1."""
+    return math.floor(cores) or max(1, math.floor(1000 * cores)) / 1000
 
 
 def _seats(kind: NodeKind, resource: str, amount: float) -> int:
@@ -112,26 +130,39 @@ def _supply(inventory: Inventory, request: Request) -> float:
     return max(seats(inventory.live), seats(inventory.addable))
 
 
-def find_nodes(request: Request, deadline: float, terminal: Terminal) -> list[str]:
+def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wanted) -> list[str]:
     """Each rank's node. A pending group is also what makes the autoscaler add nodes."""
-    count = request.workers // request.block
-    group = ray.util.placement_group(
-        [{request.resource: round(request.amount * request.block, 4)}] * count,
-        strategy="PACK",
-        bundle_label_selector=[request.labels] * count if request.labels else None,
-    )
+    group, others = _reserve(request, 1), []
+    notice = time.monotonic() + FIRST_NOTICE_SECONDS
     try:
-        pause = FIRST_NOTICE_SECONDS
-        while not group.wait(max(1, min(pause, deadline - time.monotonic()))):
-            free = ray.available_resources().get(request.resource, 0)
-            state = f"{request.describe()}; {free:g} {request.resource}s are free"
-            if time.monotonic() >= deadline:
-                raise RunFailed(
-                    f"Gave up waiting for {state}. Free some, or raise parallel.wait_minutes."
-                )
-            terminal.say(f"Waiting for {state} ...")
-            pause = NOTICE_SECONDS
+        while not group.wait(1):
+            if not (count := wanted()):
+                raise Unwanted
+            if others and others[0].wait(0):  # It took the nodes that we are waiting for.
+                ray.util.remove_placement_group(others[0])
+            elif count > 1 and not others:
+                others.append(_reserve(request, count - 1))
+            if time.monotonic() >= min(notice, deadline):
+                free = ray.available_resources().get(request.resource, 0)
+                state = f"{request.describe()}; {free:g} {request.resource}s are free"
+                if time.monotonic() >= deadline:
+                    raise RunFailed(
+                        f"Gave up waiting for {state}. Free some, or raise parallel.wait_minutes."
+                    )
+                terminal.say(f"Waiting for {state} ...")
+                notice += NOTICE_SECONDS
         nodes = ray.util.placement_group_table(group)["bundles_to_node_id"].values()
         return [node for node in sorted(nodes) for _ in range(request.block)]
     finally:
-        ray.util.remove_placement_group(group)
+        for reserved in (*others, group):
+            ray.util.remove_placement_group(reserved)
+
+
+def _reserve(request: Request, groups: int) -> Any:
+    count = groups * request.workers // request.block
+    amount = round(request.amount * request.block, 4)
+    return ray.util.placement_group(
+        [{request.resource: amount}] * count,
+        strategy="PACK",
+        bundle_label_selector=[request.labels] * count if request.labels else None,
+    )

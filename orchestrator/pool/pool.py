@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +28,13 @@ SEATING_SECONDS = 180
 class Pool:
     """Ray starts when it is first needed. Workers, and the base that they hold, stay for the next job."""
 
-    def __init__(self, config: Config, model: Model, scratch: Path, terminal: Terminal) -> None:
+    def __init__(
+        self, config: Config, model: Model, scratch: Path, terminal: Terminal, groups: int = 1
+    ) -> None:
+        """`groups` is how many pools will share the cluster's CPUs."""
         self._config, self._model, self._scratch, self._terminal = config, model, scratch, terminal
+        self._groups = groups
+        self._pausing = False
         self._exits = ExitStack()
         self._private: bool | None = None
         self._group: Any = None
@@ -74,26 +80,45 @@ class Pool:
 
         make_request(layout, self._config.parallel, self._inventory())
 
-    def start(self, layout: Layout) -> None:
+    @property
+    def ready(self) -> bool:
+        """Whether workers are in place and can take another job."""
+        return self._layout is not None
+
+    def pause(self) -> None:
+        """From any thread: this training job, and any later one, saves after its step and ends."""
+        self._pausing = True
+
+    def start(self, layout: Layout, wanted: Callable[[], int] = lambda: 1) -> None:
         """Returns once workers are in place for this layout."""
         if layout == self._layout:
             return
         from orchestrator.pool.group import WorkerGroup
-        from orchestrator.pool.placement import find_nodes, make_request
+        from orchestrator.pool.placement import Unwanted, find_nodes, make_request
 
         parallel = self._config.parallel
         self._stop_group()
-        request = make_request(layout, parallel, self._inventory())
+        request = make_request(layout, parallel, self._inventory(), self._groups)
+        shared_cpus = request.resource == "CPU" and self._groups > 1
+        threads = max(1, int(request.amount)) if shared_cpus else None
         if self._private:
             self._model.download_weights(self._terminal)
         deadline = time.monotonic() + 60 * parallel.wait_minutes
         while self._layout is None:
-            nodes = find_nodes(request, deadline, self._terminal)
+            nodes = find_nodes(request, deadline, self._terminal, wanted)
             shape = GroupShape(
-                nodes, request.block, {request.resource: request.amount}, str(self._scratch / "ray")
+                nodes,
+                request.block,
+                {request.resource: request.amount},
+                str(self._scratch / "ray"),
+                threads,
             )
             self._group = WorkerGroup(shape, self._config.env)
-            if self._group.wait_until_seated(SEATING_SECONDS):
+            if any(
+                self._group.wait_until_seated(1) or not wanted() for _ in range(SEATING_SECONDS)
+            ):
+                if not self._group.seats:
+                    raise Unwanted
                 self._layout = layout
                 break
             self._stop_group()
@@ -116,9 +141,10 @@ class Pool:
     ) -> Outcome:
         if isinstance(job, TrainJob):
             job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
-        outcome: Outcome = self._group.run(job, report)
-        if job.engine.megatron:
-            self._layout = None  # Its workers can run nothing else.
+        layout, self._layout = self._layout, None  # After a failure the ranks are out of step.
+        outcome: Outcome = self._group.run(job, report, lambda: self._pausing)
+        if not job.engine.megatron:  # Its workers can run nothing else.
+            self._layout = layout
         return outcome
 
     def _inventory(self) -> Any:

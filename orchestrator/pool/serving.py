@@ -8,6 +8,7 @@ import socket
 import threading
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -50,10 +51,25 @@ class Outbox:
             ray.get(self._exchange.post.remote(events))
 
 
+class PauseWatch:
+    """Listens from a thread, so that no step waits for Ray."""
+
+    def __init__(self, exchange: Any) -> None:
+        self._job = -1
+        threading.Thread(target=self._listen, args=[exchange], daemon=True).start()
+
+    def _listen(self, exchange: Any) -> None:
+        while True:
+            self._job = ray.get(exchange.next_pause.remote(self._job))
+
+    def asked(self, job: int) -> bool:
+        return self._job == job
+
+
 def serve(config: dict[str, Any]) -> None:
     exchange = config["exchange"]
     rank = ray.train.get_context().get_world_rank()
-    outbox = Outbox(exchange)
+    outbox, pauses = Outbox(exchange), PauseWatch(exchange)
     try:
         ranks = _take_seat(exchange, config["shape"])
         from trainers.worker import Worker
@@ -62,7 +78,7 @@ def serve(config: dict[str, Any]) -> None:
         for number in itertools.count():
             if (job := ray.get(exchange.job.remote(number))) is None:
                 return
-            outcome = worker.run(job, outbox.put)
+            outcome = worker.run(job, outbox.put, partial(pauses.asked, number))
             if rank == 0:
                 outbox.put(outcome)
     except Exception as error:
@@ -80,7 +96,7 @@ def _take_seat(exchange: Any, shape: GroupShape) -> Any:
     node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
     gpus = ray.get_gpu_ids()
     threads = max(1, int(node.get("CPU", 1) // (node["GPU"] if gpus else local_size)))
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ["OMP_NUM_THREADS"] = str(shape.threads or threads)
     if not gpus:  # Ray leaves a machine's GPUs in sight of a worker that holds none.
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     os.environ.update(ray.get(exchange.environment.remote()))

@@ -94,6 +94,7 @@ def train_job(
         patience=train.patience,
         train_router=train.router,
         router_balance=train.router_balance,
+        label=config.name,
     )
 
 

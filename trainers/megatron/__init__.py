@@ -2,20 +2,22 @@
 
 import os
 
-from trainers.events import Outcome, Report, WorkerError
+from trainers.events import Outcome, PauseAsked, Report, WorkerError
 from trainers.job import TrainJob
 from trainers.megatron_arguments import NEEDS_TRANSFORMER_ENGINE
 from trainers.ranks import Ranks
 
 
-def train_with_megatron(job: TrainJob, ranks: Ranks, report: Report) -> Outcome:
+def train_with_megatron(
+    job: TrainJob, ranks: Ranks, report: Report, pause_asked: PauseAsked
+) -> Outcome:
     """It changes PEFT and transformers as it is imported, so this process can run no other engine."""
     prepare_imports(on_gpu=ranks.device.type == "cuda")
     from trainers.loop import Loop
     from trainers.megatron.stepper import MegatronStepper
 
     stepper = MegatronStepper(job, ranks, report)
-    outcome = Loop(job, ranks, stepper, report).run()
+    outcome = Loop(job, ranks, stepper, report).run(pause_asked)
     stepper.close()
     return outcome
 
