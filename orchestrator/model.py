@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 
 from orchestrator.config.schema import Config, ModelSection
 from orchestrator.data.template import ChatTemplate
+from orchestrator.data.template_warnings import template_warnings
 from orchestrator.errors import InputError, first_line
 from orchestrator.terminal import Terminal
 from trainers import model_files
@@ -27,6 +28,10 @@ class Model:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate.load(self.spec.folder, self.section)
+
+    def template_warnings(self, config: Config) -> list[str]:
+        """For a run on conversations; plain text does not go through the template."""
+        return template_warnings(self.template, self.spec.folder, config)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -1,0 +1,100 @@
+"""What can go wrong between a model and its chat template, whatever the data."""
+
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.config.schema import Config
+from orchestrator.data.template import ChatTemplate
+from orchestrator.data.template_renderer import ASKED
+from trainers.model_files import weight_files
+
+HEADS = ("lm_head", "embed_out", "head", "output")
+EMBEDDINGS = ("embed_tokens", "wte", "embed", "word_embeddings", "tok_embeddings")
+SAMPLED_ROWS = 512
+# Both are shares of a typical row's distance from the mean row.
+NEAR_ZERO, NEAR_OTHER = 0.02, 0.1
+
+
+def template_warnings(template: ChatTemplate, folder: Path, config: Config) -> list[str]:
+    if not template.turns:
+        return []
+    tokenizer, token = template.tokenizer, template.turns.ending.token
+    name, warnings = template.decode([token]), []
+    if not template.supplies_end_of_turn:
+        warnings.append(
+            f"The chat template ends an answer with no special token, so {name} is added to each "
+            "and trained."
+        )
+    if tokenizer.bos_token and template.turns.own.prompt([ASKED]).startswith(
+        tokenizer.bos_token * 2
+    ):
+        warnings.append(
+            f"The chat template begins with {tokenizer.bos_token} twice; models are trained on one. "
+            "Mend a copy of it, and name that in model.template."
+        )
+    saved = config.lora.modules_to_save if config.lora else []
+    frozen = config.lora and not any(module.rpartition(".")[2] in HEADS for module in saved)
+    remedy = (
+        "LoRA does not reach the output layer, so answers may never end. Set "
+        "lora.modules_to_save=[embed_tokens, lm_head], or use a template that ends turns with "
+        f"{tokenizer.eos_token}, or the instruction-tuned model."
+    )
+    if frozen and _looks_untrained(folder, token, list(tokenizer.added_tokens_decoder)):
+        warnings.append(
+            f"The model's weights show that its end-of-turn token {name} was never trained. {remedy}"
+        )
+    elif frozen and token not in template.model_stops:
+        warnings.append(
+            f"The end-of-turn token {name} is none of the model's own stop tokens: in a base model "
+            f"it was probably never trained. {remedy}"
+        )
+    if token not in template.model_stops:
+        warnings.append(f"When you serve the result, name {name} as a stop token.")
+    return warnings
+
+
+def _looks_untrained(folder: Path, token: int, special: list[int]) -> bool:
+    """Tokens that training never met stay at zero, or are all pushed the same way in the head."""
+    rows = _head_rows(
+        folder, [token, *(other for other in special[-SAMPLED_ROWS:] if other != token)]
+    )
+    if rows is None:
+        return False
+    own, others, ordinary = rows
+    mean = ordinary.mean(axis=0)
+    spread = np.median(np.linalg.norm(ordinary - mean, axis=1))
+    nearest = np.linalg.norm(np.vstack([others, mean]) - own, axis=1).min()
+    return bool(np.linalg.norm(own) < NEAR_ZERO * spread or nearest < NEAR_OTHER * spread)
+
+
+def _head_rows(folder: Path, tokens: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """The first token's row, the others' rows, and rows from all over the vocabulary."""
+    import torch
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        places = {}
+        for path in weight_files(folder):
+            with safe_open(path, "pt") as file:
+                places |= dict.fromkeys(file.keys(), path)
+        # A tied head is stored as the embeddings.
+        names = [
+            name
+            for module in (*HEADS, *EMBEDDINGS)
+            for name in sorted(places, key=len)
+            if f".{name}".endswith(f".{module}.weight") and not any(map(str.isdigit, name))
+        ]
+        if not names:
+            return None
+        with safe_open(places[names[0]], "pt") as file:
+            table = file.get_slice(names[0])
+            size = table.get_shape()[0]
+            if tokens[0] >= size or table.get_dtype() not in ("F32", "F16", "BF16"):
+                return None
+            tokens = [token for token in tokens if token < size]
+            wanted = [*tokens, *range(0, size, max(1, size // SAMPLED_ROWS))]
+            rows = torch.cat([table[row : row + 1] for row in wanted]).float().numpy()
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return None  # Not downloaded yet; and loading says what is wrong with a damaged file.
+    return rows[0], rows[1 : len(tokens)], rows[len(tokens) :]

@@ -1,0 +1,122 @@
+"""Turns a conversation into tokens and labels.
+
+The rule: the tokens before each trained answer are exactly the prompt that inference would build.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.conversations import Conversation, Message
+from orchestrator.data.reading import BadRow
+from orchestrator.data.template_answers import Answer, Ending, answer_of
+from orchestrator.data.template_coverage import Coverage
+from orchestrator.data.template_dialect import (
+    FUNCTION,
+    RETURNED,
+    THINK_END,
+    calling,
+    dialect_of,
+)
+from orchestrator.data.template_encoding import Encoded, Encoder, begins
+from orchestrator.data.template_fallback import with_fallbacks
+from orchestrator.data.template_renderer import ANSWERED, ASKED, SYSTEM, Renderer
+from trainers.tokens import TokenSequence
+
+Span = tuple[int, int]
+
+
+class Turns:
+    def __init__(self, own: Renderer, encoder: Encoder) -> None:
+        self.own, self._encoder = own, encoder
+        self.ending = Ending.of(own)
+        self.dialect = dialect_of(own)
+        self.mended = replace(own, text=with_fallbacks(own.text, self.dialect.lacks))
+        self._coverage = Coverage(self.mended, self.dialect)
+        self.expects_reasoning = THINK_END in self._answer(own, [ASKED, ANSWERED], None).text
+
+    def training_sequences(self, conversation: Conversation) -> list[TokenSequence]:
+        """One sequence; or more, where a later prompt does not begin with the turns as trained."""
+        renderer, messages = self._spelled(conversation)
+        tools, encoded = conversation.tools, self._encoder.encoded
+        sequences: list[tuple[list[int], list[Span]]] = []
+        known = None
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or index in conversation.untrained:
+                continue
+            answer = self._answer(renderer, messages[: index + 1], tools)
+            self._coverage.check(messages[:index], tools)
+            prompt = encoded(answer.prompt, known)
+            known, tokens = self._answered(prompt, answer)
+            continues = sequences and begins(prompt.tokens, sequences[-1][0])
+            spans = sequences.pop()[1] if continues else []
+            sequences.append((tokens, [*spans, (len(prompt.tokens), len(tokens))]))
+            last = index
+        if known is None:
+            raise BadRow("has no assistant turn that is trained, so there is nothing to learn")
+        # What follows the last label cannot change the loss. It is kept for those who read the row.
+        ends_row = last == len(messages) - 1
+        whole = known.text + answer.after if ends_row else renderer.whole(messages, tools)
+        if whole != known.text and begins(everything := encoded(whole, known).tokens, tokens):
+            sequences[-1] = everything, sequences[-1][1]
+        return [labelled(tokens, spans) for tokens, spans in sequences]
+
+    def test_sequence(self, conversation: Conversation) -> TokenSequence:
+        """The prompt and, labelled, the expected answer if the row holds one."""
+        renderer, messages = self._spelled(conversation)
+        history = messages[: len(conversation.prompt)]
+        prompt = self._encoder.encoded(renderer.prompt(history, conversation.tools))
+        self._coverage.check(history, conversation.tools)
+        tokens = prompt.tokens
+        if conversation.answer:
+            _, tokens = self._answered(prompt, self._answer(renderer, messages, conversation.tools))
+        return labelled(tokens, [(len(prompt.tokens), len(tokens))])
+
+    def call_ending(self) -> int | None:
+        """The special token that ends a tool call: gpt-oss has one for that alone."""
+        try:
+            call = self._answer(self.mended, self.dialect.spelled([ASKED, calling(FUNCTION)]), None)
+        except BadRow:
+            return None
+        token = self._encoder.encode(call.text)[-1]
+        return token if token in self.own.tokenizer.added_tokens_decoder else None
+
+    def frame(self) -> str:
+        """All that the template writes around turns, but not what it writes of tool calls."""
+        system = {"role": "system", "content": SYSTEM}
+        call = self.dialect.spelled([ASKED, calling(FUNCTION), RETURNED])
+        with_call, with_result = self.mended.attempt(call[:2]), self.mended.attempt(call)
+        result = with_result[len(with_call) :] if with_result.startswith(with_call) else ""
+        return (
+            self.mended.attempt([system, ASKED, ANSWERED, ASKED])
+            + self.own.prompt([ASKED])
+            + result
+        )
+
+    def _spelled(self, conversation: Conversation) -> tuple[Renderer, list[Message]]:
+        """The fallbacks change nothing in a row that needs none, so it is spared their time."""
+        lacking = self.dialect.lacking(conversation.messages, conversation.tools)
+        return self.mended if lacking else self.own, self.dialect.spelled(conversation.messages)
+
+    def _answer(
+        self, renderer: Renderer, messages: list[Message], tools: list[Any] | None
+    ) -> Answer:
+        return answer_of(renderer, self.dialect, self.ending, messages, tools)
+
+    def _answered(self, prompt: Encoded, answer: Answer) -> tuple[Encoded, list[int]]:
+        """The prompt and answer as one text; and the tokens that are trained."""
+        if not prompt.tokens:
+            raise BadRow("the chat template makes an empty prompt of it")
+        together = self._encoder.encoded(prompt.text + answer.text, prompt)
+        if begins(together.tokens, prompt.tokens):
+            return together, together.tokens
+        # A token spans the boundary. At inference the prompt is tokenized alone, so it wins.
+        return together, prompt.tokens + self._encoder.continuation(answer.text, self.ending.token)
+
+
+def labelled(tokens: list[int], spans: list[Span]) -> TokenSequence:
+    flags = np.zeros(len(tokens), dtype=bool)
+    for start, end in spans:
+        flags[start:end] = True
+    return TokenSequence(np.array(tokens, dtype=np.int32), flags)
