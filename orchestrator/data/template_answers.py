@@ -25,6 +25,10 @@ THINKING_IS_OFF = (
 )
 
 
+class LeftOut(BadRow):
+    """The template took an answer, and did not write all of it."""
+
+
 @dataclass(frozen=True)
 class Ending:
     closing: str
@@ -94,36 +98,30 @@ def answer_of(
 
 
 def _without_thought(message: Message) -> tuple[str, Message]:
-    if reasoning := message.get(REASONING):
-        thought, content = f"{THINK}\n" + reasoning.strip("\n") + f"\n{THINK_END}\n\n", None
-    else:
-        thought, content = split_thought(message["content"])
-    rest = {key: value for key, value in message.items() if key != REASONING}
-    return thought, rest if content is None else {**rest, "content": content}
+    rest = dict(message)
+    if reasoning := rest.pop(REASONING, "").strip("\n"):
+        return f"{THINK}\n{reasoning}\n{THINK_END}\n\n", rest
+    thought, rest["content"] = split_thought(message["content"])
+    return thought, rest
 
 
 def _written_alone(renderer: Renderer, message: Message, has_reasoning: bool) -> str:
     """For a template that rewrites earlier turns, or opens an answer otherwise than it writes one."""
-
-    def after_question(text: str) -> str:
-        return text.partition(QUESTION)[2]
-
-    opening = after_question(renderer.prompt([ASKED]))
-    written = after_question(renderer.whole([ASKED, message]))
+    opening = renderer.prompt([ASKED]).partition(QUESTION)[2]
+    written = renderer.whole([ASKED, message]).partition(QUESTION)[2]
     if written.startswith(opening):
         return written[len(opening) :]
-    if has_reasoning and (before := OPEN_THINKING.split(opening)[0]) != opening:
-        if written.startswith(before + THINK):
-            return written[len(before) :]
-    elif has_reasoning:
-        header = after_question(renderer.whole([ASKED, ANSWERED])).partition(ANSWER)[0]
-        if opening.startswith(header) and written.startswith(header):
-            raise BadRow(THINKING_IS_OFF)
-    header = after_question(renderer.whole([ASKED, ANSWERED])).partition(ANSWER)[0]
+    header = renderer.whole([ASKED, ANSWERED]).partition(QUESTION)[2].partition(ANSWER)[0]
+    opened = OPEN_THINKING.search(opening)
+    if has_reasoning and opened and written.startswith(opening[: opened.start()] + THINK):
+        return written[opened.start() :]
+    if has_reasoning and not opened and opening != header and opening.startswith(header):
+        raise BadRow(THINKING_IS_OFF)  # Gemma 4's prompt then ends in an empty thought channel.
     for start in (header, header.rstrip()):
         if written.startswith(start):
-            closes = OPEN_THINKING.search(opening) and THINK_END in start
-            return written[start.index(THINK_END) if closes else len(start) :]
+            return written[
+                start.index(THINK_END) if opened and THINK_END in start else len(start) :
+            ]
     raise BadRow(
         "the chat template writes this answer in a way that its own prompt does not lead to"
     )
@@ -147,9 +145,9 @@ def _with_thought(prompt: str, thought: str, written: str) -> str:
 def _check_complete(text: str, message: Message, reasoning: str) -> None:
     names = [call["function"]["name"] for call in message.get("tool_calls", ())]
     if any(text.count(name) < names.count(name) for name in names):
-        raise BadRow("the chat template leaves out a tool call; give each call a turn of its own")
+        raise LeftOut("the chat template leaves out a tool call; give each call a turn of its own")
     thought, content = split_thought(message["content"])
     beside = " beside a tool call" if names else ""
     for what, part in (("reasoning", reasoning or reasoning_in(thought)), ("text", content)):
         if part.strip() not in text and "".join(part.split()) not in "".join(text.split()):
-            raise BadRow(f"the chat template leaves out or changes an answer's {what}{beside}")
+            raise LeftOut(f"the chat template leaves out or changes an answer's {what}{beside}")

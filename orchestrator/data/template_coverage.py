@@ -1,11 +1,12 @@
-"""Checks that a chat template shows the model every turn that comes before an answer."""
+"""Checks that a chat template shows the model every turn before an answer, and all of that answer."""
 
 from typing import Any
 
 from orchestrator.data.conversations import Message
 from orchestrator.data.reading import BadRow
-from orchestrator.data.template_dialect import Dialect, calling
-from orchestrator.data.template_renderer import Renderer
+from orchestrator.data.template_answers import Ending, LeftOut, answer_of
+from orchestrator.data.template_dialect import REASONING, Dialect, calling
+from orchestrator.data.template_renderer import THOUGHT, Renderer
 
 MOST_SHAPES_KEPT = 10_000
 NAMES = {"system": "system prompt", "user": "user's text", "tool": "tool result"}
@@ -16,23 +17,25 @@ Shape = tuple[tuple[str, bool, int], ...]
 class Coverage:
     """Rows have few shapes. Each is rendered once, with a word of its own in every place."""
 
-    def __init__(self, renderer: Renderer, dialect: Dialect) -> None:
-        self._renderer, self._dialect = renderer, dialect
-        self._problems: dict[tuple[Shape, bool], str | None] = {}
+    def __init__(self, renderer: Renderer, dialect: Dialect, ending: Ending) -> None:
+        self._renderer, self._dialect, self._ending = renderer, dialect, ending
+        self._problems: dict[tuple[Shape, bool, bool], str | None] = {}
 
-    def check(self, history: list[Message], tools: list[Any] | None) -> None:
+    def check(self, messages: list[Message], tools: list[Any] | None) -> None:
+        """For turns that the template has rendered. Only the last one's reasoning must be kept."""
         shape = tuple(
             (turn["role"], bool(turn["content"].strip()), len(turn.get("tool_calls") or ()))
-            for turn in history
+            for turn in messages
         )
-        if (key := (shape, bool(tools))) not in self._problems:
+        reasons = (self._dialect.reasoning_field or REASONING) in messages[-1]
+        if (key := (shape, reasons, bool(tools))) not in self._problems:
             if len(self._problems) >= MOST_SHAPES_KEPT:
                 self._problems.clear()
-            self._problems[key] = self._problem(shape, tools)
+            self._problems[key] = self._problem(shape, reasons, tools)
         if problem := self._problems[key]:
             raise BadRow(problem)
 
-    def _problem(self, shape: Shape, tools: list[Any] | None) -> str | None:
+    def _problem(self, shape: Shape, reasons: bool, tools: list[Any] | None) -> str | None:
         turns, expected = [], {}
         for number, (role, has_text, calls) in enumerate(shape, 1):
             text = f"RAYSFT{number}TEXT" if has_text else ""
@@ -44,6 +47,19 @@ class Coverage:
             # To gpt-oss the text beside a call is reasoning, which history may lose.
             if text and not calls:
                 expected[text] = f"the {NAMES.get(role, 'answer')} of turn {number}"
-        prompt = self._renderer.prompt(self._dialect.spelled(turns), tools)
-        missing = next((what for word, what in expected.items() if word not in prompt), None)
+        if reasons:
+            turns[-1][REASONING] = THOUGHT
+        try:
+            written = self._written(self._dialect.spelled(turns), tools)
+        except LeftOut as problem:
+            return str(problem)
+        except BadRow:
+            return None  # It took the row's own words, so it objects only to ours.
+        missing = next((what for word, what in expected.items() if word not in written), None)
         return missing and f"the chat template leaves out {missing}"
+
+    def _written(self, turns: list[Message], tools: list[Any] | None) -> str:
+        if turns[-1]["role"] != "assistant":
+            return self._renderer.prompt(turns, tools)
+        answer = answer_of(self._renderer, self._dialect, self._ending, turns, tools)
+        return answer.prompt + answer.text

@@ -23,9 +23,11 @@ _PREAMBLE = r"""
 {%- endmacro -%}
 {%- set raysft = namespace(given=messages, turns=[], text='', system='', after_result=false) -%}
 {%- if tools and 'tools' in raysft_lacks -%}
-  {%- set raysft.text = 'You can call these tools:\n<tools>\n' ~ (tools | map('tojson') | join('\n')) ~ '\n</tools>' -%}
+  {%- set raysft.text = 'You can call these tools:\n<tools>\n'
+    ~ (tools | map('tojson') | join('\n')) ~ '\n</tools>' -%}
   {%- if 'calls' in raysft_lacks -%}
-    {%- set raysft.text = raysft.text ~ '\nTo call one, write:\n<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>' -%}
+    {%- set raysft.text = raysft.text ~ '\nTo call one, write:\n'
+      ~ '<tool_call>\n{"name": NAME, "arguments": OBJECT}\n</tool_call>' -%}
   {%- endif -%}
   {%- if messages[0].role == 'system' -%}
     {%- set raysft.text = raysft_text(messages[0].content) ~ '\n\n' ~ raysft.text -%}
@@ -52,7 +54,9 @@ _PREAMBLE = r"""
     {%- set thought = turn.reasoning_content if 'reasoning' in raysft_lacks else '' -%}
     {%- for one in calls -%}
       {%- set given = one.function.arguments -%}
-      {%- set raysft.text = raysft.text ~ ('\n' if raysft.text else '') ~ '<tool_call>\n{"name": ' ~ (one.function.name | tojson) ~ ', "arguments": ' ~ (given if given is string else given | tojson) ~ '}\n</tool_call>' -%}
+      {%- set raysft.text = raysft.text ~ ('\n' if raysft.text else '')
+        ~ '<tool_call>\n{"name": ' ~ (one.function.name | tojson)
+        ~ ', "arguments": ' ~ (given if given is string else given | tojson) ~ '}\n</tool_call>' -%}
     {%- endfor -%}
     {%- if thought -%}
       {%- set raysft.text = '<think>\n' ~ thought.strip('\n') ~ '\n</think>\n\n' ~ raysft.text -%}

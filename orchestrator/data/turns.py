@@ -33,7 +33,7 @@ class Turns:
         self.ending = Ending.of(own)
         self.dialect = dialect_of(own)
         self.mended = replace(own, text=with_fallbacks(own.text, self.dialect.lacks))
-        self._coverage = Coverage(self.mended, self.dialect)
+        self._coverage = Coverage(self.mended, self.dialect, self.ending)
         self.expects_reasoning = THINK_END in self._answer(own, [ASKED, ANSWERED], None).text
 
     def training_sequences(self, conversation: Conversation) -> list[TokenSequence]:
@@ -46,7 +46,7 @@ class Turns:
             if message["role"] != "assistant" or index in conversation.untrained:
                 continue
             answer = self._answer(renderer, messages[: index + 1], tools)
-            self._coverage.check(messages[:index], tools)
+            self._coverage.check(messages[: index + 1], tools)
             prompt = encoded(answer.prompt, known)
             known, tokens = self._answered(prompt, answer)
             continues = sequences and begins(prompt.tokens, sequences[-1][0])
