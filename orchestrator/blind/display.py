@@ -6,13 +6,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.blind.scoring import FAULTS
 from orchestrator.terminal import Terminal, printable
 
 MOST_METRICS, MOST_CONFUSIONS, WIDEST_LABEL = 40, 5, 40
 
 
-def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
-    table = Table(f"Blind test, {scores['rows']:,} rows", box=box.SIMPLE_HEAD, pad_edge=False)
+def score_table(title: str, scores: dict[str, Any]) -> Table:
+    table = Table(f"{title}, {scores['rows']:,} rows", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("base", "adapter", "gain", "95% interval"):
         table.add_column(heading, justify="right", no_wrap=True)
     for name, value in list(scores["adapter"].items())[:MOST_METRICS]:
@@ -26,7 +27,7 @@ def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
         if gain := scores["gain"].get(name):
             interval = f"{gain['low']:{change}} to {gain['high']:{change}}"
             if gain["low"] > 0 or gain["high"] < 0:
-                style = "green" if (gain["gain"] > 0) != (name == "cut_off") else "red"
+                style = "green" if (gain["gain"] > 0) != (name in FAULTS) else "red"
         cells = (
             f"{base:{rate}}",
             f"{value:{rate}}",
@@ -34,7 +35,11 @@ def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
             interval,
         )
         table.add_row(Text(printable(name)), *cells)
-    terminal.show(table)
+    return table
+
+
+def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
+    terminal.show(score_table("Blind test", scores))
     if confusions := scores["confusions"]["adapter"][:MOST_CONFUSIONS]:
         terminal.say("The adapter's commonest mistakes:")
     for item in confusions:
@@ -45,3 +50,30 @@ def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
             f"{cut:.0%} of the adapter's answers were cut off at {scores['max_new_tokens']} tokens. "
             "If they were going well, raise blind_test.max_new_tokens."
         )
+    if regression := scores.get("regression"):
+        terminal.show(score_table("Regression set", regression))
+        _show_harm(regression, terminal)
+
+
+def _show_harm(scores: dict[str, Any], terminal: Terminal) -> None:
+    def changes(names: list[str]) -> str:
+        return ", ".join(
+            f"{name} ({scores['base'][name]:.0%} to {scores['adapter'][name]:.0%})"
+            for name in names[:MOST_METRICS]
+        )
+
+    unsure = [
+        name
+        for name, gain in scores["gain"].items()
+        if name not in scores["worse"] and gain["gain"] * (-1 if name in FAULTS else 1) < 0
+    ]
+    if scores["worse"]:
+        terminal.say(
+            f"Worse on general prompts: {changes(scores['worse'])}. The answers are in "
+            "regression.jsonl. Try fewer steps, a lower train.lr, or general rows in data.train.",
+            "red",
+        )
+    if unsure:
+        terminal.say(f"Worse on general prompts, but within the noise: {changes(unsure)}.")
+    if not scores["worse"] and not unsure:
+        terminal.say("No measure of the general prompts got worse.")

@@ -1,13 +1,20 @@
 """Sets the blind test from a config, has the pool answer it twice, and writes down the result."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.blind.questions import read_questions
+from orchestrator.blind.papers import (
+    PREDICTIONS_FILE,
+    REGRESSION_FILE,
+    Paper,
+    regression_paper,
+    task_paper,
+)
+from orchestrator.blind.regression import Reply, made_worse, mark_general
 from orchestrator.blind.scorer import load_scorer
-from orchestrator.blind.scoring import Rubric, compare, mark
+from orchestrator.blind.scoring import Marked, Rubric, compare, mark
 from orchestrator.config.schema import Config
 from orchestrator.data.splits import Split
 from orchestrator.model import Model
@@ -18,8 +25,7 @@ from orchestrator.terminal import Terminal
 from trainers.events import Answer, Answered, Event
 from trainers.job import AnswerJob, ModelSpec
 
-PREDICTIONS_FILE = "predictions.jsonl"
-SPARE_SHARE, SPARE_TOKENS = 0.25, 16
+SIDES = ("base", "adapter")
 
 
 @dataclass(frozen=True)
@@ -49,23 +55,21 @@ class Exam:
         training: TrainingAnswers,
         terminal: Terminal,
     ) -> None:
-        self._config, self._model, self._test, self._terminal = config, model, test, terminal
+        self._config, self._model, self._terminal = config, model, terminal
+        self._training = training
         settings = config.blind_test
         required = (
             training.common_fields if settings.required_fields is None else settings.required_fields
         )
         scorer = load_scorer(settings.scorer) if settings.scorer else None
         self._rubric = Rubric(settings.fields, required, scorer)
-        self._questions = read_questions(test, model.template)
-        longest = max(training.longest, test.counts.longest_answer)
-        self._max_new_tokens = (
-            settings.max_new_tokens or int(longest * (1 + SPARE_SHARE)) + SPARE_TOKENS
-        )
+        self._test = task_paper(config, model, test, training.longest)
+        self._regression = regression_paper(config, model, terminal)
         self._check_fields(training)
 
     def _check_fields(self, training: TrainingAnswers) -> None:
         keys = dict.fromkeys(
-            key for question in self._questions for key in question.expected_fields
+            key for question in self._test.questions for key in question.expected_fields
         )
         for key in keys:
             if (name := self._rubric.answer_field(key)) not in training.fields:
@@ -79,64 +83,68 @@ class Exam:
 
     def take(self, pool: Pool, result: Path, staging: Path, folder: Path) -> dict[str, Any]:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
-        config, template = self._config, self._model.template
-        engine, layout = answering(config)
+        engine, layout = answering(self._config)
         pool.start(layout)
-        job = AnswerJob(
-            model=self._model.spec,
-            engine=engine,
-            adapter=None,
-            prompts=link_or_copy(self._test.tokens, staging / "test.arrow"),
-            stop_tokens=template.stop_tokens,
-            max_new_tokens=self._max_new_tokens,
-            batch=config.blind_test.batch,
-        )
-        if config.lora is None:
-            whole = ModelSpec(
-                result, dtype=job.model.dtype, trust_remote_code=job.model.trust_remote_code
-            )
-            tuned = replace(job, model=whole)
-        else:
-            tuned = replace(job, adapter=result)
-        answers = {
-            "adapter": self._answers(pool, tuned, "tuned"),
-            "base": self._answers(pool, job, "base"),
+        papers = [paper for paper in (self._test, self._regression) if paper]
+        # One model answers everything before the other, so that each is loaded once.
+        replies = {
+            (side, paper.file): self._replies(pool, paper, side, result, staging)
+            for side in ("adapter", "base")
+            for paper in papers
         }
-        lines: list[dict[str, Any]] = [
-            {
-                "source": question.source,
-                "id": question.record.get("id"),
-                "prompt": question.prompt,
-                "reference": question.reference,
-                "gold": question.gold,
-                **{
-                    side: template.decode(answers[side][row].tokens) for side in ("base", "adapter")
-                },
-            }
-            for row, question in enumerate(self._questions)
-        ]
-        # Written before scoring too: a scorer that fails must not cost the answers.
-        _write_lines(folder / PREDICTIONS_FILE, lines)
+        task = {side: replies[side, PREDICTIONS_FILE] for side in SIDES}
+        for paper in papers:  # Before scoring too: a scorer that fails must not cost the answers.
+            _write_answers(folder / paper.file, {side: replies[side, paper.file] for side in SIDES})
         marks = {
-            side: [
-                mark(question, line[side], answers[side][row].cut_off, self._rubric)
-                for row, (question, line) in enumerate(zip(self._questions, lines, strict=True))
-            ]
-            for side in ("base", "adapter")
+            side: [mark(r.question, r.text, r.cut_off, self._rubric) for r in task[side]]
+            for side in SIDES
         }
-        for row, line in enumerate(lines):
-            line["scores"] = {side: marks[side][row].scores for side in marks}
-        _write_lines(folder / PREDICTIONS_FILE, lines)
-        return {
+        _write_answers(folder / PREDICTIONS_FILE, task, marks)
+        scores = {
             **compare(marks["base"], marks["adapter"]),
-            "max_new_tokens": self._max_new_tokens,
+            "max_new_tokens": self._test.max_new_tokens,
             "engine": engine.name,
             "workers": layout.world,
         }
+        if self._regression is None:
+            (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
+            return scores
+        general = {side: replies[side, REGRESSION_FILE] for side in SIDES}
+        marks = {
+            side: mark_general(general[side], task[side], self._training.common_fields)
+            for side in SIDES
+        }
+        _write_answers(folder / REGRESSION_FILE, general, marks)
+        compared = compare(marks["base"], marks["adapter"])
+        scores["regression"] = {
+            **compared,
+            "worse": made_worse(compared["gain"]),
+            "max_new_tokens": self._regression.max_new_tokens,
+            "data": self._regression.split.summary(),
+        }
+        return scores
 
-    def _answers(self, pool: Pool, job: AnswerJob, side: str) -> dict[int, Answer]:
+    def _replies(
+        self, pool: Pool, paper: Paper, side: str, result: Path, staging: Path
+    ) -> list[Reply]:
+        config, template = self._config, self._model.template
+        model, adapter = self._model.spec, None
+        if side == "adapter" and config.lora is None:
+            model = ModelSpec(result, dtype=model.dtype, trust_remote_code=model.trust_remote_code)
+        elif side == "adapter":
+            adapter = result
+        job = AnswerJob(
+            model=model,
+            engine=answering(config)[0],
+            adapter=adapter,
+            prompts=link_or_copy(paper.split.tokens, (staging / paper.file).with_suffix(".arrow")),
+            stop_tokens=template.stop_tokens,
+            max_new_tokens=paper.max_new_tokens,
+            batch=config.blind_test.batch,
+        )
         answers: dict[int, Answer] = {}
-        with self._terminal.progress(f"blind test, {side} model", len(self._questions)) as advance:
+        label = f"{paper.title}, {'base' if side == 'base' else 'tuned'} model"
+        with self._terminal.progress(label, len(paper.questions)) as advance:
 
             def collect(event: Event) -> None:
                 if isinstance(event, Answered):
@@ -144,8 +152,26 @@ class Exam:
                     advance(len(answers), "")
 
             pool.run(job, collect)
-        return answers
+        return [
+            Reply(question, template.decode(answers[row].tokens), answers[row].cut_off)
+            for row, question in enumerate(paper.questions)
+        ]
 
 
-def _write_lines(path: Path, lines: list[dict[str, Any]]) -> None:
-    write_atomically(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+def _write_answers(
+    path: Path, replies: dict[str, list[Reply]], marks: dict[str, list[Marked]] | None = None
+) -> None:
+    lines = []
+    for row, question in enumerate(reply.question for reply in replies["base"]):
+        line: dict[str, Any] = {
+            "source": question.source,
+            "id": question.record.get("id"),
+            "prompt": question.prompt,
+            "reference": question.reference,
+            "gold": question.gold,
+            **{side: replies[side][row].text for side in SIDES},
+        }
+        if marks:
+            line["scores"] = {side: marks[side][row].scores for side in SIDES}
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    write_atomically(path, "".join(lines))

@@ -13,6 +13,8 @@ from orchestrator.config.blind_test_section import FieldRule
 
 MISSING, NOT_CONTAINED = "(missing)", "(not contained)"
 MOST_CONFUSIONS = 10
+FAULTS = ("training_format", "stock_answer", "empty", "cut_off")
+"""The metrics of which less is better."""
 
 
 @dataclass(frozen=True)

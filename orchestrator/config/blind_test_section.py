@@ -1,6 +1,6 @@
 """The `blind_test` section."""
 
-from orchestrator.config.values import AutoCount, Count, Name, Names, Ranks, Section
+from orchestrator.config.values import AutoCount, Count, Files, Name, Names, Ranks, Section
 
 
 class FieldRule(Section):
@@ -23,3 +23,5 @@ class BlindTestSection(Section):
     """By default, the fields that every JSON answer in the training data has."""
     scorer: str | None = None
     """`file.py:function` or `module:function`, called with the answer and the test row."""
+    regression: Files | None = None
+    """General prompts, in any form that `data.test` takes, to show what training made worse."""

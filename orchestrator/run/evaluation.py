@@ -5,18 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.blind.display import show_blind_test
-from orchestrator.blind.exam import PREDICTIONS_FILE, Exam, TrainingAnswers
-from orchestrator.config.loading import load, parse_overrides
-from orchestrator.config.schema import REDACTED
+from orchestrator.blind.exam import Exam, TrainingAnswers
+from orchestrator.blind.papers import PREDICTIONS_FILE
 from orchestrator.data.cache import key_of
 from orchestrator.data.preparation import prepare_test
-from orchestrator.data.template import ChatTemplate
 from orchestrator.errors import InputError
-from orchestrator.model import open_model
 from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.pool.pool import Pool
 from orchestrator.run.files import write_json
-from orchestrator.run.folder import RunFolder
+from orchestrator.run.result import open_result
 from orchestrator.terminal import Terminal
 
 SCORES_FORMAT = 1
@@ -34,33 +31,15 @@ CHANGEABLE = (
 def evaluate_run(
     path: Path, overrides: Sequence[str] | Mapping[str, Any], terminal: Terminal
 ) -> dict[str, Any]:
-    folder = RunFolder(path.absolute())
-    record = folder.read_record()
-    if record is None:
-        raise InputError(
-            f"{path} is not a run: it has no record.json. Name the folder <output>/<name>."
-        )
-    for key in parse_overrides(overrides):
-        if not f"{key}.".startswith(tuple(f"{allowed}." for allowed in CHANGEABLE)):
-            raise InputError(f"eval cannot change {key}. It takes {', '.join(CHANGEABLE)}.")
-    stored = record["config"]
-    env = {name: value for name, value in stored["env"].items() if value != REDACTED}
-    config = load({**stored, "env": env}, overrides)
-    result = folder.result(full=config.lora is None)
-    if not result.is_dir():
-        raise InputError(f"{path} has no {result.name}/ yet. Run `raysft train` first.")
+    result = open_result(path, overrides, "eval", CHANGEABLE)
+    folder, record, config = result.folder, result.record, result.config
     if config.parallel.engine == "auto":
         raise InputError(
             "eval cannot choose a layout. Name an engine, such as parallel.engine=fsdp."
         )
     refuse_missing(missing_software(config))
 
-    model = open_model(config, terminal, record["model"]["revision"])
-    if model.fingerprint() != record["model"]["fingerprint"]:
-        raise InputError(
-            f"model.path: {config.model.path} is not the base that this run was trained on."
-        )
-    model.template = ChatTemplate.load(model.spec.folder, config.model, record["template"]["text"])
+    model = result.open_base(terminal)
     test = prepare_test(config, model, terminal)
     if test is None:
         raise InputError(
@@ -75,7 +54,7 @@ def evaluate_run(
         destination.mkdir(parents=True, exist_ok=True)
         scores = {
             "format": SCORES_FORMAT,
-            **exam.take(pool, result, folder.staging, destination),
+            **exam.take(pool, result.weights, folder.staging, destination),
             "data": test.summary(),
             "settings": settings,
             "predictions": str(destination / PREDICTIONS_FILE),
