@@ -14,23 +14,32 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+MARK_UNDECODABLE = "raysft.mark"
+codecs.register_error(MARK_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
-def open_text(path: Path) -> TextIO:
-    """Bytes that aren't UTF-8 arrive as lone surrogates, so the reader can name their line."""
+def open_bytes(path: Path) -> io.BufferedReader:
     try:
-        raw = path.open("rb")
+        return path.open("rb")
     except FileNotFoundError:
         raise InputError(f"{path}: no such file.") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+
+
+def open_text(path: Path) -> TextIO:
+    return decoded(open_bytes(path))
+
+
+def decoded(raw: io.BufferedReader, unmarked: str = "utf-8-sig") -> TextIO:
+    """Bytes that cannot be decoded arrive as lone surrogates, so the reader can name their line."""
     start = raw.peek(4)[:4]
     for mark, encoding in BYTE_ORDER_MARKS:
         if start.startswith(mark):
-            return io.TextIOWrapper(raw, encoding, errors="replace")
+            return io.TextIOWrapper(raw, encoding, MARK_UNDECODABLE)
     if len(start) == 4 and b"\0\0" in (start[::2], start[1::2]):
-        return io.TextIOWrapper(raw, "utf-16-le" if start[0] else "utf-16-be", errors="replace")
-    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
+        return io.TextIOWrapper(raw, "utf-16-le" if start[0] else "utf-16-be", MARK_UNDECODABLE)
+    return io.TextIOWrapper(raw, unmarked, "surrogateescape")
 
 
 def first_undecodable(text: str) -> int | None:

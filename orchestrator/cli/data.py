@@ -14,7 +14,7 @@ def data(
     samples: Annotated[int, typer.Option(min=0, help="Rows to show with their mask.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Show counts, problems, and sample rows with the loss mask coloured."""
+    """Show counts, problems, an audit, and sample rows with the loss mask coloured."""
     from orchestrator.terminal import Terminal
 
     loaded = api.load_config(config, overrides or ())

@@ -1,5 +1,6 @@
 """The `data` section."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -106,18 +107,14 @@ class DataSection(Section):
             raise ValueError("takes no `weight`, as each of its rows counts once; use `rows`")
         return entries
 
-    def sources(self, split: str) -> list[Source]:
-        """With the section's defaults filled in."""
-        entries = [
-            entry if isinstance(entry, Source) else Source(path=entry)
-            for entry in getattr(self, split) or ()
-        ]
+    def with_defaults(self, entries: Sequence[Path | Source]) -> list[Source]:
+        sources = [entry if isinstance(entry, Source) else Source(path=entry) for entry in entries]
         return [
-            entry.model_copy(
+            source.model_copy(
                 update={
-                    "format": entry.format or self.format,
-                    "columns": entry.columns or self.columns,
+                    "format": source.format or self.format,
+                    "columns": source.columns or self.columns,
                 }
             )
-            for entry in entries
+            for source in sources
         ]

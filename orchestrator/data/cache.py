@@ -6,17 +6,18 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.token_writer import Counts
+from orchestrator.data.counts import Counts
 from orchestrator.errors import InputError
-from orchestrator.text_files import open_text
+from orchestrator.text_files import open_bytes
 from trainers import tokens
 
 # Raise it when the same input would be prepared differently.
-PREPARATION_VERSION = 1
-TOKENS_FILE, COUNTS_FILE = "tokens.arrow", "counts.json"
+PREPARATION_VERSION = 2
+TOKENS_FILE, FACTS_FILE, COUNTS_FILE = "tokens.arrow", "facts.arrow", "counts.json"
 
 
 def cache_folder() -> Path:
@@ -26,8 +27,8 @@ def cache_folder() -> Path:
 
 
 def file_sha256(path: Path) -> str:
-    with open_text(path) as file:
-        return hashlib.file_digest(file.buffer, "sha256").hexdigest()  # type: ignore[call-overload]
+    with open_bytes(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def key_of(*parts: Any) -> str:
@@ -36,7 +37,7 @@ def key_of(*parts: Any) -> str:
 
 
 def cached(key: str, build: Callable[[Path], Counts]) -> tuple[Path, Counts]:
-    """The token file for `key`. If it is missing or damaged, `build` writes it."""
+    """The token file for `key`. If it is missing or damaged, `build` fills a folder anew."""
     entry = cache_folder() / "tokens" / key
     if (counts := _read(entry)) is None:
         try:
@@ -52,13 +53,28 @@ def cached(key: str, build: Callable[[Path], Counts]) -> tuple[Path, Counts]:
     return entry / TOKENS_FILE, counts
 
 
+def remember(key: str, value: Any) -> None:
+    """For small findings, which can be made again if they are lost."""
+    with suppress(OSError):
+        (folder := cache_folder() / "findings").mkdir(parents=True, exist_ok=True)
+        (folder / key).write_text(json.dumps(value))
+
+
+def recall(key: str) -> Any:
+    try:
+        return json.loads((cache_folder() / "findings" / key).read_text())
+    except (OSError, ValueError):
+        return None
+
+
 def _write(entry: Path, build: Callable[[Path], Counts]) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
         (draft := Path(scratch, "entry")).mkdir()
-        counts = build(draft / TOKENS_FILE)
-        stored = {"size": (draft / TOKENS_FILE).stat().st_size, "counts": vars(counts)}
-        (draft / COUNTS_FILE).write_text(json.dumps(stored))
+        counts = build(draft)
+        (draft / COUNTS_FILE).write_text(
+            json.dumps({"sizes": _sizes(draft), "counts": vars(counts)})
+        )
         if _read(entry) is None:
             shutil.rmtree(entry, ignore_errors=True)
             draft.rename(entry)
@@ -67,7 +83,10 @@ def _write(entry: Path, build: Callable[[Path], Counts]) -> None:
 def _read(entry: Path) -> Counts | None:
     try:
         stored = json.loads((entry / COUNTS_FILE).read_text())
-        whole = (entry / TOKENS_FILE).stat().st_size == stored["size"]
-        return Counts(**stored["counts"]) if whole else None
+        return Counts(**stored["counts"]) if _sizes(entry) == stored["sizes"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _sizes(entry: Path) -> list[int]:
+    return [(entry / name).stat().st_size for name in (TOKENS_FILE, FACTS_FILE)]

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.data.messages import Message, messages_of, tools_of
-from orchestrator.data.schemas import Layout, recognise
+from orchestrator.data.schemas import AUTO, Layout, recognise
 from orchestrator.data.values import BadRow, as_text, by_plain_name, is_blank, quoted, unpacked
 
 __all__ = ["Conversation", "Message", "conversation_of"]
-AUTO = Layout()
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.data.splits import Split, hold_out, prepare_split
+from orchestrator.data.audit import Audit, audit
+from orchestrator.data.selection import hold_out, mixed
+from orchestrator.data.splits import Split, prepare_split
 from orchestrator.model import Model
 from orchestrator.terminal import Terminal
+
+MOST_FIELDS_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class PreparedData:
     train: Split
     validation: Split
     test: Split | None
+    audits: dict[str, Audit]
 
     @property
     def splits(self) -> list[Split]:
@@ -24,32 +29,46 @@ class PreparedData:
         return max(self.train.counts.longest, self.validation.counts.longest)
 
     def summary(self) -> dict[str, Any]:
-        return {split.name: split.summary() for split in self.splits}
+        return {
+            split.name: {**split.summary(), "audit": self.audits[split.name].summary()}
+            for split in self.splits
+        }
 
 
 def prepare_data(config: Config, model: Model, terminal: Terminal) -> PreparedData:
     data = config.data
-    train = prepare_split("train", data.train, data, model.template, model.positions)
+    train = _prepared("train", config, model, terminal)
     if data.validation:
-        validation = prepare_split(
-            "validation", data.validation, data, model.template, model.positions
-        )
+        validation = _prepared("validation", config, model, terminal)
+        if data.group_by:
+            terminal.warn("data.group_by is ignored, because data.validation is given.")
     else:
-        train, validation = hold_out(train, data.validation_fraction, config.seed)
-    for split in (train, validation):
-        _report(split, config, model, terminal)
-    if not model.template.supplies_end_of_turn:
-        terminal.warn(
-            "The chat template ends an answer with no special token, so "
-            f"{model.template.tokenizer.eos_token} is added to each and trained."
+        train, validation = hold_out(train, data.validation_fraction, config.seed, data.group_by)
+    if weights := [source.weight for source in data.with_defaults(data.train) if source.weight]:
+        train = mixed(train, weights, config.seed)
+        terminal.say(
+            f"train: the weights add {train.counts.repeated:,} repeats, "
+            f"so an epoch has {train.counts.kept:,} rows."
         )
-    return PreparedData(train, validation, prepare_test(config, model, terminal))
+    if set(train.counts.formats) != {"text"}:
+        for warning in model.template_warnings(config):
+            terminal.warn(warning)
+    test = prepare_test(config, model, terminal)
+    splits = [split for split in (train, validation, test) if split]
+    model.template.settle({remark for split in splits for remark in split.counts.remarks})
+    audits = {split.name: audit(split, train) for split in splits}
+    for split in splits:
+        _warn_of_leaks(split, audits[split.name], terminal)
+    return PreparedData(train, validation, test, audits)
 
 
 def prepare_test(config: Config, model: Model, terminal: Terminal) -> Split | None:
-    if not config.data.test:
-        return None
-    split = prepare_split("test", config.data.test, config.data, model.template, model.positions)
+    return _prepared("test", config, model, terminal) if config.data.test else None
+
+
+def _prepared(name: str, config: Config, model: Model, terminal: Terminal) -> Split:
+    sources = getattr(config.data, name)
+    split = prepare_split(name, sources, config.data, model.template, model.positions, terminal)
     _report(split, config, model, terminal)
     return split
 
@@ -61,6 +80,14 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
         if number:
             terminal.warn(f"{split.name}: {number:,} of {counts.rows:,} rows {what}")
 
+    for file, note in counts.notes:
+        terminal.warn(f"{split.sources[file]}: {note}.")
+    if unused := sorted(counts.unused_fields):
+        more = ", ..." * (len(unused) > MOST_FIELDS_NAMED)
+        terminal.say(
+            f"{split.name}: read as {' and '.join(counts.formats)}; "
+            f"not trained on: {', '.join(unused[:MOST_FIELDS_NAMED])}{more}"
+        )
     if split.name == "test":
         why = f"their prompts fill all {model.positions} positions of the model"
     elif config.data.overlong == "drop":
@@ -71,12 +98,32 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
     warn(counts.truncated, f"were truncated to {limit}.")
     warn(counts.dropped, f"were dropped: {why}.")
     warn(counts.empty_answers, "have an empty answer.")
+    warn(counts.special_tokens, "spell a special token, which the model reads as that token.")
     warn(
         counts.split_by_turn,
         "are trained turn by turn, because the template rewrites earlier turns.",
     )
+    for remark, number in counts.remarks.items():
+        warn(number, remark)
     if split.name != "test" and model.positions and counts.longest > model.positions:
         terminal.warn(
             f"{split.name}: rows of up to {counts.longest:,} tokens exceed the model's "
             f"{model.positions:,} positions. Lower data.max_length."
         )
+
+
+def _warn_of_leaks(split: Split, found: Audit, terminal: Terminal) -> None:
+    exact, near = found.exact_leaks, found.near_leaks
+    if exact is None or near is None or not exact.count + near.count:
+        return
+    ours, theirs = (exact.examples + near.examples)[0]
+    remedy = (
+        "data.group_by keeps rows that belong together on one side"
+        if split.held_out
+        else "Remove them from one side"
+    )
+    terminal.warn(
+        f"{split.name}: {exact.count + near.count:,} of {split.counts.kept:,} prompts leak from "
+        f"train ({exact.count:,} exactly, {near.count:,} nearly), as {ours} does from {theirs}. "
+        f"Its scores will look better than the model is. {remedy}."
+    )

@@ -1,64 +1,94 @@
-"""Reads the records of a JSONL file, one at a time."""
+"""Reads a data file's rows one at a time. What it holds decides how; its name breaks ties."""
 
-import json
+import gzip
+import io
+import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from orchestrator.data.values import BadRow
-from orchestrator.errors import InputError
-from orchestrator.text_files import first_undecodable, open_text
+from orchestrator.data import arrow_records
+from orchestrator.data.json_records import SPACE, json_records
+from orchestrator.data.records import Note, Record, lines_of
+from orchestrator.data.schemas import AUTO, Layout
+from orchestrator.data.table_records import HEAD, find_header, is_western, table_records
+from orchestrator.data.values import NOT_UTF8, BadRow
+from orchestrator.errors import InputError, first_line
+from orchestrator.text_files import decoded, first_undecodable, open_bytes
 
-LONGEST_LINE = 16 * 2**20
-DEEPEST = 64
+__all__ = ["BadRow", "read_records"]
+JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt")
+GZIP = b"\x1f\x8b"
+OTHER_FILES = {
+    b"PK\x03\x04": "is a spreadsheet or a zip archive. Save it as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "is an Office file. Save it as CSV UTF-8",
+    b"%PDF-": "is a PDF. Extract its text into JSONL",
+    **dict.fromkeys(
+        (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY", b"7z\xbc\xaf"),
+        "is compressed, and not with gzip. Unpack it",
+    ),
+    b"version https://git-lfs": "is a Git LFS pointer. Fetch the data with `git lfs pull`",
+    b"<!DOCTYPE html": "is a web page. Download the raw file",
+}
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each line's number and its value, or the `BadRow` that says why it has none."""
-    with open_text(path) as file:
-        number = 0
-        while line := file.readline(LONGEST_LINE + 1):
-            number += 1
-            if len(line) > LONGEST_LINE:
-                raise InputError(
-                    f"{path}:{number}: the line is over {LONGEST_LINE // 2**20} MiB. "
-                    "Write one conversation on each line."
-                )
-            # Files that were joined keep each part's byte order mark.
-            if text := line.strip().lstrip("\ufeff"):
-                try:
-                    yield number, _parse(text)
-                except BadRow as problem:
-                    yield number, problem
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _parse(text: str) -> Any:
-    if first_undecodable(text) is not None:
-        raise BadRow("not UTF-8 text; save the file as UTF-8")
-    too_deep = BadRow(f"nested over {DEEPEST} deep")
+def read_records(
+    path: Path, layout: Layout = AUTO, note: Note = lambda text: None
+) -> Iterator[Record]:
     try:
-        value = json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise BadRow(
-            f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}); "
-            "each line should hold one whole object"
+        with ExitStack() as stack:
+            raw = stack.enter_context(open_bytes(path))
+            if (start := raw.peek(32)).startswith(arrow_records.MAGIC):
+                yield from arrow_records.arrow_records(path, start)
+                return
+            if start.startswith(GZIP):
+                raw = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=raw)))
+            _refuse_other_files(path, raw.peek(300))
+            yield from _text_records(stack.enter_context(decoded(raw)), path, layout, note)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path}: cannot be read ({first_line(error)}). It may have been cut short."
         ) from None
-    except RecursionError:
-        raise too_deep from None
-    except ValueError:
-        raise BadRow("holds a number too long to read; put it in quotes") from None
-    if text.count("{") + text.count("[") > DEEPEST and _deeper_than(value, DEEPEST):
-        raise too_deep
-    if (
-        "\\ud" in text.lower()
-        and first_undecodable(json.dumps(value, ensure_ascii=False)) is not None
-    ):
-        raise BadRow("holds half of a surrogate pair, such as an emoji cut in two; remove it")
-    return value
 
 
-def _deeper_than(value: Any, limit: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    inner = value.values() if isinstance(value, dict) else value
-    return limit == 0 or any(_deeper_than(item, limit - 1) for item in inner)
+def _refuse_other_files(path: Path, start: bytes) -> None:
+    if start[257:262] == b"ustar" or start.startswith(arrow_records.MAGIC):
+        raise InputError(f"{path} is an archive. Unpack it.")
+    for magic, problem in OTHER_FILES.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} {problem}.")
+
+
+def _text_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
+    head, suffix = file.read(HEAD), suffix_of(path)
+    file.seek(0)
+    opening = "".join(head.lstrip(SPACE)[:200].split())
+    if suffix in JSON_SUFFIXES or opening.startswith(('{"', '[{"', '[[{"')):
+        return json_records(file, path, layout, note)
+    if is_western(head):
+        # Excel's plain "CSV" on Windows. JSON is UTF-8 by its standard, so it gets no such guess.
+        assert isinstance(file, io.TextIOWrapper)
+        file.reconfigure(encoding="cp1252", errors="surrogateescape")
+        note(
+            "it is not UTF-8, and is read as Windows-1252; if letters look wrong, save it as UTF-8"
+        )
+    if suffix == ".txt":
+        # Excel's "Unicode Text" is a table too.
+        header = find_header(head, layout)
+        if header is None or header.known < 2 or layout.format == "text":
+            return _documents(file, path, layout.named.get("text", "text"))
+    return table_records(file, path, layout, note)
+
+
+def _documents(file: TextIO, path: Path, field: str) -> Iterator[Record]:
+    for number, line in enumerate(lines_of(file, path), 1):
+        if first_undecodable(line) is not None:
+            yield Record(number, BadRow(NOT_UTF8))
+        elif line.strip():
+            yield Record(number, {field: line.removesuffix("\n")})

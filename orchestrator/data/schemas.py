@@ -54,9 +54,14 @@ class Layout:
         return FORMATS.get(self.format, {}) | self.columns
 
 
+AUTO = Layout()
+
+
 def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict[str, str]:
     """For each part of the row, the name of the field that holds it."""
     named = layout.named
+    if for_test and fields.keys().isdisjoint(named.values()) and "messages" in fields:
+        named = {}  # The mapping was made for the training rows.
     _refuse_other_tasks(fields, chosen=bool(named.keys() & {"messages", "response", "text"}))
     shape = _shape(fields, named)
     parts = {}
@@ -75,10 +80,12 @@ def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict
 
 
 def format_name(parts: dict[str, str]) -> str:
+    if "text" in parts:
+        return "text"
     for name, wanted in FORMATS.items():
         if wanted.items() <= parts.items():
             return name
-    return " + ".join(parts.values())
+    return " + ".join(name for part, name in parts.items() if part not in ("system", "tools"))
 
 
 def _shape(fields: dict[str, Any], named: dict[str, str]) -> str:

@@ -1,47 +1,55 @@
-"""Tokenizes the files of one split, or divides one split in two."""
+"""Tokenizes the files of one split."""
 
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from orchestrator.blind.answers import json_object_of
-from orchestrator.config.data_section import DataSection
-from orchestrator.data import cache
-from orchestrator.data.conversations import Conversation, conversation_of
-from orchestrator.data.reading import BadRow, read_records
+from orchestrator.config.data_section import DataSection, Source
+from orchestrator.data import cache, facts
+from orchestrator.data.counts import Counts
+from orchestrator.data.encoding import Encoder
+from orchestrator.data.records import Record, place
+from orchestrator.data.sources import DataFile, find_files, records_of
+from orchestrator.data.spool import Spool
+from orchestrator.data.spreading import encoded_chunks
 from orchestrator.data.template import ChatTemplate
-from orchestrator.data.token_writer import Counts, TokenWriter
+from orchestrator.data.token_writer import TokenWriter
 from orchestrator.errors import InputError
-from trainers.order import shuffled
-from trainers.tokens import TokenFile, TokenSequence
+from orchestrator.terminal import Terminal
 
-MOST_PROBLEMS_KEPT, MOST_PROBLEMS_SHOWN, MOST_FIELDS = 1000, 10, 1000
-MOST_HELD_OUT = 1000
-# Epochs draw from streams 0, 1, 2 and so on.
-HOLD_OUT_STREAM = 2**32 - 1
+MOST_PROBLEMS_SHOWN = 10
+# A few seconds' work. Input up to this size shows no progress, and has all its bad rows counted.
+FEW_CHUNKS = 8
 PUBLIC_COUNTS = (
     "rows", "kept", "tokens", "labelled_tokens", "token_sha256",
-    "truncated", "dropped", "bad", "split_by_turn", "longest",
+    "truncated", "dropped", "bad", "split_by_turn", "repeated", "longest",
+    "formats", "unused_fields",
 )  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Split:
     name: str
-    files: dict[Path, str]
-    """With the SHA-256 of each."""
-    sources: list[Path]
+    files: list[DataFile]
     key: str
     tokens: Path
     counts: Counts
     held_out: bool = False
 
+    @property
+    def sources(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
+    def facts(self) -> Path:
+        return self.tokens.with_name(cache.FACTS_FILE)
+
     def problems(self) -> list[str]:
         return [
-            f"{self.sources[file]}:{line}: {cause}" for file, line, cause in self.counts.problems
+            f"{place(self.files[file].path, line, item)}: {cause}"
+            for file, line, item, cause in self.counts.problems
         ]
 
     def listed_problems(self) -> str:
@@ -50,137 +58,96 @@ class Split:
         return "\n".join(shown + more)
 
     def locate(self, row: int) -> str:
-        file, line = TokenFile(self.tokens).origin(row)
-        return f"{self.sources[file]}:{line}"
+        return self.places([row])[0]
+
+    def places(self, rows: Iterable[int]) -> list[str]:
+        return [place(self.files[file].path, *within) for file, *within in self._origins(rows)]
+
+    def records(self, rows: Iterable[int]) -> Iterator[tuple[DataFile, Record]]:
+        """Reads these rows from their files again, each once and in the files' order."""
+        wanted = set(self._origins(rows))
+        for file, record in records_of(self.files):
+            if (origin := (file, record.line, record.item)) in wanted:
+                yield self.files[file], record
+                wanted.remove(origin)
+                if not wanted:
+                    return
+
+    def _origins(self, rows: Iterable[int]) -> list[tuple[int, int, int]]:
+        if not (chosen := list(rows)):
+            return []
+        columns = facts.read_columns(self.facts, "file", "line", "item")
+        return list(zip(*(column[chosen].tolist() for column in columns), strict=True))
 
     def summary(self) -> dict[str, Any]:
         return {
             **{name: getattr(self.counts, name) for name in PUBLIC_COUNTS},
             "held_out": self.held_out,
             "problems": self.problems(),
-            "files": [{"path": str(path), "sha256": digest} for path, digest in self.files.items()],
+            "files": [{"path": str(file.path), "sha256": file.sha256} for file in self.files],
             "input_sha256": self.key,
         }
 
 
 def prepare_split(
-    name: str, sources: list[Path], data: DataSection, template: ChatTemplate, positions: int | None
+    name: str,
+    sources: Sequence[Path | Source],
+    data: DataSection,
+    template: ChatTemplate,
+    positions: int | None,
+    terminal: Terminal | None = None,
 ) -> Split:
-    """Test prompts are never cut, so for them only the model's `positions` is a limit."""
-    files = {path: _checked_sha256(name, path) for path in sources}
-    for_test = name == "test"
-    limits = ["test", positions] if for_test else [data.max_length, data.overlong]
-    key = cache.key_of([files[path] for path in sources], template.fingerprint, limits)
+    terminal = terminal or Terminal(to_stderr=True)
+    files = find_files(name, data.with_defaults(sources), terminal)
+    group_by = data.group_by if name == "train" and not data.validation else None
+    layouts = [file.layout for file in files]
+    encoder = Encoder(template, data, layouts, name == "test", positions, group_by)
+    key = cache.key_of([file.identity() for file in files], encoder.identity())
 
-    def sequences_of(conversation: Conversation, counts: Counts) -> list[TokenSequence]:
-        if not for_test:
-            return _fitted(template.training_sequences(conversation), data, counts)
-        sequence = template.test_sequence(conversation)
-        return [] if positions and len(sequence.prompt()) >= positions else [sequence]
+    def build(folder: Path) -> Counts:
+        notes: dict[tuple[int, str], None] = {}
+        records = records_of(files, lambda file, text: notes.setdefault((file, text)))
+        spool = Spool.write(folder.parent / "spool", records)
+        unfinished = Split(name, files, key, folder / cache.TOKENS_FILE, Counts(notes=list(notes)))
+        _tokenize(spool, encoder, unfinished, terminal)
+        return unfinished.counts
 
-    def build(path: Path) -> Counts:
-        counts = Counts()
-        with closing(TokenWriter(path, counts)) as writer:
-            for file, source in enumerate(sources):
-                for line, record in read_records(source):
-                    counts.rows += 1
-                    try:
-                        conversation = conversation_of(record, for_test=for_test)
-                        sequences = sequences_of(conversation, counts)
-                    except BadRow as problem:
-                        counts.bad += 1
-                        if len(counts.problems) < MOST_PROBLEMS_KEPT:
-                            counts.problems.append((file, line, str(problem)))
-                        continue
-                    if sequences:
-                        writer.add_row(file, line, sequences)
-                        _note_answers(conversation, counts)
-                    else:
-                        counts.dropped += 1
-        return counts
-
-    split = Split(name, files, sources, key, *cache.cached(key, build))
+    split = Split(name, files, key, *cache.cached(key, build))
     _check_usable(split, data)
     return split
 
 
-def hold_out(whole: Split, fraction: float, seed: int) -> tuple[Split, Split]:
-    """Training and validation rows. Bad, dropped and truncated rows stay in training's counts."""
-    rows = whole.counts.kept
-    if rows < 2:
-        raise InputError(
-            "data.train: one row is too few to hold any out. Add rows, or give data.validation."
-        )
-    count = min(max(1, round(rows * fraction)), MOST_HELD_OUT, rows - 1)
-    held = np.zeros(rows, dtype=bool)
-    held[shuffled(rows, seed, HOLD_OUT_STREAM)[:count]] = True
-
-    def part(name: str, chosen: np.ndarray, counts: Counts) -> Split:
-        def build(path: Path) -> Counts:
-            source = TokenFile(whole.tokens)
-            with closing(TokenWriter(path, counts)) as writer:
-                for row in np.flatnonzero(chosen).tolist():
-                    writer.add_row(
-                        *source.origin(row), [source.sequence(i) for i in source.sequences_of(row)]
-                    )
-            return counts
-
-        key = cache.key_of(whole.key, name, count, seed)
-        return Split(
-            name, whole.files, whole.sources, key, *cache.cached(key, build), name != "train"
-        )
-
-    written = dict.fromkeys(("kept", "tokens", "labelled_tokens", "split_by_turn", "longest"), 0)
-    remaining = replace(whole.counts, rows=whole.counts.rows - count, **written)  # type: ignore[arg-type]
-    return part("train", ~held, remaining), part("validation", held, Counts(rows=count))
+def _tokenize(spool: Spool, encoder: Encoder, split: Split, terminal: Terminal) -> None:
+    counts = split.counts
+    with ExitStack() as stack:
+        writer = stack.enter_context(closing(TokenWriter(split.tokens.parent, counts)))
+        if large := spool.chunks > FEW_CHUNKS:
+            advance = stack.enter_context(terminal.progress(f"{split.name} rows", spool.rows))
+        parts = stack.enter_context(closing(encoded_chunks(spool, encoder, terminal, FEW_CHUNKS)))
+        for number, part in enumerate(parts, 1):
+            counts.add(part.counts)
+            if part.tokens is not None:
+                writer.add(part.tokens, part.facts)
+            if large:
+                advance(counts.rows, "")
+            stops = counts.bad and not encoder.data.skip_bad_rows
+            if stops and FEW_CHUNKS <= number < spool.chunks:
+                raise _bad_rows(split, f"the first {counts.rows:,}")
 
 
-def _checked_sha256(name: str, path: Path) -> str:
-    try:
-        return cache.file_sha256(path)
-    except InputError as error:
-        raise InputError(
-            f"data.{name}: {error} Relative paths start from the config's folder."
-        ) from None
-
-
-def _fitted(
-    sequences: list[TokenSequence], data: DataSection, counts: Counts
-) -> list[TokenSequence]:
-    if all(len(sequence) <= data.max_length for sequence in sequences):
-        return sequences
-    if data.overlong == "drop":
-        return []
-    heads = [
-        head for sequence in sequences if (head := sequence.head(data.max_length)).labelled.any()
-    ]
-    counts.truncated += bool(heads)
-    return heads
-
-
-def _note_answers(conversation: Conversation, counts: Counts) -> None:
-    answers = [message for message in conversation.messages if message["role"] == "assistant"]
-    counts.empty_answers += any(
-        not a["content"].strip() and not a.get("tool_calls") for a in answers
+def _bad_rows(split: Split, among: str) -> InputError:
+    counts = split.counts
+    skip = ", or set data.skip_bad_rows=true to go on without them" * (counts.bad < counts.rows)
+    return InputError(
+        f"data.{split.name}: {counts.bad:,} of {among} rows are bad. Mend them{skip}.\n"
+        + split.listed_problems()
     )
-    if answers and (fields := json_object_of(answers[-1]["content"])) is not None:
-        counts.json_answers += 1
-        for name in fields:
-            if name in counts.answer_fields or len(counts.answer_fields) < MOST_FIELDS:
-                counts.answer_fields[name] += 1
 
 
 def _check_usable(split: Split, data: DataSection) -> None:
     counts, key = split.counts, f"data.{split.name}"
     if counts.bad and (not data.skip_bad_rows or counts.bad == counts.rows):
-        skip = (
-            ""
-            if counts.bad == counts.rows
-            else ", or set data.skip_bad_rows=true to go on without them"
-        )
-        raise InputError(
-            f"{key}: {counts.bad:,} of {counts.rows:,} rows are bad. Mend them{skip}.\n{split.listed_problems()}"
-        )
+        raise _bad_rows(split, f"{counts.rows:,}")
     if counts.rows == 0:
         raise InputError(f"{key}: {split.sources[0]} holds no rows.")
     if counts.kept == 0:

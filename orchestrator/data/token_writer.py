@@ -1,91 +1,87 @@
-"""Writes a prepared-token file, and counts what goes into it."""
+"""Writes a prepared-token file and its table of facts, and counts what goes into them."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.data import facts
+from orchestrator.data.cache import FACTS_FILE, TOKENS_FILE
+from orchestrator.data.counts import Counts
 from trainers.tokens import SCHEMA, TokenSequence
 
-TOKENS_PER_BATCH = 2**21
 IGNORED_LABEL = -100
 
 
-@dataclass
-class Counts:
-    rows: int = 0
-    kept: int = 0
-    tokens: int = 0
-    labelled_tokens: int = 0
-    token_sha256: str = ""
-    truncated: int = 0
-    dropped: int = 0
-    """Too long, or left with no label."""
-    bad: int = 0
-    split_by_turn: int = 0
-    empty_answers: int = 0
-    longest: int = 0
-    longest_answer: int = 0
-    highest_token: int = 0
-    json_answers: int = 0
-    answer_fields: dict[str, int] = field(default_factory=Counter)
-    problems: list[tuple[int, int, str]] = field(default_factory=list)
-    """File index, line and cause of each bad row, up to a limit."""
+def token_batch(sequences: list[TokenSequence], origins: list[tuple[int, int, int]]) -> Any:
+    """`origins` holds each sequence's row within the batch, its file and its line."""
+    bounds = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
+    ids = np.concatenate([sequence.input_ids for sequence in sequences], dtype=np.int32)
+    flags = np.concatenate([sequence.labelled for sequence in sequences]).view(np.uint8)
+    starts = bounds[:-1]
+    ends = np.maximum.reduceat(np.arange(1, len(flags) + 1) * flags, starts)
+    columns = [
+        *zip(*origins, strict=True),
+        pa.ListArray.from_arrays(bounds, ids),
+        pa.ListArray.from_arrays(bounds, flags),
+        np.maximum(ends - starts, 0),
+        np.add.reduceat(flags, starts, dtype=np.int32),
+    ]
+    return pa.record_batch(columns, schema=SCHEMA)
 
 
 class TokenWriter:
-    def __init__(self, path: Path, counts: Counts) -> None:
-        self._writer = pa.ipc.new_file(str(path), SCHEMA)
+    """The two files get their batches in step: the nth of each holds the same rows."""
+
+    def __init__(self, folder: Path, counts: Counts) -> None:
+        self._tokens = pa.ipc.new_file(str(folder / TOKENS_FILE), SCHEMA)
+        self._facts = pa.ipc.new_file(str(folder / FACTS_FILE), facts.SCHEMA)
         self._counts = counts
         self._digest = hashlib.sha256()
-        self._records: list[dict[str, Any]] = []
-        self._pending_tokens = 0
 
-    def add_row(self, file: int, line: int, sequences: Sequence[TokenSequence]) -> None:
+    def add(self, tokens: Any, row_facts: Any) -> None:
+        """The rows of `tokens` are numbered from 0."""
         counts = self._counts
-        for sequence in sequences:
-            labelled = int(sequence.labelled.sum())
-            self._records.append(
-                {
-                    "row": counts.kept,
-                    "file": file,
-                    "line": line,
-                    "input_ids": sequence.input_ids,
-                    "labelled": sequence.labelled.view(np.uint8),
-                    "scored_length": sequence.scored_length,
-                    "labelled_count": labelled,
-                }
-            )
-            labels = np.where(sequence.labelled, sequence.input_ids, IGNORED_LABEL)
-            for part in ([counts.kept, len(sequence)], sequence.input_ids, labels):
-                self._digest.update(np.asarray(part, dtype="<i4").tobytes())
-            counts.tokens += len(sequence)
-            counts.labelled_tokens += labelled
-            counts.longest = max(counts.longest, len(sequence))
-            counts.longest_answer = max(counts.longest_answer, _longest_run(sequence.labelled))
-            counts.highest_token = max(counts.highest_token, int(sequence.input_ids.max()))
-            self._pending_tokens += len(sequence)
-        counts.kept += 1
-        counts.split_by_turn += len(sequences) > 1
-        if self._pending_tokens >= TOKENS_PER_BATCH:
-            self._flush()
+        rows = tokens["row"].to_numpy()
+        numbers = rows + counts.kept
+        self._tokens.write_batch(pa.record_batch([numbers, *tokens.columns[1:]], schema=SCHEMA))
+        self._facts.write_batch(row_facts)
 
-    def _flush(self) -> None:
-        if self._records:
-            self._writer.write_batch(pa.RecordBatch.from_pylist(self._records, SCHEMA))
-        self._records, self._pending_tokens = [], 0
+        lengths = tokens["input_ids"].value_lengths().to_numpy()
+        ids = tokens["input_ids"].flatten().to_numpy()
+        flags = tokens["labelled"].flatten().to_numpy().view(bool)
+        self._digest.update(_hashed_form(numbers, lengths, ids, flags))
+        counts.kept += len(row_facts)
+        counts.repeated += row_facts["repeat"].true_count
+        counts.split_by_turn += int((np.bincount(rows) > 1).sum())
+        counts.tokens += len(ids)
+        counts.labelled_tokens += int(flags.sum())
+        counts.longest = max(counts.longest, int(lengths.max()))
+        counts.longest_answer = max(counts.longest_answer, _longest_run(flags, lengths))
+        counts.highest_token = max(counts.highest_token, int(ids.max()))
 
     def close(self) -> None:
-        self._flush()
-        self._writer.close()
+        self._tokens.close()
+        self._facts.close()
         self._counts.token_sha256 = self._digest.hexdigest()
 
 
-def _longest_run(flags: np.ndarray) -> int:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+def _hashed_form(
+    rows: np.ndarray, lengths: np.ndarray, ids: np.ndarray, flags: np.ndarray
+) -> bytes:
+    """For each sequence: its row, its length, its ids, its labels. Batching leaves no trace."""
+    before = np.cumsum(lengths) - lengths
+    heads = 2 * (before + np.arange(len(rows)))
+    places = np.arange(len(ids)) + np.repeat(heads + 2 - before, lengths)
+    form = np.empty(2 * (len(ids) + len(rows)), dtype="<i4")
+    form[heads], form[heads + 1], form[places] = rows, lengths, ids
+    form[places + np.repeat(lengths, lengths)] = np.where(flags, ids, IGNORED_LABEL)
+    return form.tobytes()
+
+
+def _longest_run(flags: np.ndarray, lengths: np.ndarray) -> int:
+    apart = np.insert(flags, np.cumsum(lengths), False)
+    edges = np.flatnonzero(np.diff(apart, prepend=False))
     return int((edges[1::2] - edges[::2]).max(initial=0))

@@ -9,8 +9,9 @@ import numpy as np
 
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
+from orchestrator.data.conversations import conversation_of
 from orchestrator.data.preparation import prepare_data
-from orchestrator.data.reading import read_records
+from orchestrator.data.schemas import AUTO
 from orchestrator.data.splits import Split
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.model import open_model
@@ -26,6 +27,7 @@ from trainers.tokens import TokenFile
 
 STEPS, PAUSE_AT, BATCH = 4, 2, 4
 SAMPLE_ROWS = {"train": 8, "validation": 3, "test": 3}
+TEXT_AS_PROMPT = 200
 
 
 def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
@@ -66,9 +68,12 @@ def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
                 "model.revision": None,
                 "model.dtype": "float32",
                 **{
-                    f"data.{name}": _sample(split, scratch / f"{name}.jsonl", SAMPLE_ROWS[name])
+                    f"data.{name}": _sample(
+                        split, scratch / name, SAMPLE_ROWS[name], for_test=name == "test"
+                    )
                     for name, split in splits.items()
                 },
+                "data.group_by": None,
                 "parallel": parallel,
                 "train.steps": STEPS,
                 "train.global_batch": BATCH,
@@ -135,14 +140,18 @@ def _run_twice(config: Config, terminal: Terminal) -> dict[str, Any]:
     return record
 
 
-def _sample(split: Split, path: Path, count: int) -> Path:
-    """The first rows, and the longest."""
-    file = TokenFile(split.tokens)
-    longest = int(np.cumsum(file.starts_row)[file.lengths.argmax()]) - 1
-    wanted = {file.origin(row) for row in [*range(min(count - 1, file.rows)), longest]}
-    with path.open("w") as sample:
-        for index, source in enumerate(split.sources):
-            for line, record in read_records(source):
-                if (index, line) in wanted:
-                    sample.write(json.dumps(record) + "\n")
-    return path
+def _sample(split: Split, stem: Path, count: int, *, for_test: bool) -> list[dict[str, Any]]:
+    """Sources that hold the first rows, and the longest."""
+    tokens = TokenFile(split.tokens)
+    longest = int(np.cumsum(tokens.starts_row)[tokens.lengths.argmax()]) - 1
+    sources = []
+    for file, record in split.records([*range(min(count - 1, tokens.rows)), longest]):
+        row, layout = record.value(), file.layout
+        if for_test and split.name != "test":
+            text = conversation_of(row, for_test=False, layout=layout).text
+            if text is not None:  # Plain text asks nothing, so its opening stands in.
+                row, layout = {"prompt": text[:TEXT_AS_PROMPT]}, AUTO
+        path = stem.with_name(f"{stem.name}-{len(sources)}.jsonl")
+        path.write_text(json.dumps(row, default=str))
+        sources.append({"path": path, **vars(layout)})
+    return sources

@@ -1,0 +1,109 @@
+"""What a split's rows are like: their lengths, their repeats, and their overlap with training."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data import cache, facts
+from orchestrator.data.similarity import near_duplicates
+from orchestrator.data.splits import Split
+
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+MOST_EXAMPLES = 5
+RowPairs = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    count: int
+    examples: list[list[str]]
+    """The place of a row, and of the row that it matches."""
+
+    @classmethod
+    def of(cls, pairs: RowPairs, split: Split, other: Split) -> "Finding":
+        shown = pairs[:MOST_EXAMPLES]
+        places = split.places(a for a, _ in shown), other.places(b for _, b in shown)
+        return cls(len(pairs), [list(pair) for pair in zip(*places, strict=True)])
+
+
+@dataclass(frozen=True)
+class Audit:
+    lengths: dict[str, int]
+    """Percentiles of the rows' tokens, before `max_length` cuts or drops any."""
+    lost_labelled_tokens: int
+    duplicates: Finding
+    """Rows that repeat an earlier one."""
+    conflicts: Finding
+    """Prompts with more than one answer."""
+    exact_leaks: Finding | None
+    near_leaks: Finding | None
+
+    def summary(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def audit(split: Split, train: Split) -> Audit:
+    lengths, repeats, prompts, answers = facts.read_columns(
+        split.facts, "length", "repeat", "prompt", "answer"
+    )
+    dropped = split.counts.dropped_lengths
+    lost = np.repeat(np.array([*map(int, dropped)], dtype=np.int64), [*dropped.values()] or 0)
+    every = np.concatenate([lengths[~repeats], lost])
+    duplicates, conflicts = repeats_among(np.flatnonzero(~repeats), prompts, answers)
+    leaks = [None, None] if split is train else _leaks(split, train)
+    return Audit(
+        {
+            name: int(np.percentile(every, p, method="inverted_cdf"))
+            for name, p in PERCENTILES.items()
+        },
+        split.counts.lost_labels,
+        Finding.of(duplicates, split, split),
+        Finding.of(conflicts, split, split),
+        *(None if pairs is None else Finding.of(pairs, split, train) for pairs in leaks),
+    )
+
+
+def repeats_among(
+    rows: np.ndarray, prompts: np.ndarray, answers: np.ndarray
+) -> tuple[RowPairs, RowPairs]:
+    """Each duplicate with the row before it; and for each prompt, two rows whose answers differ."""
+    order = rows[np.lexsort((answers[rows], prompts[rows]))]
+    later, earlier = order[1:], order[:-1]
+    same_prompt = prompts[later] == prompts[earlier]
+    same_answer = answers[later] == answers[earlier]
+    differing = np.flatnonzero(same_prompt & ~same_answer & (answers[earlier] != 0))
+    once = differing[np.unique(prompts[later[differing]], return_index=True)[1]]
+
+    def pairs(chosen: np.ndarray) -> RowPairs:
+        a, b = later[chosen], earlier[chosen]
+        return sorted(zip(np.maximum(a, b).tolist(), np.minimum(a, b).tolist(), strict=True))
+
+    return pairs(same_prompt & same_answer), pairs(once)
+
+
+def _leaks(held: Split, train: Split) -> list[RowPairs]:
+    """The held rows whose prompt is in training; and of the others, those that nearly are."""
+    key = cache.key_of("leaks", held.key, train.key)
+    if (leaks := cache.recall(key)) is None:
+        prompts, wordings = facts.read_columns(held.facts, "prompt", "wording")
+        theirs = facts.read_columns(train.facts, "opening", "prompt", "wording")
+        exact = _matches(prompts, theirs[0]) | _matches(prompts, theirs[1])
+        near = near_duplicates(
+            pa.concat_arrays(list(_words(held))), lambda: _words(train), train.counts.kept
+        ) | _matches(wordings, theirs[2])
+        leaks = [sorted(exact.items()), sorted(p for p in near.items() if p[0] not in exact)]
+        cache.remember(key, leaks)
+    return list(leaks)
+
+
+def _words(split: Split) -> Any:
+    return (batch["words"] for batch in facts.batches_of(split.facts))
+
+
+def _matches(ours: np.ndarray, theirs: np.ndarray) -> dict[int, int]:
+    values, firsts = np.unique(theirs, return_index=True)
+    places = np.searchsorted(values, ours).clip(max=len(values) - 1)
+    rows = np.flatnonzero(values[places] == ours)
+    return dict(zip(rows.tolist(), firsts[places[rows]].tolist(), strict=True))

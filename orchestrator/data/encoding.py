@@ -1,0 +1,160 @@
+"""Turns a chunk of records into tokens. The same code runs in this process and on a cluster."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.blind.answers import json_object_of
+from orchestrator.config.data_section import DataSection
+from orchestrator.data import facts
+from orchestrator.data.conversations import Conversation, conversation_of, fields_of
+from orchestrator.data.counts import Counts, tally
+from orchestrator.data.records import Record
+from orchestrator.data.schemas import Layout, format_name
+from orchestrator.data.template import ChatTemplate
+from orchestrator.data.token_writer import token_batch
+from orchestrator.data.values import BadRow, as_text, is_blank, plain_name, quoted
+from trainers.tokens import TokenSequence
+
+# About a million tokens. A tokenizer takes some hundred bytes of memory for each character.
+MOST_CHARACTERS = 4_000_000
+Chunk = list[tuple[int, Record]]
+"""Records, each with the index of its file."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    counts: Counts
+    tokens: Any = None
+    facts: Any = None
+
+
+@dataclass(frozen=True)
+class Encoder:
+    template: ChatTemplate
+    data: DataSection
+    layouts: list[Layout]
+    """One for each file."""
+    for_test: bool
+    positions: int | None
+    """Test prompts are never cut, so for them only the model's positions are a limit."""
+    group_by: str | None
+
+    def identity(self) -> list[Any]:
+        """All that decides its output, beside the files."""
+        data = self.data
+        limits = (
+            ["test", self.positions]
+            if self.for_test
+            else [data.max_length, data.overlong, data.train_on, self.group_by]
+        )
+        return [self.template.fingerprint, limits, data.allow_special_tokens]
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        counts = Counts(rows=len(chunk))
+        sequences: list[TokenSequence] = []
+        origins, rows = [], []
+        for file, record in chunk:
+            try:
+                kept, found = self._row(record, self.layouts[file], counts)
+            except BadRow as problem:
+                counts.bad += 1
+                counts.problems.append((file, record.line, record.item, str(problem)))
+                continue
+            if kept:
+                sequences += kept
+                origins += [(len(rows), file, record.line)] * len(kept)
+                rows.append({"file": file, "line": record.line, "item": record.item, **found})
+        if not rows:
+            return Encoded(counts)
+        return Encoded(
+            counts, token_batch(sequences, origins), pa.RecordBatch.from_pylist(rows, facts.SCHEMA)
+        )
+
+    def _row(
+        self, record: Record, layout: Layout, counts: Counts
+    ) -> tuple[list[TokenSequence], dict[str, Any]]:
+        fields = fields_of(record.value())
+        conversation = conversation_of(
+            fields, for_test=self.for_test, layout=layout, last_only=self.data.train_on == "last"
+        )
+        group = self._group(fields)
+        forged = self._check_text(conversation)
+        whole = self._sequences(conversation)
+        kept, length = self._fitted(whole, counts), max(map(len, whole))
+        tally(counts.formats, format_name(conversation.parts))
+        for name in fields.keys() - {*conversation.parts.values(), self.group_by}:
+            if not self.for_test and not is_blank(fields[name]):
+                tally(counts.unused_fields, name[:40])
+        if not kept:
+            counts.dropped += 1
+            tally(counts.dropped_lengths, str(length))
+            return [], {}
+        counts.special_tokens += forged
+        for remark in self.template.remarks(conversation) if conversation.text is None else ():
+            tally(counts.remarks, remark)
+        _note_answers(conversation, counts)
+        found = facts.fingerprints(conversation, for_test=self.for_test)
+        return kept, {"length": length, "repeat": False, "group": group, **found}
+
+    def _group(self, fields: dict[str, Any]) -> int:
+        if self.group_by is None:
+            return 0
+        value = fields.get(plain_name(self.group_by))
+        if value is None:
+            value = fields
+            for name in self.group_by.split("."):
+                value = fields_of(value).get(plain_name(name)) if isinstance(value, dict) else None
+        if is_blank(value):
+            raise BadRow(f"has no {quoted(self.group_by)}, which data.group_by names")
+        return facts.digest(
+            value if isinstance(value, list) else as_text(value, "its group").strip()
+        )
+
+    def _check_text(self, conversation: Conversation) -> bool:
+        """Whether it spells a special token."""
+        size = len(conversation.text or "") + sum(len(m["content"]) for m in conversation.messages)
+        if size > MOST_CHARACTERS:
+            raise BadRow(f"holds over {MOST_CHARACTERS:,} characters; split it")
+        forged = self.template.forged_tokens(conversation)
+        if forged and not self.data.allow_special_tokens:
+            raise BadRow(
+                f"its text spells the special token {forged[0]}, which the model would take for "
+                "the template's own; remove it, or set data.allow_special_tokens=true"
+            )
+        return bool(forged)
+
+    def _sequences(self, conversation: Conversation) -> list[TokenSequence]:
+        if self.for_test:
+            return [self.template.test_sequence(conversation)]
+        if conversation.text is not None:
+            return [self.template.text_sequence(conversation.text)]
+        return self.template.training_sequences(conversation)
+
+    def _fitted(self, whole: list[TokenSequence], counts: Counts) -> list[TokenSequence]:
+        if self.for_test:
+            return [] if self.positions and len(whole[0].prompt()) >= self.positions else whole
+        limit = self.data.max_length
+        if all(len(sequence) <= limit for sequence in whole):
+            return whole
+        heads = [sequence.head(limit) for sequence in whole if self.data.overlong == "truncate"]
+        heads = [head for head in heads if head.labelled.any()]
+        counts.truncated += bool(heads)
+        counts.lost_labels += _labels(whole) - _labels(heads)
+        return heads
+
+
+def _labels(sequences: list[TokenSequence]) -> int:
+    return sum(int(sequence.labelled.sum()) for sequence in sequences)
+
+
+def _note_answers(conversation: Conversation, counts: Counts) -> None:
+    answers = [message for message in conversation.messages if message["role"] == "assistant"]
+    counts.empty_answers += any(
+        not a["content"].strip() and not a.get("tool_calls") for a in answers
+    )
+    if answers and (fields := json_object_of(answers[-1]["content"])) is not None:
+        counts.json_answers += 1
+        for name in fields:
+            tally(counts.answer_fields, name)

@@ -1,0 +1,156 @@
+"""Downloads a hub dataset's files, to be read like any others. No code of the dataset's is run."""
+
+import json
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+from orchestrator.config.data_section import Source
+from orchestrator.data import cache
+from orchestrator.data.reading import read_records
+from orchestrator.data.schemas import Layout
+from orchestrator.data.sources import (
+    SPLIT_WORDS,
+    in_order,
+    is_data,
+    split_named_by,
+    without_notes,
+)
+from orchestrator.errors import InputError, first_line
+from orchestrator.terminal import Terminal
+
+TIMEOUT_SECONDS = 20
+GATED = "is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
+
+
+def hub_paths(source: Source, split: str, terminal: Terminal) -> list[Path]:
+    """With `rows`, only as many files as hold them."""
+    assert source.hub is not None
+    listing, offline = _listing(source, terminal)
+    paths, left = [], source.rows
+    for name in _split_files(listing, source, split):
+        request = {"repo_type": "dataset", "revision": listing["commit"]}
+        try:
+            try:
+                path = hf_hub_download(source.hub, str(name), **request, local_files_only=True)
+            except errors.LocalEntryNotFoundError:
+                if offline:
+                    raise
+                terminal.say(f"Downloading {name} of {source.hub} ...")
+                path = hf_hub_download(source.hub, str(name), **request)
+        except errors.GatedRepoError:
+            raise InputError(f"{source.hub} {GATED}.") from None
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            raise InputError(
+                f"{name} of {source.hub} could not be downloaded ({first_line(error)})."
+            ) from None
+        paths.append(Path(path))
+        if left is not None:
+            left -= sum(1 for _ in islice(read_records(paths[-1], Layout.of(source)), left))
+            if not left:
+                break
+    return paths
+
+
+def _listing(source: Source, terminal: Terminal) -> tuple[dict[str, Any], bool]:
+    """The dataset's commit, files and subsets; and whether they are from an earlier visit."""
+    key = cache.key_of(constants.ENDPOINT, source.hub, source.revision)
+    try:
+        info = HfApi().dataset_info(
+            str(source.hub), revision=source.revision, timeout=TIMEOUT_SECONDS
+        )
+    except errors.GatedRepoError:
+        problem = GATED
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {source.revision}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is no dataset on the hub. Check the name; for a private one set HF_TOKEN"
+    except Exception as error:  # As above.
+        if (earlier := cache.recall(key)) is not None:
+            terminal.warn(f"The hub cannot be reached; using the cached copy of {source.hub}.")
+            return earlier, True
+        problem = f"could not be downloaded ({first_line(error)}). Check the name and the network"
+    else:
+        listing = {
+            "commit": info.sha,
+            "files": [file.rfilename for file in info.siblings or ()],
+            "configs": (info.card_data.get("configs") if info.card_data else None) or [],
+        }
+        cache.remember(key, json.loads(json.dumps(listing, default=str)))
+        return listing, False
+    raise InputError(f"{source.hub} {problem}.")
+
+
+def _split_files(listing: dict[str, Any], source: Source, split: str) -> list[Path]:
+    files = in_order([path for path in map(Path, listing["files"]) if is_data(path)])
+    try:
+        splits = _splits(_subset(listing["configs"], source), files)
+    except (TypeError, KeyError, AttributeError):
+        raise InputError(
+            f"the subsets in the card of {source.hub} cannot be read. Download its files, and "
+            "name them in `path`."
+        ) from None
+    if not splits:
+        raise InputError(
+            f"{source.hub} holds no data file that raysft reads, and loading scripts are never "
+            "run. Try `revision: refs/convert/parquet`."
+        )
+    for name in [source.split] if source.split else SPLIT_WORDS.get(split, SPLIT_WORDS["test"]):
+        with suppress(KeyError):
+            return splits[name]
+    raise InputError(
+        f"{source.hub} has no split {source.split or split}. Set `split` to one of "
+        f"{', '.join(splits)}; `rows` takes a part of it."
+    )
+
+
+def _subset(configs: list[dict[str, Any]], source: Source) -> dict[str, Any]:
+    if not configs:  # Then a subset is a folder.
+        return {"data_dir": source.subset}
+    by_name = {str(config["config_name"]): config for config in configs}
+    marked = [name for name, config in by_name.items() if config.get("default")]
+    name = source.subset or next(iter(marked or (by_name if len(by_name) == 1 else ())), "default")
+    if name not in by_name:
+        raise InputError(f"{source.hub} needs `subset`, one of {', '.join(list(by_name)[:30])}.")
+    return by_name[name]
+
+
+def _splits(subset: dict[str, Any], files: list[Path]) -> dict[str, list[Path]]:
+    folder = Path(subset.get("data_dir") or "")
+    files = [file for file in files if file.is_relative_to(folder)]
+    if not (declared := subset.get("data_files")):
+        return _splits_by_name(without_notes(files), folder)
+    if isinstance(declared, dict):
+        declared = [{"split": split, "path": paths} for split, paths in declared.items()]
+    if isinstance(declared, str) or isinstance(declared[0], str):
+        declared = [{"split": "train", "path": declared}]
+    splits = {}
+    for entry in declared:
+        patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
+        matched = [f for p in patterns for f in files if _matches(f.parts, (folder / p).parts)]
+        if matched:
+            splits[str(entry["split"])] = list(dict.fromkeys(matched))
+    return splits
+
+
+def _splits_by_name(files: list[Path], folder: Path) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        stem, sharded, _ = file.name.partition("-of-")
+        name = stem.rpartition("-")[0] if sharded and file.parent.name == "data" else None
+        if name := name or split_named_by(file.relative_to(folder)):
+            splits.setdefault(name, []).append(file)
+    return splits or ({"train": files} if files else {})
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    if not parts or not pattern:
+        return not parts and not pattern
+    if pattern[0] == "**":
+        rest = pattern[1:]
+        return not rest or any(_matches(parts[skip:], rest) for skip in range(len(parts)))
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -1,0 +1,124 @@
+"""Encodes a spool's chunks in order: here, or with Ray Data when there is enough to gain."""
+
+import logging
+import os
+import pickle
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.data.encoding import Encoded, Encoder
+from orchestrator.data.spool import Spool, unpack
+from orchestrator.errors import InputError, first_line
+from orchestrator.terminal import Terminal
+
+# Starting Ray and its workers costs as much as one process takes for this much input.
+WORTH_SPREADING = 48 * 2**20
+BYTES_PER_WORKER = 8 * 2**20
+MEMORY_PER_WORKER = 2**30
+
+
+def encoded_chunks(
+    spool: Spool, encoder: Encoder, terminal: Terminal, here_first: int = 0
+) -> Generator[Encoded, None, None]:
+    """Ray is not started before `here_first` chunks have been taken."""
+    done = min(here_first, spool.chunks)
+    yield from (encoder.encode(spool.read(index)) for index in range(done))
+    if done < spool.chunks and spool.size > WORTH_SPREADING:
+        try:
+            for part in _on_ray(spool, done, encoder, terminal):
+                yield part
+                done += 1
+        except InputError:
+            raise
+        except Exception as error:  # Whatever fails there, this process can still do the work.
+            terminal.warn(f"Ray Data failed ({first_line(error)}); going on in one process.")
+    yield from (encoder.encode(spool.read(index)) for index in range(done, spool.chunks))
+
+
+def workers_for(size: int, cpus: float, memory: float) -> int:
+    """0 where one process is quicker."""
+    workers = int(min(cpus, memory // MEMORY_PER_WORKER, size // BYTES_PER_WORKER))
+    return workers if workers > 1 and size - size / workers > WORTH_SPREADING else 0
+
+
+def _on_ray(spool: Spool, first: int, encoder: Encoder, terminal: Terminal) -> Iterator[Encoded]:
+    import psutil
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from orchestrator.pool.cluster import connected
+    from orchestrator.pool.local_ray import address_of_this_nodes_cluster
+
+    address = os.environ.get("RAY_ADDRESS") or address_of_this_nodes_cluster()
+    alone = not ray.is_initialized() and address in (None, "local")
+    if alone and not workers_for(
+        spool.size, os.cpu_count() or 1, psutil.virtual_memory().available
+    ):
+        return
+    with ExitStack() as stack:
+        stack.enter_context(connected(verbose=terminal.verbose))
+        free = ray.available_resources()
+        if not (workers := workers_for(spool.size, free.get("CPU", 0), free.get("memory", 0))):
+            return
+        terminal.say(f"Tokenizing with Ray Data, on {workers} workers.")
+        # Other nodes may share no folder with this one, so an actor here hands them their chunks.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        shelf = ray.remote(_Shelf).options(num_cpus=0, scheduling_strategy=here).remote(spool)
+        stack.callback(ray.kill, shelf)
+        count = spool.chunks - first
+        numbers = _quiet_ray_data(stack, terminal).range(count, override_num_blocks=count)
+        numbers.context.execution_options.preserve_order = True
+        parts = numbers.materialize().map_batches(
+            _Worker,
+            fn_constructor_args=(ray.put(encoder), shelf, first),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
+            num_cpus=1,
+        )
+        for batch in parts.iter_batches(batch_size=None, batch_format="pyarrow"):
+            yield from map(pickle.loads, batch["part"].to_pylist())
+
+
+def _quiet_ray_data(stack: ExitStack, terminal: Terminal) -> Any:
+    from unittest import mock
+
+    import ray.data
+
+    settings = ray.data.DataContext.get_current()
+    for name in ("enable_progress_bars", "print_on_execution_start"):
+        stack.enter_context(mock.patch.object(settings, name, terminal.verbose))
+    if not terminal.verbose:
+        logger = logging.getLogger("ray.data")
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+    return ray.data
+
+
+class _Shelf:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+
+    def chunk(self, index: int) -> bytes:
+        return self._spool.packed(index)
+
+
+class _Worker:
+    def __init__(self, encoder: Any, shelf: Any, first: int) -> None:
+        import ray
+
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Each worker was given one CPU.
+        self._encoder: Encoder = encoder if isinstance(encoder, Encoder) else ray.get(encoder)
+        self._shelf, self._first = shelf, first
+
+    def __call__(self, numbers: Any) -> Any:
+        import ray
+
+        parts = []
+        for number in numbers["id"].to_pylist():
+            chunk = unpack(ray.get(self._shelf.chunk.remote(self._first + number)))
+            parts.append(pickle.dumps(self._encoder.encode(chunk)))
+        return pa.table({"part": pa.array(parts, pa.large_binary())})
