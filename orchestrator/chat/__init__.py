@@ -1,0 +1,1 @@
+"""`raysft chat`: talk to a run's result."""

@@ -1,0 +1,91 @@
+"""A loaded result, answering one conversation at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from orchestrator.chat.display import Show, showing
+from orchestrator.chat.prompts import tokens_of
+from orchestrator.data.conversations import Conversation
+from orchestrator.data.reading import BadRow
+from orchestrator.errors import InputError, RunFailed
+from orchestrator.model import Model
+from orchestrator.run.result import Result
+from orchestrator.terminal import Terminal
+from trainers.events import WorkerError
+from trainers.job import ModelSpec
+from trainers.out_of_memory import is_out_of_memory
+from trainers.talking import Talker
+
+BASE = "base"
+# What a character decodes to until its last byte has come.
+UNFINISHED = "\ufffd"
+
+
+class Session:
+    def __init__(
+        self, result: Result, terminal: Terminal, *, with_base: bool, max_new_tokens: int
+    ) -> None:
+        self._terminal, self._max_new_tokens = terminal, max_new_tokens
+        self._sides = [result.weights.name, *([BASE] if with_base else [])]
+        section = result.config.model
+        base = result.open_base(terminal) if with_base or not result.full else None
+        whole = ModelSpec(
+            result.weights, dtype=section.dtype, trust_remote_code=section.trust_remote_code
+        )
+        self.template = base.template if base else result.template(result.weights)
+        self._positions = (base or Model(section, whole)).positions
+        if base:
+            base.download_weights(terminal)
+        on_gpu = result.config.parallel.device != "cpu" and torch.cuda.is_available()
+        with _explained():
+            self._talker = Talker(
+                base.spec if base else None,
+                whole if result.full else result.weights,
+                torch.device("cuda", 0) if on_gpu else torch.device("cpu"),
+            )
+
+    def answer(self, conversation: Conversation) -> str:
+        """Shows each side's answer, and gives the tuned one's."""
+        prompt, room = tokens_of(conversation, self.template), self._max_new_tokens
+        if self._positions:
+            if len(prompt) >= self._positions:
+                raise BadRow(
+                    f"the prompt is {len(prompt):,} tokens, and the model reads {self._positions:,}"
+                )
+            room = min(room, self._positions - len(prompt))
+        with showing(self._sides) as show, _explained():
+            answers = {side: self._stream(prompt, room, side, show) for side in self._sides}
+        for side, (_, ended) in answers.items():
+            if not ended:
+                limit = "--max-new-tokens" if room == self._max_new_tokens else "its last position"
+                self._terminal.say(f"(The {side} was cut off after {room} tokens: {limit}.)", "dim")
+        return answers[self._sides[0]][0]
+
+    def _stream(self, prompt: list[int], room: int, side: str, show: Show) -> tuple[str, bool]:
+        tokens: list[int] = []
+
+        def on_token(token: int) -> None:
+            tokens.append(token)
+            show(side, self.template.decode(tokens).rstrip(UNFINISHED))
+
+        stops = self.template.stop_tokens
+        ended = self._talker.answer(prompt, stops, room, on_token, tuned=side != BASE)
+        show(side, text := self.template.decode(tokens))
+        return text, ended
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except WorkerError as error:
+        raise InputError(str(error)) from None
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailed(
+            "Out of memory: chat holds the whole model on one device. "
+            "For a larger one, `raysft export --merge` it and use a server."
+        ) from None

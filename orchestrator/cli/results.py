@@ -1,0 +1,70 @@
+"""The commands that use what runs have delivered."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.options import AsJson, RunPath, print_json
+
+BaseOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="model.path, if the base has moved, or model.dtype."
+    ),
+]
+
+
+def chat(
+    run: RunPath,
+    overrides: BaseOverrides = None,
+    base: Annotated[bool, typer.Option("--base", help="Show the base's answer beside it.")] = False,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="By default, the training data's own.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In an answer.")] = 512,
+) -> None:
+    """Talk to a run's result. When piped, each line is a prompt."""
+    from orchestrator.terminal import Terminal
+
+    terminal = Terminal(to_stderr=True)
+    from orchestrator.chat.command import chat_with_run
+
+    chat_with_run(
+        run, overrides or (), terminal, with_base=base, system=system, max_new_tokens=max_new_tokens
+    )
+
+
+def export(
+    run: RunPath,
+    overrides: BaseOverrides = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge it into the base.")] = False,
+    to: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, export/ or merged/ in the run.")
+    ] = None,
+) -> None:
+    """Write the adapter, or a merged model, with tokenizer, template and model card."""
+    from orchestrator.terminal import Terminal
+
+    terminal = Terminal()
+    from orchestrator.export.command import export_run
+
+    export_run(run, overrides or (), terminal, merge=merge, to=to)
+
+
+def runs(
+    output: Annotated[
+        Path, typer.Argument(metavar="[OUTPUT]", help="The folder that holds them.")
+    ] = Path("runs"),
+    as_json: AsJson = False,
+) -> None:
+    """List runs and sweeps, with status, best loss and blind score."""
+    from orchestrator.run.listing import list_runs, show_runs
+    from orchestrator.terminal import Terminal
+
+    terminal = Terminal(to_stderr=as_json)
+    found = list_runs(output, terminal)
+    if as_json:
+        print_json(found)
+    else:
+        show_runs(found, output, terminal)

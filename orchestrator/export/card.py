@@ -1,0 +1,97 @@
+"""The model card. It names no host, no folder and no row, since it is made to be published."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.terminal import printable
+
+MOST_METRICS = 40
+LOAD_MODEL = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(FOLDER)
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
+LOAD_ADAPTER = """\
+from peft import PeftModel
+from transformers import {loader}, AutoTokenizer
+
+model = PeftModel.from_pretrained({loader}.from_pretrained(BASE), FOLDER)
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
+
+
+def model_card(record: dict[str, Any], *, whole: bool, loader: str, notes: list[str]) -> str:
+    """`loader` is the transformers class whose names an adapter's tensors have."""
+    config, base, best = record["config"], record["model"], record["best"]
+    lora, on_hub = config["lora"], not Path(base["path"]).is_absolute()
+    front = {
+        "library_name": "transformers" if whole else "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["raysft", "sft", *(["lora"] if lora else [])],
+    }
+    if on_hub:
+        front |= {
+            "base_model": base["path"],
+            "base_model_relation": "finetune" if whole else "adapter",
+        }
+    name = _text(base["path"] if on_hub else Path(base["path"]).name)
+    kind = "A full fine-tune of" if lora is None else "A LoRA adapter for"
+    if lora and whole:
+        kind = "A LoRA adapter, merged into"
+    rows = ", ".join(f"{split['kept']:,} {key}" for key, split in record["data"].items())
+    facts = {
+        "Base": f"{name}, {'commit' if on_hub else 'fingerprint'} {base['fingerprint']}",
+        "Rows": rows,
+        "Steps": f"{record['last_step']:,} of {config['train']['global_batch']} rows, "
+        f"at a peak learning rate of {config['train']['lr']:g}",
+    }
+    if lora:
+        scaling = " (rsLoRA)" if lora["rslora"] else ""
+        facts["LoRA"] = (
+            f"rank {lora['rank']}, alpha {lora['alpha']:g}{scaling}, on {_text(', '.join(lora['targets']))}"
+        )
+    if best:
+        facts["These weights"] = f"step {best['step']:,}, validation loss {best['val_loss']:.4f}"
+    facts["Software"] = _text(", ".join(" ".join(pair) for pair in record["versions"].items()))
+    parts = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"# {_text(record['name'])}",
+        f"{kind} {name}. The base's licence applies.",
+        "## Use",
+        f"```python\n{LOAD_MODEL if whole else LOAD_ADAPTER.format(loader=loader)}\n```",
+        "Use the chat template in this folder: it is the one that was trained.",
+        *notes,
+        *_results(record["blind_test"]),
+        "## Training",
+        "\n".join(f"- {key}: {value}" for key, value in facts.items()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _results(scores: dict[str, Any] | None) -> list[str]:
+    if not scores:
+        return ["## Blind test", "None was taken, and a lower loss is not proof."]
+    parts = ["## Blind test", _table(scores, "unseen prompts")]
+    if regression := scores.get("regression"):
+        parts += ["## Regression set", _table(regression, "general prompts")]
+    return parts
+
+
+def _table(scores: dict[str, Any], what: str) -> str:
+    lines = [
+        f"| {scores['rows']:,} {what} | Base | Tuned | 95% interval of the gain |",
+        "| --- | ---: | ---: | ---: |",
+    ]
+    for name, gain in list(scores["gain"].items())[:MOST_METRICS]:
+        style = ".3f" if name.startswith("scorer.") else ".1%"
+        base, tuned = (format(scores[side][name], style) for side in ("base", "adapter"))
+        interval = f"{gain['low']:+{style}} to {gain['high']:+{style}}"
+        lines.append(f"| {_text(name)} | {base} | {tuned} | {interval} |")
+    return "\n".join(lines)
+
+
+def _text(text: str) -> str:
+    """Names come from users' data, and must not become Markdown or HTML."""
+    return re.sub(r"[\\`*\[\]<>|&~#!$]|\b_|_\b", r"\\\g<0>", " ".join(printable(text).split()))

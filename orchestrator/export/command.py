@@ -1,0 +1,66 @@
+"""Exports the adapter as it is served, or a whole model in its base's own layout."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.loading import parse_overrides
+from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.export.card import model_card
+from orchestrator.export.companions import set_template_defaults
+from orchestrator.export.destination import check_destination, drafting
+from orchestrator.run.result import open_result
+from orchestrator.terminal import Terminal
+from trainers.events import WorkerError
+
+CHANGEABLE = ("model.path", "model.dtype")
+
+
+def export_run(
+    path: Path,
+    overrides: Sequence[str] | Mapping[str, Any],
+    terminal: Terminal,
+    *,
+    merge: bool = False,
+    to: Path | None = None,
+) -> dict[str, Any]:
+    """Gives the content of export.json, and the folder as `path`."""
+    result = open_result(path, overrides, "export", CHANGEABLE)
+    whole = merge or result.full
+    dtype = result.config.model.dtype if "model.dtype" in parse_overrides(overrides) else "auto"
+    if dtype != "auto" and not whole:
+        raise InputError(
+            "model.dtype sets the precision of merged weights. Add --merge, or drop it."
+        )
+    default = result.folder.path / ("merged" if merge and not result.full else "export")
+    target = default if to is None else to.expanduser().absolute()
+    check_destination(target)
+    result.warn_if_unfinished(terminal)
+    record = result.record
+    manifest = {
+        "name": record["name"],
+        "kind": "model" if whole else "adapter",
+        "best": record["best"],
+    }
+    from safetensors import SafetensorError
+
+    from orchestrator.export.weights import write_adapter, write_model
+
+    try:
+        with drafting(target, manifest) as draft:
+            written = (
+                write_model(result, draft, dtype, terminal)
+                if whole
+                else write_adapter(result, draft, terminal)
+            )
+            set_template_defaults(draft, result.config.model.template_args)
+            card = model_card(record, whole=whole, loader=written.loader, notes=written.notes)
+            (draft / "README.md").write_text(card, encoding="utf-8")
+    except WorkerError as error:
+        raise InputError(str(error)) from None
+    except (OSError, SafetensorError) as error:
+        raise RunFailed(f"The export to {target} failed: {first_line(error)}") from None
+    for note in written.notes:
+        terminal.say(note)
+    terminal.say(f"Exported the {manifest['kind']}, with tokenizer and card: {target}", "bold")
+    return {**manifest, "path": str(target)}

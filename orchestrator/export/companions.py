@@ -1,0 +1,58 @@
+"""The small files beside the weights: tokenizer, template and configs."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data.template import ChatTemplate
+from orchestrator.run.files import write_json
+
+FROM_BASE = ("generation_config.json", "*processor*config.json", "*.py", "LICENSE*", "NOTICE*")
+QUANTIZATION_KEYS = ("quantization_config", "expert_dtype")
+
+
+def copy_files(source: Path, files: Iterable[Path], folder: Path) -> None:
+    """Copies, never links: an export may be edited, and the run must not change with it."""
+    for file in filter(Path.is_file, files):
+        (target := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def set_template_defaults(folder: Path, arguments: dict[str, Any]) -> None:
+    """A server knows nothing of `model.template_args`, so they become the template's defaults."""
+    # Jinja reads Python's literals. The line break after each tag is trimmed when it renders.
+    lines = "".join(
+        f"{{% set {name} = {name} | default({value!r}) %}}\n"
+        for name, value in arguments.items()
+        if name.isidentifier()
+    )
+    for file in folder.rglob("*.jinja") if lines else ():
+        file.write_bytes(lines.encode() + file.read_bytes())
+
+
+def write_model_settings(
+    folder: Path, base: Path, dtype: str, template: ChatTemplate, *, untied: bool
+) -> None:
+    """The base's own JSON, edited: saving it through transformers would respell it for one version."""
+    copy_files(base, (file for pattern in FROM_BASE for file in base.glob(pattern)), folder)
+    settings = _read(base / "config.json")
+    for part in (settings, settings.get("text_config") or {}):
+        for key in QUANTIZATION_KEYS:
+            part.pop(key, None)
+        if untied:
+            part["tie_word_embeddings"] = False
+    for part in (settings, *(inner for inner in settings.values() if isinstance(inner, dict))):
+        part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, dtype)
+    write_json(folder / "config.json", {**settings, "dtype": dtype})
+
+    # Without the template's end-of-turn token among these, a server answers on and on.
+    file = folder / "generation_config.json"
+    generation = _read(file) if file.exists() else {}
+    generation.pop("_from_model_config", None)
+    write_json(file, {**generation, "eos_token_id": list(template.stop_tokens)})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_text(encoding="utf-8-sig")))

@@ -1,0 +1,84 @@
+"""The folder that an export goes into. It never overwrites what it did not write."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orchestrator.errors import InputError
+from orchestrator.run.files import sync, write_json
+from trainers.checkpoint_state import file_sizes
+
+MANIFEST_FILE, MANIFEST_FORMAT = "export.json", 1
+# Inside the target, which may be a mount point or the current folder and so cannot be renamed.
+WORKSHOP = ".unfinished"
+
+
+def check_destination(target: Path) -> None:
+    """It may be new, empty, or an earlier export that nobody has changed."""
+    if target.exists() and not target.is_dir():
+        raise InputError(f"--to: {target} is a file. Name a new or empty folder.")
+    try:
+        manifest = json.loads((target / MANIFEST_FILE).read_text())
+        ours = dict(manifest["files"]) if manifest["format"] == MANIFEST_FORMAT else {}
+        written = (target / MANIFEST_FILE).stat().st_mtime_ns
+    except (OSError, ValueError, KeyError, TypeError):
+        ours, written = {}, 0
+    for path in target.rglob("*"):
+        name = path.relative_to(target)
+        if path.is_dir() or name.parts[0] == WORKSHOP or (ours and str(name) == MANIFEST_FILE):
+            continue
+        status = path.lstat()
+        if ours.get(str(name)) != status.st_size or status.st_mtime_ns > written:
+            raise InputError(
+                f"{target} holds {name}, which is not as an export left it. "
+                "Name a new or empty folder with --to."
+            )
+
+
+@contextmanager
+def drafting(target: Path, manifest: dict[str, Any]) -> Iterator[Path]:
+    """Gives a folder to fill. Until that is done, an earlier export stays whole."""
+    workshop, is_new = target / WORKSHOP, not target.exists()
+    lock, draft = FileLock(workshop / "lock"), workshop / "files"
+    try:
+        workshop.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another export is writing {target}. Wait for it.") from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {target} ({error.strerror}). Name another folder with --to."
+        ) from None
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        yield draft
+        manifest |= {"format": MANIFEST_FORMAT, "files": file_sizes(draft)}
+        write_json(draft / MANIFEST_FILE, manifest)
+        check_destination(target)
+        _replace_contents(draft, target)
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
+        lock.release()
+        if is_new:
+            with suppress(OSError):
+                target.rmdir()
+
+
+def _replace_contents(draft: Path, target: Path) -> None:
+    """Old and new files never stand together, where a loader would take them for one model."""
+    for path in draft.rglob("*"):
+        sync(path)
+    for old in sorted(target.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
+        if old.is_file():
+            old.unlink()
+        elif (draft / old.name).exists():
+            shutil.rmtree(old)
+    for new in sorted(draft.iterdir(), key=lambda path: path.name != MANIFEST_FILE):
+        new.rename(target / new.name)
+    sync(target)

@@ -1,0 +1,122 @@
+"""`raysft runs`: the runs and sweeps under an output. It only reads."""
+
+import fcntl
+import json
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.errors import InputError
+from orchestrator.run.folder import RunFolder
+from orchestrator.terminal import Terminal, printable
+
+SWEEP_FILE = "sweep.json"
+HEADLINE_METRICS = ("exact_match", "all_fields", "scorer.")
+COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
+FIELDS = ("started", "model", "last_step", "steps", "trials", "best", "blind_test")
+
+
+def list_runs(output: Path, terminal: Terminal) -> list[dict[str, Any]]:
+    """Oldest first. One that cannot be read is listed as such, and does not hide the others."""
+    try:
+        folders = [output] if _is_run(output) else sorted(filter(_is_run, output.iterdir()))
+    except OSError as error:
+        raise InputError(
+            f"{output}: {error.strerror}. Name the folder that the config calls `output`."
+        ) from None
+    runs = []
+    for folder in folders:
+        path = folder.absolute()
+        run = {"name": path.resolve().name if folder == output else path.name, "path": str(path)}
+        run |= {"status": "unreadable", **dict.fromkeys(FIELDS)}
+        try:
+            found = _describe(folder)
+            if found["status"] == "running" and not _has_driver(folder):
+                found = _describe(folder)  # It may have ended well between the two looks.
+                found["status"] = found["status"].replace("running", "killed")
+            runs.append(run | found)
+        except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            newer = isinstance(error, InputError) and "newer" in str(error)
+            terminal.warn(str(error) if newer else f"{folder} has no record that can be read.")
+            runs.append(run)
+    return sorted(runs, key=lambda run: run["started"] or "~")
+
+
+def _is_run(folder: Path) -> bool:
+    try:
+        return (folder / "record.json").is_file() or (folder / SWEEP_FILE).is_file()
+    except PermissionError:  # Such as lost+found.
+        return False
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if record := RunFolder(folder).read_record():
+        found = {
+            "status": str(record["status"]),
+            "started": next((str(attempt["started"]) for attempt in record["attempts"]), None),
+            "model": str(record["model"]["path"]),
+            "last_step": int(record["last_step"]),
+            "steps": int(record["schedule"]["steps"]),
+            "best": record["best"] and _best(record["best"]["step"], record["best"]["val_loss"]),
+            "blind_test": _headline(record["blind_test"]),
+        }
+    if (folder / SWEEP_FILE).exists():
+        sweep = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
+        found |= {"status": str(sweep["status"]), "trials": len(sweep["trials"])}
+        losses = [trial.get("best_val_loss") for trial in sweep["trials"]]
+        if not record and (known := [loss for loss in losses if loss is not None]):
+            found["best"] = _best(None, min(known))
+    return found
+
+
+def _best(step: int | None, loss: float) -> dict[str, Any]:
+    return {"step": step, "val_loss": float(loss)}
+
+
+def _headline(scores: dict[str, Any] | None) -> dict[str, Any] | None:
+    for start in HEADLINE_METRICS:
+        for name in scores["gain"] if scores else ():
+            if scores and name.startswith(start):
+                return {"metric": name, **{s: float(scores[s][name]) for s in ("base", "adapter")}}
+    return None
+
+
+def _has_driver(folder: Path) -> bool:
+    """Looks at `RunFolder.locked`'s lock without needing to write."""
+    try:
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # Held; or there is no telling, and the record's word stands.
+        return True
+    return False
+
+
+def show_runs(runs: list[dict[str, Any]], output: Path, terminal: Terminal) -> None:
+    if not runs:
+        terminal.say(f"{output} holds no runs.")
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("run", "status", "model", "steps", "best loss", "blind test"):
+        number = heading in ("steps", "best loss")
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for run in runs:
+        steps = "" if run["steps"] is None else f"{run['last_step']:,}/{run['steps']:,}"
+        score = ""
+        if blind := run["blind_test"]:
+            style = ".3f" if blind["metric"].startswith("scorer.") else ".0%"
+            score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {blind['metric']}"
+        table.add_row(
+            Text(printable(run["name"])),
+            Text(printable(run["status"]), COLOURS.get(run["status"], "yellow")),
+            Text(printable(Path(run["model"] or "").name)),
+            steps if run["trials"] is None else f"{run['trials']:,} trials",
+            f"{run['best']['val_loss']:.4f}" if run["best"] else "",
+            Text(printable(score)),
+        )
+    terminal.show(table)

@@ -1,0 +1,90 @@
+"""What training did to each weight, under the loaded model's names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from trainers.adapter import NAME, Adapter, read_spec
+from trainers.events import WorkerError
+from trainers.job import LoraSpec
+from trainers.merging.stored import StoredTensors
+
+PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Change:
+    shape: torch.Size
+    replaces: bool
+    """Otherwise it is added."""
+    read: Callable[[int | None], torch.Tensor]
+    """The whole of it, or one expert's slice."""
+
+
+def whole_weights(trained: StoredTensors, names: Mapping[str, str]) -> dict[str, Change]:
+    """`names` maps the stored names to the model's."""
+
+    def change(name: str) -> Change:
+        return Change(trained.shapes[name], True, lambda expert: trained.read(name, expert))
+
+    return {key: change(name) for name, key in names.items()}
+
+
+def adapter_changes(
+    skeleton: PreTrainedModel, folder: Path, trained: StoredTensors
+) -> dict[str, Change]:
+    """PEFT itself says which weight each pair of factors belongs to."""
+    shapes = {key: weight.shape for key, weight in skeleton.state_dict().items()}
+    adapter = on_skeleton(skeleton, read_spec(folder))
+    try:
+        check_fit(adapter, trained.shapes, folder)
+        changes, unused = {}, set(trained.shapes)
+        for name, layer in skeleton.named_modules():
+            if isinstance(layer, LoraLayer):
+                pair = [f"{PREFIX}{name}.lora_{letter}.weight" for letter in "AB"]
+                key = adapted_weight(name, layer)
+                changes[key] = _product(layer, shapes[key], *(trained.read(n) for n in pair))
+                unused -= set(pair)
+    finally:
+        adapter.remove()
+    return changes | whole_weights(trained, {name: name.removeprefix(PREFIX) for name in unused})
+
+
+def on_skeleton(skeleton: PreTrainedModel, spec: LoraSpec) -> Adapter:
+    with torch.device("meta"):
+        return Adapter(skeleton, spec, 0, torch.device("meta"), torch.Tensor.detach)
+
+
+def check_fit(adapter: Adapter, shapes: Mapping[str, torch.Size], folder: Path) -> None:
+    expected = {name: t.shape for name, t in (adapter.parameters | adapter.buffers).items()}
+    if odd := sorted(n for n in {*expected, *shapes} if expected.get(n) != shapes.get(n)):
+        raise WorkerError(
+            f"{folder} does not fit its base: {len(odd)} of its tensors are missing, unknown or "
+            f"of another shape, such as {odd[0]}. Restore it from the run's checkpoints/."
+        )
+
+
+def adapted_weight(name: str, layer: LoraLayer) -> str:
+    leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+    return f"{name.replace('.base_layer', '')}.{leaf}"
+
+
+def _product(layer: LoraLayer, shape: torch.Size, a: torch.Tensor, b: torch.Tensor) -> Change:
+    experts = shape[0] if len(shape) == 3 else 1
+    down, up = a.float().unflatten(0, (experts, -1)), b.float().unflatten(1, (-1, experts))
+    base = layer.get_base_layer()
+    inputs_first = isinstance(base, Conv1D) or getattr(base, "is_transposed", False)
+    scale = layer.scaling[NAME]
+
+    def read(expert: int | None) -> torch.Tensor:
+        if expert is None and len(shape) == 3:
+            return torch.stack([read(index) for index in range(experts)])
+        product = up[..., expert or 0] @ down[expert or 0] * scale
+        return product.T if inputs_first else product
+
+    return Change(shape, False, read)
