@@ -63,5 +63,7 @@ class WorkerError(Exception):
 
 Event = Notice | Ready | Measured | Saved | Answered
 Report = Callable[[Event], None]
+Monitor = Callable[[str, dict[str, Any]], None]
+"""Called on every rank with the job's label and each line of metrics, this rank's own added."""
 PauseAsked = Callable[[], bool]
 """True on any one rank makes all save after the step that they are in, and end the job."""

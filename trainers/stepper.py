@@ -17,6 +17,7 @@ from trainers.events import Notice, Ready, Report
 from trainers.forward import Scores, StepMode, scoring
 from trainers.job import TrainJob
 from trainers.loop import Step, StepResult
+from trainers.own_work import OwnWork
 from trainers.probe import choose_mode
 from trainers.routing import DEFAULT_BALANCE, RouterWatch
 from trainers.schedule import Progress
@@ -27,12 +28,19 @@ class EngineStepper:
     """One job on a loaded base. All that it puts on the model is undone by `cleanup`."""
 
     def __init__(
-        self, job: TrainJob, engine: Engine, anatomy: Anatomy, report: Report, cleanup: ExitStack
+        self,
+        job: TrainJob,
+        engine: Engine,
+        anatomy: Anatomy,
+        report: Report,
+        work: OwnWork,
+        cleanup: ExitStack,
     ) -> None:
-        self._job, self._engine = job, engine
+        self._job, self._engine, self._work = job, engine, work
         self._model, self._ranks = engine.model, engine.ranks
         self._train = TokenFile(job.train_tokens)
 
+        timed = self._modules_without_collectives(anatomy)
         adapter = self._unfreeze(anatomy, cleanup)
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         covered = coverage(self._model, anatomy)
@@ -55,8 +63,15 @@ class EngineStepper:
         self._dealer = Dealer(
             self._ranks, job.micro_batch, mode.packed, engine.lockstep, least_width=width
         )
+        work.watch(timed, cleanup)
         dtype = str(engine.dtype).removeprefix("torch.")
         report(Ready({**covered, "dtype": dtype, **vars(mode)}))
+
+    def _modules_without_collectives(self, anatomy: Anatomy) -> list[torch.nn.Module]:
+        names = anatomy.layers
+        if self._job.engine.zero == 3:  # It gathers before each product. One layer's will do.
+            names = [name for name in anatomy.linears if is_within(name, names[-1:])]
+        return [self._model.get_submodule(name) for name in names]
 
     def _unfreeze(self, anatomy: Anatomy, cleanup: ExitStack) -> Adapter | None:
         job = self._job
@@ -128,6 +143,7 @@ class EngineStepper:
                 return share * (loss_weight * scores.loss_sum + balance_weight * scores.balance_sum)
 
             scores = self._engine.accumulate(dealt.batch, objective, last=dealt.last)
+            self._work.tokens += dealt.batch.input_ids.numel()
             if share:
                 totals += torch.stack(
                     [scores.loss_sum, scores.correct, scores.balance_sum]
@@ -154,4 +170,6 @@ class EngineStepper:
             self._accumulate([], 0.0, 0.0)
             self._engine.step(0.0)
 
-        return self._checkpoints.restore(folder, idle_step)
+        progress = self._checkpoints.restore(folder, idle_step)
+        self._work.take()  # The idle step is no part of the next one.
+        return progress

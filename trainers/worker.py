@@ -3,6 +3,7 @@
 import gc
 import socket
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -11,12 +12,13 @@ from trainers.adapter import read_spec
 from trainers.anatomy import anatomy_of
 from trainers.engines import create_engine
 from trainers.engines.base import Engine
-from trainers.events import Outcome, PauseAsked, Report, WorkerError
+from trainers.events import Event, Measured, Monitor, Outcome, PauseAsked, Report, WorkerError
 from trainers.generation import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, TrainJob
 from trainers.loading import compute_dtype
 from trainers.loop import Loop
 from trainers.megatron import train_with_megatron
+from trainers.own_work import OwnWork
 from trainers.ranks import Ranks
 from trainers.stepper import EngineStepper
 
@@ -24,15 +26,15 @@ from trainers.stepper import EngineStepper
 class Worker:
     """After an exception the ranks are out of step, and the group must be replaced."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, monitor: Monitor = lambda _label, _metrics: None) -> None:
+        self._ranks, self._monitor = ranks, monitor
         self._engine: Engine | None = None
         self._loaded: object = None
 
     def run(self, job: Job, report: Report, pause_asked: PauseAsked = lambda: False) -> Outcome:
         """Only rank 0 calls `report`."""
-        if self._ranks.rank != 0:
-            report = lambda _event: None  # noqa: E731
+        work = OwnWork(self._ranks.device)
+        report = partial(self._tell, job, work, report)
         _check_reachable(job)
         doing = "loading the model"
         try:
@@ -47,7 +49,7 @@ class Worker:
                 outcome = answer_prompts(job, engine, report, cleanup)
             else:
                 doing = "training"
-                stepper = EngineStepper(job, engine, self._anatomy, report, cleanup)
+                stepper = EngineStepper(job, engine, self._anatomy, report, work, cleanup)
                 outcome = Loop(job, self._ranks, stepper, report).run(pause_asked)
             cleanup.close()
         except Exception as error:
@@ -56,6 +58,12 @@ class Worker:
                 raise WorkerError(message) from error
             raise
         return outcome
+
+    def _tell(self, job: Job, work: OwnWork, report: Report, event: Event) -> None:
+        if isinstance(event, Measured) and isinstance(job, TrainJob):
+            self._monitor(job.label, event.metrics | work.take())
+        if self._ranks.rank == 0:
+            report(event)
 
     def _engine_for(self, job: Job) -> Engine:
         full = isinstance(job, TrainJob) and job.lora is None

@@ -1,6 +1,9 @@
 """The `blind_test` section."""
 
-from orchestrator.config.values import AutoCount, Count, Files, Name, Names, Ranks, Section
+from pydantic import field_validator
+
+from orchestrator.config.data_section import Sources
+from orchestrator.config.values import AutoCount, Count, Name, Names, Ranks, Section
 
 
 class FieldRule(Section):
@@ -23,5 +26,12 @@ class BlindTestSection(Section):
     """By default, the fields that every JSON answer in the training data has."""
     scorer: str | None = None
     """`file.py:function` or `module:function`, called with the answer and the test row."""
-    regression: Files | None = None
+    regression: Sources | None = None
     """General prompts, in any form that `data.test` takes, to show what training made worse."""
+
+    @field_validator("regression")
+    @classmethod
+    def _unweighted(cls, entries: Sources | None) -> Sources | None:
+        if any(getattr(entry, "weight", None) for entry in entries or ()):
+            raise ValueError("takes no `weight`; `rows` limits a source")
+        return entries

@@ -17,7 +17,7 @@ from trainers.merging.merge import Merge
 from trainers.merging.stored import StoredTensors
 from trainers.model_files import folder_with_weights, weight_files
 
-NOTABLE_ROUNDING = 0.01
+NOTABLE_ROUNDING = 0.001
 
 
 @dataclass
@@ -93,7 +93,7 @@ def write_model(result: Result, draft: Path, asked_dtype: str, terminal: Termina
         notes[0] += f" Training changed {merge.changed_count:,} of {merge.tensor_count:,} tensors."
     if merge.rounding >= NOTABLE_ROUNDING:
         notes.append(
-            f"Rounding to {name} adds an error of {merge.rounding:.0%} of the adapter's update. "
+            f"Rounding to {name} adds an error of {merge.rounding:.1%} of the adapter's update. "
             "An export with model.dtype=float32 has none."
         )
     if merge.untied:

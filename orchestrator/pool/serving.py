@@ -17,6 +17,7 @@ from ray.train.backend import Backend, BackendConfig
 
 from orchestrator.errors import first_line
 from orchestrator.pool.exchange import Failure, GroupShape, Seat
+from orchestrator.pool.gauges import Gauges
 from trainers.events import WorkerError
 
 
@@ -74,7 +75,8 @@ def serve(config: dict[str, Any]) -> None:
         ranks = _take_seat(exchange, config["shape"])
         from trainers.worker import Worker
 
-        worker = Worker(ranks)
+        gauges = Gauges(rank, str(next(iter(ray.get_gpu_ids()), "none")))
+        worker = Worker(ranks, gauges.publish)
         for number in itertools.count():
             if (job := ray.get(exchange.job.remote(number))) is None:
                 return

@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import yaml
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+from orchestrator.export.card import model_card
+from tests.support.cli import raysft
+from tests.support.shipping import distance, logits
+from tests.support.tiny import CHATML, make_model
+
+
+def test_the_adapter_goes_with_its_card_and_the_trained_prompt(
+    trained, capsys, tmp_path, data_files
+):
+    (template := tmp_path / "mood.jinja").write_text("\n{{ mood }}" + CHATML)
+    run = trained(
+        "lora.rslora=true",
+        f"model.template={template}",
+        "model.template_args.mood=it's calm",
+        f"data.test={data_files['test']}",
+        "blind_test.max_new_tokens=2",
+    )
+    assert raysft(capsys, "export", run.folder).status == 0
+    base, folder = run.record["model"]["path"], run.folder / "export"
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["use_rslora"], config["lora_alpha"]) == (False, 16)
+    assert json.loads((run.folder / "adapter" / "adapter_config.json").read_text())["use_rslora"]
+    assert distance(logits(base, folder), logits(base, run.folder / "adapter")) < 1e-5
+
+    def prompt(source, **arguments):
+        turns = [{"role": "user", "content": "disk"}]
+        return AutoTokenizer.from_pretrained(source).apply_chat_template(
+            turns, tokenize=False, **arguments
+        )
+
+    assert prompt(folder) == prompt(run.folder / "adapter", mood="it's calm")
+    assert prompt(folder, mood="red").startswith("\nred<")
+    card = (folder / "README.md").read_text()
+    assert yaml.safe_load(card.split("---")[1])["library_name"] == "peft"
+    assert "| exact_match | 0.0% | 0.0% |" in card and str(tmp_path.parent) not in card
+
+    hostile = {**run.record, "name": "<script>[a](b)\n# c"}
+    assert r"# \<script\>\[a\](b) \# c" in model_card(hostile, whole=True, loader="", notes=[])
+
+
+def test_an_adapter_for_a_multimodal_base_is_named_for_the_whole_model(trained, capsys):
+    run = trained("lora.modules_to_save=model.norm", kind="qwen3_5_moe")
+    assert raysft(capsys, "export", run.folder).status == 0
+    base, folder = run.record["model"]["path"], run.folder / "export"
+    expected = logits(base, run.folder / "adapter")
+    assert distance(expected, logits(base)) > 0.05
+    assert distance(logits(base, folder, AutoModelForImageTextToText), expected) < 1e-4
+    assert (
+        "Qwen3_5MoeForConditionalGeneration.from_pretrained" in (folder / "README.md").read_text()
+    )
+
+
+def test_only_an_untouched_export_is_overwritten(trained, capsys, tmp_path):
+    run, target = trained(), tmp_path / "ship"
+
+    def export(*arguments):
+        return raysft(capsys, "export", run.folder, "--to", target, *arguments)
+
+    assert export().status == 0
+    assert export("--merge").status == 0
+    assert not (target / "adapter_config.json").exists() and not list(target.glob(".*"))
+    assert json.loads((target / "generation_config.json").read_text())["eos_token_id"] == [2]
+    (target / "README.md").write_text("my own words")
+    refused = export("--merge")
+    assert refused.status == 2 and "holds README.md" in refused.err
+    assert (target / "README.md").read_text() == "my own words"
+    for taken in (run.record["model"]["path"], run.folder, run.folder / "record.json"):
+        assert raysft(capsys, "export", run.folder, "--merge", "--to", taken).status == 2
+    assert "Add --merge" in raysft(capsys, "export", run.folder, "model.dtype=float16").err
+
+
+def test_a_moved_base_is_named_and_another_is_refused(trained, capsys, tmp_path, tiny_model):
+    run = trained(f"model.path={make_model(tmp_path / 'base', 'llama')}")
+    moved = shutil.move(tmp_path / "base", tmp_path / "moved")
+
+    def export(*arguments):
+        return raysft(capsys, "export", run.folder, *arguments)
+
+    assert "add model.path=FOLDER" in export("--merge").err
+    assert "is not the base" in export("--merge", f"model.path={tiny_model('mistral')}").err
+    assert export("--merge", f"model.path={moved}").status == 0
+    alone = export()
+    assert alone.status == 0 and "were not checked" in alone.out
+    assert "is not a run" in raysft(capsys, "export", tmp_path).err

@@ -1,0 +1,178 @@
+"""Merged files, in stock transformers, against the adapter in stock PEFT."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, conversion_mapping
+from transformers.core_model_loading import Chunk, Interleave, Transpose, WeightConverter
+
+from orchestrator import InputError
+from orchestrator.export.command import export_run
+from orchestrator.terminal import Terminal
+from tests.support.shipping import distance, logits
+from tests.support.tiny import make_model
+from trainers.merging.stored import StoredTensors
+
+
+def merged(run, *overrides):
+    export_run(run.folder, overrides, Terminal(), merge=True, to=run.folder.parent / "out")
+    return run.folder.parent / "out"
+
+
+def layout(folder):
+    return {
+        name: (file.name, tensor.shape)
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
+
+
+def assert_same_logits(run, folder, base=None):
+    base = base or run.record["model"]["path"]
+    full = run.record["config"]["lora"] is None
+    expected = logits(run.folder / "model") if full else logits(base, run.folder / "adapter")
+    assert distance(expected, logits(base)) > 0.05
+    assert distance(logits(folder), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("llama", ["lora.rslora=true", "lora.modules_to_save=norm"]),
+        ("gpt2", []),  # Transposed layers, and ties that stay.
+        ("qwen2_moe", ["train.router=true"]),  # Each expert apart on disk, and a shared one.
+        ("granitemoe", []),  # Fused on disk, under other names.
+        ("gpt_oss", []),  # Fused and transposed.
+        ("deepseek_v4", ["train.router=true"]),
+        ("qwen3_5_moe", []),
+        ("qwen3_5_moe", ["lora=null"]),
+        ("qwen3", ["lora=null"]),
+        ("llama", ["model.quantize=nf4"]),
+    ],
+)
+def test_merged_files_give_the_same_logits_in_the_bases_layout(
+    trained, tiny_model, kind, overrides
+):
+    run = trained(*overrides, kind=kind)
+    assert_same_logits(run, folder := merged(run))
+    assert layout(folder) == layout(tiny_model(kind))
+    before, after = (
+        json.loads((f / "config.json").read_text()) for f in (tiny_model(kind), folder)
+    )
+    assert after == before | {"dtype": "float32"}
+    if kind == "qwen3_5_moe":
+        assert distance(logits(folder, loader=AutoModelForImageTextToText), logits(folder)) < 1e-4
+
+
+@pytest.mark.parametrize("saved", ["lm_head", "embed_tokens", "lm_head,embed_tokens"])
+def test_tied_embeddings_that_were_trained_apart_are_untied(trained, saved):
+    run = trained(f"lora.modules_to_save={saved}", kind="qwen3")
+    assert_same_logits(run, folder := merged(run))
+    assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_shards_stay_as_they_are_and_only_one_is_open_at_a_time(trained, tmp_path, monkeypatch):
+    base = make_model(tmp_path / "base", "qwen3_moe")
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    (base / "model.safetensors").unlink()
+    model.save_pretrained(base, max_shard_size="8KB")
+    run = trained(f"model.path={base}")
+    open_at_once, release = [], StoredTensors.release
+    monkeypatch.setattr(
+        StoredTensors, "release", lambda self: (open_at_once.append(len(self._open)), release(self))
+    )
+    assert_same_logits(run, folder := merged(run))  # In float32, as the run computed.
+    assert layout(folder) == layout(base) and len(list(folder.glob("*.safetensors"))) > 5
+    assert max(open_at_once) == 1
+
+    wide = logits(folder)
+    merged(run, "model.dtype=bfloat16")
+    tensors = [t for file in folder.glob("*.safetensors") for t in load_file(file).values()]
+    assert {tensor.dtype for tensor in tensors} == {torch.bfloat16}
+    assert 1e-4 < distance(logits(folder), wide) < distance(logits(base), wide) / 2
+    assert "Rounding to bfloat16" in (folder / "README.md").read_text()
+
+
+def test_fp8_files_are_dequantized(trained, tmp_path):
+    fp8, wide = (make_model(tmp_path / name, "qwen3_moe") for name in ("fp8", "wide"))
+    packed, unpacked = load_file(fp8 / "model.safetensors"), load_file(wide / "model.safetensors")
+    for name in [name for name in packed if name.endswith("_proj.weight")]:
+        scales = torch.rand(packed[name].shape[0] // 16, packed[name].shape[1] // 16) / 50 + 0.01
+        spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
+        packed[name], packed[f"{name}_scale_inv"] = (
+            (packed[name] / spread).to(torch.float8_e4m3fn),
+            scales,
+        )
+        unpacked[name] = packed[name].float() * spread
+    save_file(packed, fp8 / "model.safetensors", {"format": "pt"})
+    save_file(unpacked, wide / "model.safetensors", {"format": "pt"})
+    settings = json.loads((fp8 / "config.json").read_text())
+    settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    (fp8 / "config.json").write_text(json.dumps(settings))
+
+    run = trained(f"model.path={fp8}")
+    assert_same_logits(run, folder := merged(run, "model.dtype=float32"), base=wide)
+    exact = load_file(folder / "model.safetensors")
+    exact = {name: tensor.bfloat16() for name, tensor in exact.items()}
+    torch.testing.assert_close(load_file(merged(run) / "model.safetensors"), exact, rtol=0, atol=0)
+    assert layout(folder) == layout(wide)
+    assert "quantization_config" not in (folder / "config.json").read_text()
+
+
+def test_fp4_experts_are_unpacked(tmp_path):
+    stored = {
+        "w1.weight": torch.tensor([[0x21, 0x7A]], dtype=torch.int8),
+        "w1.scale": torch.tensor([[2.0, 0.5]]).to(torch.float8_e8m0fnu),
+        "hc_attn_scale": torch.ones(3),
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    tensors = StoredTensors([tmp_path / "model.safetensors"], fp8=True)
+    assert tensors.shapes == {"w1.weight": (1, 4), "hc_attn_scale": (3,)}
+    assert tensors.read("w1.weight").tolist() == [[1.0, 2.0, -0.5, 3.0]]
+
+
+def test_tensors_that_loading_splits_or_shuffles_get_their_share(trained, monkeypatch, tmp_path):
+    run = trained(f"model.path={(base := make_model(tmp_path / 'base', 'llama'))}")
+    expected = logits(base, run.folder / "adapter")
+    rules = [
+        WeightConverter(
+            "mlp.w13.weight",
+            ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+            [Interleave(dim=0), Chunk(dim=0)],
+        ),
+        WeightConverter("mlp.w2.weight", "mlp.down_proj.weight", [Transpose()]),
+    ]
+    monkeypatch.setattr(
+        conversion_mapping,
+        "get_checkpoint_conversion_mapping",
+        lambda kind: copy.deepcopy({"llama": rules, "legacy": []}.get(kind)),
+    )
+    tensors = load_file(base / "model.safetensors")
+    for mlp in ("model.layers.0.mlp", "model.layers.1.mlp"):
+        gate, up, down = (tensors.pop(f"{mlp}.{n}_proj.weight") for n in ("gate", "up", "down"))
+        tensors[f"{mlp}.w13.weight"] = torch.stack([gate, up], 1).flatten(0, 1)
+        tensors[f"{mlp}.w2.weight"] = down.T.contiguous()
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    monkeypatch.setattr(
+        "orchestrator.model.Model.fingerprint", lambda _: run.record["model"]["fingerprint"]
+    )
+    assert distance(logits(folder := merged(run)), expected) < 1e-4
+    assert layout(folder) == layout(base)
+
+    del tensors["model.layers.1.mlp.w2.weight"]
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.down_proj\.weight, have no place"):
+        merged(run)
+
+
+def test_an_adapter_tensor_is_never_skipped(trained):
+    run = trained()
+    tensors = load_file(file := run.folder / "adapter" / "adapter_model.safetensors")
+    stray = "base_model.model.model.layers.7.mlp.up_proj.lora_A.weight"
+    save_file({**tensors, stray: torch.ones(4, 32)}, file)
+    with pytest.raises(InputError, match=f"such as {stray}"):
+        merged(run)
+    assert not (run.folder.parent / "out").exists()
