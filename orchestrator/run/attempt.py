@@ -1,7 +1,8 @@
 """One driver's work on a run: train or resume, deliver the best step, test it blind."""
 
 import traceback
-from contextlib import suppress
+import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +16,14 @@ from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import refuse_what_cannot_fit
 from orchestrator.planning.shape import ModelShape
 from orchestrator.pool.pool import Pool
+from orchestrator.report import write_report
 from orchestrator.run.display import show_inputs
 from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
 from orchestrator.run.folder import RunFolder
 from orchestrator.run.journal import Journal
 from orchestrator.run.record import now
 from orchestrator.terminal import Terminal
+from orchestrator.tracking import check_tracking, tracked
 from trainers.events import Outcome
 from trainers.job import TrainJob
 from trainers.schedule import Cadence
@@ -44,14 +47,33 @@ class Attempt:
     terminal: Terminal
 
     def run(self, pool: Pool, until_step: int | None) -> None:
+        check_tracking(self.config)
+        if self.record.get("trial"):  # Its sweep tracks it, and draws it with the others.
+            self._run(pool, until_step)
+            return
+        try:
+            with ExitStack() as self._trackers:
+                self._run(pool, until_step)
+        finally:
+            with suppress(OSError):
+                self._journal.write()  # With what the trackers said as they ended.
+            if self.record["status"] != "paused":
+                write_report(self.folder.path, self.terminal)
+
+    def _run(self, pool: Pool, until_step: int | None) -> None:
         record, folder = self.record, self.folder
         self._journal = Journal(self.config, folder, record, self.terminal)
         self._stage = "training"
         for earlier in record["attempts"]:
             earlier["status"] = earlier["status"].replace("running", "killed")
-        parallel = record["config"]["parallel"]
         record["attempts"].append(
-            {"started": now(), "status": "running", "from_step": 0, "parallel": parallel}
+            {
+                "id": uuid.uuid4().hex[:12],
+                "started": now(),
+                "status": "running",
+                "from_step": 0,
+                "parallel": record["config"]["parallel"],
+            }
         )
         try:
             status = self._work(pool, until_step)
@@ -78,6 +100,8 @@ class Attempt:
             journal.deliver_best(progress)
             self.terminal.say(f"Resuming from step {progress.step}.")
         journal.write()
+        if not record.get("trial"):
+            self._trackers.enter_context(tracked(self.config, folder.path, self.terminal))
         if ending is None:
             plan = self._place(pool)
             sized = replace(job, micro_batch=plan.micro_batch, recompute=plan.work.recompute)

@@ -12,6 +12,13 @@ def amount(parameters: int) -> str:
     return str(parameters)
 
 
+def engine_name(parallel: dict[str, Any]) -> str:
+    if parallel["engine"] == "megatron":
+        axes = (f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep"))
+        return f"Megatron {' x '.join(axes)}"
+    return f"ZeRO-{parallel['zero']}" if parallel["zero"] else str(parallel["engine"]).upper()
+
+
 def show_inputs(record: dict[str, Any], terminal: Terminal) -> None:
     splits = ", ".join(
         f"{counts['kept']:,} {name}{' (held out)' if counts['held_out'] else ''}"
@@ -24,11 +31,7 @@ def show_inputs(record: dict[str, Any], terminal: Terminal) -> None:
 
 def show_setup(record: dict[str, Any], terminal: Terminal) -> None:
     setup, hardware, parallel = record["setup"], record["hardware"], record["config"]["parallel"]
-    engine = f"ZeRO-{parallel['zero']}" if parallel["zero"] else parallel["engine"].upper()
-    if parallel["engine"] == "megatron":
-        engine = "Megatron " + " x ".join(
-            f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep")
-        )
+    engine = engine_name(parallel)
     device = hardware[0]["device"] if hardware[0]["gpu"] else "CPU"
     rows = "packed" if setup["packed"] else "padded"
     recompute = "on" if setup["recompute"] else "off"

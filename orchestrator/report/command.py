@@ -1,0 +1,61 @@
+"""`raysft report`: which page to draw, and where it goes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.report.reading import Run, Sweep, read_folder
+from orchestrator.report.sharing import shared
+from orchestrator.run.files import write_atomically
+
+MOST_COMPARED = 50
+
+
+def make_report(folders: Sequence[Path], to: Path | None = None, *, share: bool = False) -> Path:
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    if not 1 <= len(folders) <= MOST_COMPARED:
+        raise InputError(f"Name from 1 to {MOST_COMPARED} runs, not {len(folders)}.")
+    ending = "-shared.html" if share else ".html"
+    name = f"report{ending}" if len(folders) == 1 else f"comparison{ending}"
+    if to is None:
+        to = folders[0] / name if len(folders) == 1 else Path(name)
+    elif to.is_dir():
+        to = to / name
+    elif to.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--to: {to} should be a folder that exists, or end in .html.")
+    subjects = [read_folder(folder) for folder in folders]
+    try:
+        page = _page(shared(subjects) if share else subjects, share)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{', '.join(map(str, folders))}: a record is not as raysft wrote it "
+            f"({type(error).__name__}: {error})."
+        ) from error
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(to, page)
+    except OSError as error:
+        raise InputError(
+            f"{to} cannot be written ({error.strerror}). Name another place with --to."
+        ) from None
+    return to
+
+
+def _page(subjects: Sequence[Run | Sweep], share: bool) -> str:
+    from orchestrator.report import pages
+
+    if len(subjects) > 1:
+        return pages.comparison_page([_as_run(subject) for subject in subjects], share)
+    if isinstance(subject := subjects[0], Sweep):
+        return pages.sweep_page(subject, share)
+    return pages.run_page(subject, share)
+
+
+def _as_run(subject: Run | Sweep) -> Run:
+    if isinstance(subject, Run):
+        return subject
+    if subject.winner is None:
+        raise InputError(
+            f"The sweep {subject.document['name']} has no winner to compare. Name its trials' folders."
+        )
+    return subject.winner

@@ -1,0 +1,117 @@
+"""What a page is drawn from. Nothing is read after this, so what `sharing` takes out stays out."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.run.folder import RunFolder
+
+SWEEP_FORMAT = 1
+Curve = tuple[list[int], list[float]]
+
+
+@dataclass
+class Run:
+    label: str
+    record: dict[str, Any]
+    metrics: list[dict[str, Any]]
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    regression: list[dict[str, Any]] = field(default_factory=list)
+    evals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The scores of `raysft eval` by name, the newest last."""
+
+    def curve(self, name: str) -> Curve:
+        lines = [
+            line
+            for line in self.metrics
+            if isinstance(line.get(name), int | float) and math.isfinite(line[name])
+        ]
+        return [line["step"] for line in lines], [line[name] for line in lines]
+
+    @property
+    def restarts(self) -> list[int]:
+        """The steps that it went on from. A trial's pause between rungs is no restart."""
+        attempts = self.record["attempts"]
+        return [
+            later["from_step"]
+            for earlier, later in pairwise(attempts)
+            if earlier["status"] != "paused"
+        ]
+
+    @property
+    def tuned(self) -> str:
+        return "adapter" if self.record["config"]["lora"] else "tuned model"
+
+
+@dataclass
+class Sweep:
+    document: dict[str, Any]
+    trials: dict[int, Run]
+    """By number; only those that began."""
+    winner: Run | None
+
+
+def read_folder(path: Path) -> Run | Sweep:
+    try:
+        subject = _read_sweep(path) if (path / "sweep.json").exists() else _read_run(path)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
+    if subject is None:
+        inside = sorted(path.glob("*/record.json"))
+        hint = f"such as {inside[0].parent}" if inside else "<output>/<name>"
+        raise InputError(
+            f"{path} is not a run: it has no record.json or sweep.json. Name the folder, {hint}."
+        )
+    return subject
+
+
+def _read_run(path: Path, *, answers: bool = True) -> Run | None:
+    folder = RunFolder(path)
+    try:
+        record = folder.read_record()
+    except InputError as error:
+        raise InputError(str(error).removesuffix(" Choose another name or output.")) from None
+    if record is None:
+        return None
+    trial = record.get("trial")
+    label = f"{trial['sweep']} trial {trial['number']}" if trial else record.get("name", "run")
+    run = Run(label, record, list(_lines(folder.metrics_file)))
+    if answers:
+        run.predictions = list(_lines(path / "predictions.jsonl"))
+        run.regression = list(_lines(path / "regression.jsonl"))
+        scores = sorted(path.glob("evals/*/scores.json"), key=lambda file: file.stat().st_mtime)
+        run.evals = {file.parent.name: _document(file) for file in scores}
+    return run
+
+
+def _read_sweep(path: Path) -> Sweep:
+    document = _document(file := path / "sweep.json")
+    try:
+        if document["format"] > SWEEP_FORMAT:
+            raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")
+        folders = {trial["number"]: path / trial["folder"] for trial in document["trials"]}
+    except (KeyError, TypeError):
+        raise InputError(f"{file} is not a sweep's record.") from None
+    runs = {number: _read_run(folder, answers=False) for number, folder in folders.items()}
+    return Sweep(document, {number: run for number, run in runs.items() if run}, _read_run(path))
+
+
+def _document(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_text(encoding="utf-8")))
+    except (ValueError, TypeError):
+        raise InputError(f"{file} is not the JSON that raysft wrote.") from None
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    """A line that a kill cut short is left out."""
+    with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            with suppress(ValueError):
+                yield json.loads(line)

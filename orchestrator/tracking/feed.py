@@ -1,0 +1,133 @@
+"""What a tracker gets of a run folder: its name and config, and numbers by step."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.keys import flattened
+
+Scalars = dict[str, float]
+SPEED = ("step_seconds", "tokens", "labelled_tokens", "tokens_per_second")
+
+
+def numbers(values: Mapping[str, Any], prefix: str = "") -> Scalars:
+    return {
+        prefix + name: float(value)
+        for name, value in values.items()
+        if type(value) in (int, float) and math.isfinite(value)
+    }
+
+
+def scalars_of(line: Mapping[str, Any]) -> Scalars:
+    """A line of metrics.jsonl, under names that sort it into the trackers' sections."""
+    values = numbers(line)
+    del values["step"]
+    if values.get("step_seconds") and "tokens" in values:
+        values["tokens_per_second"] = values["tokens"] / values["step_seconds"]
+
+    def tracked_name(name: str) -> str:
+        if name.startswith("val_"):
+            return f"validation/{name.removeprefix('val_')}"
+        return f"{'speed' if name in SPEED else 'memory' if 'memory' in name else 'train'}/{name}"
+
+    return {tracked_name(name): value for name, value in values.items()}
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """Empty until it is written."""
+    with suppress(FileNotFoundError):
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    return {}
+
+
+class Feed:
+    """Reads only, and may do so at any moment of the driver's work."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.record: dict[str, Any] = {}
+        self.has_news = False
+        self._metrics = folder / "metrics.jsonl"
+        self._stamps: list[tuple[int, int] | None] = [None, None]
+        self.rewind()
+
+    def look(self) -> None:
+        record_file = self.folder / "record.json"
+        stamps = [_stamp(record_file), _stamp(self._metrics)]
+        if stamps[0] != self._stamps[0]:
+            self.record = read_document(record_file)
+        if self.record.get("attempts") and stamps != self._stamps:
+            self.has_news = True
+        self._stamps = stamps
+
+    def rewind(self) -> None:
+        self._offset, self._last_text, self._reached = 0, b"", (-1, False)
+
+    def news(self) -> Iterator[tuple[int, Scalars]]:
+        """Each step and each validation once, also where a resume has cut the file back."""
+        self.has_news = False
+        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
+            file.seek(self._offset - len(self._last_text))
+            if file.read(len(self._last_text)) != self._last_text:
+                self._offset, self._last_text = file.seek(0), b""
+            for text in file:
+                if not text.endswith(b"\n"):
+                    return
+                self._offset, self._last_text = self._offset + len(text), text
+                try:
+                    line = json.loads(text)
+                except ValueError:
+                    continue
+                if (place := (line["step"], "val_loss" in line)) > self._reached:
+                    self._reached = place
+                    yield line["step"], scalars_of(line)
+
+    @property
+    def running(self) -> bool:
+        return self.record.get("status") == "running"
+
+    @property
+    def group(self) -> str | None:
+        return (self.record.get("trial") or {}).get("sweep")
+
+    @property
+    def name(self) -> str:
+        trial = self.record.get("trial")
+        return f"{trial['sweep']}-{trial['number']:03}" if trial else str(self.record["name"])
+
+    @property
+    def id(self) -> str:
+        """The same after a resume or a move, and another for a new run of the same name."""
+        first = self.record["attempts"][0]
+        return hashlib.sha256(first.get("id", first["started"]).encode()).hexdigest()[:21]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Without `env`: the record hides secrets by their names, and a name may not give one away."""
+        return flattened({k: v for k, v in self.record["config"].items() if k != "env"})
+
+    def summary(self) -> tuple[int, Scalars]:
+        """At the last step taken."""
+        record = self.record
+        values = numbers(record["best"] or {}, "best/")
+        values |= numbers(record["performance"], "summary/")
+        blind = record["blind_test"] or {}
+        for test, scores in (("blind_test", blind), ("regression", blind.get("regression"))):
+            if scores:
+                gains = {name: gain["gain"] for name, gain in scores["gain"].items()}
+                values |= numbers(gains, f"{test}/gain/")
+                for side in ("base", "adapter"):
+                    values |= numbers(scores[side], f"{test}/{side}/")
+        return record["last_step"], values
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_mtime_ns, status.st_size

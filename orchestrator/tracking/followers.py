@@ -1,0 +1,135 @@
+"""The driver's side: starts a follower for each tracker, shows what it says, and ends it."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.config.tracking_section import TrackingSection
+from orchestrator.errors import InputError
+from orchestrator.terminal import Terminal
+
+KEY_VARIABLE = "SWANLAB_API_KEY"
+# How long an ending command waits for a tracker that is getting nowhere.
+PATIENCE_SECONDS, INTERRUPTED_SECONDS = 30.0, 3.0
+
+
+def check_tracking(config: Config) -> None:
+    settings = config.tracking
+    if KEY_VARIABLE in config.env:
+        raise InputError(
+            f"env.{KEY_VARIABLE}: `env` goes to the workers, which need no key. "
+            "Take it out; export the variable where the command runs, or use `swanlab login`."
+        )
+    extra = "Install raysft with its `tracking` extra."
+    needs = (
+        (settings.tensorboard, "tracking.tensorboard", "tensorboardX", extra),
+        (settings.swanlab, "tracking.swanlab", "swanlab", extra),
+        (
+            settings.swanlab == "local",
+            "tracking.swanlab=local",
+            "swanboard",
+            "docs/tracking.md says how to install it; or choose `offline`.",
+        ),
+    )
+    for needed, key, module, remedy in needs:
+        if needed and find_spec(module) is None:
+            raise InputError(f"{key} needs {module}. {remedy}")
+
+
+@contextmanager
+def tracked(config: Config, folder: Path, terminal: Terminal) -> Iterator[None]:
+    """Tracks the run in `folder`, or the trials of the sweep there as a group.
+
+    What is on disk when the block ends is sent before it returns: the blind test, and for a sweep
+    the winner's, if sweep.json names the winner and its record.json stands beside that.
+    """
+    check_tracking(config)
+    with ExitStack() as stack:
+        for tracker in ("SwanLab", "TensorBoard"):
+            if getattr(config.tracking, tracker.lower()):
+                stack.enter_context(_following(tracker, config.tracking, folder, terminal))
+        yield
+
+
+@contextmanager
+def _following(
+    tracker: str, settings: TrackingSection, folder: Path, terminal: Terminal
+) -> Iterator[None]:
+    follower = _Follower(tracker, settings, folder, terminal)
+    interrupted = False
+    try:
+        yield
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        if not follower.finish(INTERRUPTED_SECONDS if interrupted else PATIENCE_SECONDS):
+            terminal.warn(
+                f"{tracker} did not take everything, so its curves may stop short. "
+                "metrics.jsonl has every step."
+            )
+            if tracker == "SwanLab" and settings.swanlab == "online" and not interrupted:
+                offline = settings.model_copy(update={"swanlab": "offline"})
+                _Follower(tracker, offline, folder, terminal).finish(PATIENCE_SECONDS)
+
+
+class _Follower:
+    def __init__(
+        self, tracker: str, settings: TrackingSection, folder: Path, terminal: Terminal
+    ) -> None:
+        self._terminal = terminal
+        self._heard = time.monotonic()
+        self._process: subprocess.Popen[bytes] | None = None
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment.pop("SWANLAB_DEBUG", None)  # It writes the key into SwanLab's own log.
+        arguments = [tracker, str(folder.absolute()), settings.model_dump_json()]
+        try:
+            # Its input closes when this process dies, and it then ends by itself.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "orchestrator.tracking.following", *arguments],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            terminal.warn(f"{tracker} could not be started ({error.strerror}).")
+            return
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        assert self._process is not None and self._process.stdout is not None
+        for line in self._process.stdout:
+            self._heard = time.monotonic()
+            with suppress(ValueError):  # Not ours: something printed as Python started.
+                kind, text = json.loads(line)
+                if text:
+                    (self._terminal.warn if kind == "warning" else self._terminal.say)(text)
+
+    def finish(self, patience: float) -> bool:
+        """Whether everything was sent. The wait begins anew with each sign of progress."""
+        if (process := self._process) is None:
+            return False
+        assert process.stdin is not None
+        with process:
+            try:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(b"finish\n")
+                self._heard = time.monotonic()
+                while process.poll() is None and time.monotonic() < self._heard + patience:
+                    time.sleep(0.02)
+            finally:
+                process.kill()
+                self._listener.join(1)
+        return process.returncode == 0
