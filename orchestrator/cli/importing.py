@@ -1,0 +1,33 @@
+"""`raysft import`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+
+def import_config(
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE", help="A YAML, a shell script, a command in quotes, or - for stdin."
+        ),
+    ],
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="The GPUs that it ran on, if FILE does not say."),
+    ] = None,
+) -> None:
+    """Print the config for a job of LLaMA-Factory or ms-swift. Nothing in it is run."""
+    from orchestrator.importing.translation import import_job
+    from orchestrator.terminal import Terminal
+
+    imported = import_job(file, workers)
+    if sys.stdout.isatty() and sys.stderr.isatty():  # One screen needs the report once.
+        print(imported.config)
+    else:
+        sys.stdout.buffer.write(imported.with_comments().encode())
+        sys.stdout.flush()
+    terminal = Terminal(to_stderr=True)
+    for line in imported.report:
+        terminal.say(line, "bold" if line.startswith(("Imported", "Not carried")) else "")

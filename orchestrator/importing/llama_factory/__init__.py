@@ -1,0 +1,1 @@
+"""LLaMA-Factory's keys and defaults, as of August 2026."""

@@ -1,0 +1,1 @@
+"""Reads what a shell script would run, without running any of it."""

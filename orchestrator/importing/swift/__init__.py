@@ -1,0 +1,1 @@
+"""ms-swift's keys and defaults, as of 4.6."""
