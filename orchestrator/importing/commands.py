@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config import yaml_text
 from orchestrator.importing.job import Launcher, Tool
 from orchestrator.importing.settings import Settings, Unknown
-from orchestrator.importing.shell.expansion import Word
+from orchestrator.importing.shell.expansion import ARGUMENTS, Word
 from orchestrator.importing.shell.script import ASSIGNMENT
 
 PROGRAMS: dict[str, Tool] = {
@@ -106,4 +106,4 @@ def value_of(word: Word) -> Any:
 
 def _may_be_flags(key: str, word: Word) -> bool:
     """A second value that is not known, such as `$EXTRA`, is rather more flags than more values."""
-    return key not in TAKE_LISTS or "own arguments" in (word.unknown or "")
+    return key not in TAKE_LISTS or word.unknown == ARGUMENTS

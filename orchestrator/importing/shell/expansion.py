@@ -12,6 +12,7 @@ from orchestrator.importing.shell.tokens import DEEPEST, Part, Scanner
 MOST_EXPANDED = 4 * 2**20
 REFERENCE = re.compile(r"(\w+|[@*#?$!])(?:\[([@*]|\d{1,4})\])?(?:(:?[-=?])(.*))?", re.DOTALL)
 NAME = re.compile(r"\b[A-Za-z_]\w*")
+ARGUMENTS = "the arguments that the script is started with"
 BLANKS = re.compile(r"[ \t\n]+")
 
 
@@ -84,8 +85,8 @@ class Expander:
             if "=" in operator:
                 self.variables[name] = values
         if values is None:
-            what = "the script's own arguments" if name in "@*" else f"${name}"
-            return [Word("", line, f"{what}, which the script does not set")]
+            unset = f"${name}, which the script does not set"
+            return [Word("", line, ARGUMENTS if name in "@*" else unset)]
         return values
 
     def _output(self, script: str, line: int) -> Word:
