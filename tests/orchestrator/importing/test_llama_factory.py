@@ -3,6 +3,7 @@ from dataclasses import fields
 
 import pytest
 
+from orchestrator.config.keys import lookup
 from orchestrator.errors import InputError
 
 LEAST = "model_name_or_path: acme/base\ndataset: faults\n"
@@ -40,7 +41,7 @@ def test_an_absent_key_means_their_default(imported, project):
         "max_grad_norm": theirs["max_grad_norm"],
     }
     assert (lora.rank, lora.alpha, lora.dropout, lora.targets) == (8, 16, 0, ["all-linear"])
-    assert result.config.data.sources("train")[0].path == project / "data/faults.json"
+    assert result.config.data.train[0].path == project / "data/faults.json"
     assert "Workers: 1 is assumed" in result.report
     assert "holds out 5%" in result.report
     assert not result.lost
@@ -72,8 +73,6 @@ def test_an_absent_key_means_their_default(imported, project):
     ],
 )
 def test_keys_that_carry_over(imported, theirs, ours):
-    from orchestrator.config.keys import lookup
-
     result = imported(LEAST + theirs)
     assert {key: lookup(result.config.model_dump(), key) for key in ours} == ours
     assert not result.lost
@@ -136,7 +135,10 @@ def test_deepspeed_json(imported, project):
     }
     assert not result.lost
 
-    assert "gradient_clipping: differs" in imported(LEAST + "deepspeed: ds.json\nmax_grad_norm: 2").lost
+    assert (
+        "gradient_clipping: differs"
+        in imported(LEAST + "deepspeed: ds.json\nmax_grad_norm: 2").lost
+    )
     quantized = imported(LEAST + "deepspeed: ds.json\nquantization_bit: 4")
     assert quantized.config.parallel.engine == "fsdp"
     assert "FSDP2 stands in" in quantized.lost
@@ -177,7 +179,10 @@ def test_the_rewritten_trainer(imported, project):
     train = config.train
     assert (train.global_batch, train.schedule, train.weight_decay) == (6, "constant", 0.01)
     assert (config.parallel.engine, config.model.quantize) == ("fsdp", "nf4")
-    assert (config.data.train[0].path, config.data.train[0].rows) == (project / "data/faults.json", 9)
+    assert (config.data.train[0].path, config.data.train[0].rows) == (
+        project / "data/faults.json",
+        9,
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,9 +26,7 @@ REFERENCES = st.one_of(
     NAMES.map("${{{}}}".format),
     NAMES.map("${}/".format),
     st.builds("${{{}:-{}}}".format, st.sampled_from("AU"), LETTERS),
-    st.builds(
-        "$(({} {} N))".format, st.integers(-20, 20), st.sampled_from("+-*/%")
-    ),
+    st.builds("$(({} {} N))".format, st.integers(-20, 20), st.sampled_from("+-*/%")),
     st.builds("$(expr {} {} $N)".format, st.integers(0, 99), st.sampled_from(["/", "\\*", "-"])),
 )
 QUOTED = st.lists(ANYTHING | REFERENCES | st.sampled_from(['\\"', "\\$", "\\a", "'", "\\\n"]))
@@ -83,9 +81,15 @@ def test_any_text_is_read_or_refused_with_its_line(pieces):
         ("A=1\nif x; then A=2; else run $A; fi", "1"),
         ("A=1\nif x; then A=2; fi\nrun $A", "$A, which is set under a condition (line 2)"),
         ("A=1\n[ -d x ] && A=2\nrun $A", "$A, which is set under a condition (line 2)"),
-        ("case $1 in a) A=1;; b) A=2;; esac\nrun $A", "$A, which is set under a condition (line 1)"),
+        (
+            "case $1 in a) A=1;; b) A=2;; esac\nrun $A",
+            "$A, which is set under a condition (line 1)",
+        ),
         ("for A in 1 2; do run $A; done", "$A, which changes with the loop"),
-        ("A=$(nvidia-smi -L | wc -l)\nrun $((16 / A))", "$(nvidia-smi ...), which would have to run"),
+        (
+            "A=$(nvidia-smi -L | wc -l)\nrun $((16 / A))",
+            "$(nvidia-smi ...), which would have to run",
+        ),
         ("run $1 ${2:-b}", "$1, which the script does not set|b"),
         ("run $((1 / 0))", "a $((...)) that is more than + - * / and %"),
     ],

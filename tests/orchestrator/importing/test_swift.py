@@ -44,7 +44,11 @@ def test_a_script(imported, project):
     assert (config.data.columns.prompt, config.data.columns.response) == ("ticket", "fix")
     assert config.lora.targets == ["q_proj", "v_proj"]
     assert (config.train.global_batch, parallel.workers) == (24, 4)
-    assert (parallel.zero, parallel.offload_optimizer, parallel.offload_parameters) == (2, "cpu", None)
+    assert (parallel.zero, parallel.offload_optimizer, parallel.offload_parameters) == (
+        2,
+        "cpu",
+        None,
+    )
     assert config.env == {"NCCL_IB_HCA": "mlx5_0"}
     for said in ("13: val_dataset", "15: system", "18: $EXTRA", "19: the arg", "20: `swift infer`"):
         assert f"run.sh:{said}" in result.lost
@@ -67,7 +71,10 @@ def declared(*files):
         (
             "swift sft",
             ("trainers/arguments.py", "arguments/tuner_args.py"),
-            {"per_device_train_batch_size": "train.micro_batch", "lr_scheduler_type": "train.schedule"},
+            {
+                "per_device_train_batch_size": "train.micro_batch",
+                "lr_scheduler_type": "train.schedule",
+            },
         ),
         (
             "megatron sft --train_iters 9 --tuner_type lora",
@@ -93,7 +100,12 @@ def test_an_absent_key_means_their_default(imported, command, files, keys):
         ("NPROC_PER_NODE=3", "", 3, 18),
         ("NPROC_PER_NODE=8 NNODES=2", "--per_device_train_batch_size 2", 16, 32),
         ("CUDA_VISIBLE_DEVICES=0,1", "--gradient_accumulation_steps 4", 1, 4),
-        ("env NPROC_PER_NODE=8", "--sequence_parallel_size 4 --gradient_accumulation_steps 3", 8, 6),
+        (
+            "env NPROC_PER_NODE=8",
+            "--sequence_parallel_size 4 --gradient_accumulation_steps 3",
+            8,
+            6,
+        ),
         ("", """--use_ray true --device_groups '{"a": {"ranks": "list(range(2, 6))"}}'""", 4, 16),
     ],
 )
@@ -146,7 +158,10 @@ def test_modelscope_ids_become_those_of_hugging_face(imported):
         "run.sh",
     ).config
     assert config.model.path == "meta-llama/Meta-Llama-3-8B-Instruct"
-    assert [s.hub for s in config.data.train] == ["vicgalle/alpaca-gpt4", "modelscope/self-cognition"]
+    assert [s.hub for s in config.data.train] == [
+        "vicgalle/alpaca-gpt4",
+        "modelscope/self-cognition",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,11 @@ SCALARS = st.one_of(
     st.sampled_from([None, True, False, 0, 1, 2, 4, -1, 0.5, 1e30, "", "lora", "full", "zero3"]),
     st.text(max_size=6),
 )
-VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.sampled_from(KEYS), SCALARS, max_size=2)
+VALUES = (
+    SCALARS
+    | st.lists(SCALARS, max_size=2)
+    | st.dictionaries(st.sampled_from(KEYS), SCALARS, max_size=2)
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -67,7 +71,9 @@ def test_any_values_give_a_config_that_loads_or_a_refusal(base, changes):
             "lora_rank": st.integers(1, 512),
             "per_device_train_batch_size": st.integers(1, 64),
             "gradient_accumulation_steps": st.integers(1, 64),
-            "target_modules": st.lists(st.sampled_from(["q_proj", "None2", "1e3", "on"]), min_size=1),
+            "target_modules": st.lists(
+                st.sampled_from(["q_proj", "None2", "1e3", "on"]), min_size=1
+            ),
             "gradient_checkpointing": st.booleans(),
         },
     )
