@@ -43,7 +43,7 @@ class ChatTemplate:
         self.stop_tokens, self.turns, frame = self.model_stops, None, ""
         if tokenizer.chat_template:
             own = Renderer(tokenizer, tokenizer.chat_template, arguments)
-            self.turns = turns = Turns(own, self._encoder)
+            self.turns = turns = Turns(own, self._encoder, self.model_stops)
             self.stop_tokens = _distinct(turns.ending.token, *self.model_stops, turns.call_ending())
             tokenizer.chat_template, frame = turns.mended.text, turns.frame()
         self._markers = TurnMarkers(tokenizer, frame, self.stop_tokens)

@@ -1,6 +1,7 @@
 """The text that the model should write after a prompt: an answer, and the token that ends it."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ class Ending:
     token: int
 
     @classmethod
-    def of(cls, renderer: Renderer) -> "Ending":
+    def of(cls, renderer: Renderer, stops: Collection[int]) -> "Ending":
         tokenizer = renderer.tokenizer
         _, found, closing = renderer.whole([ASKED, ANSWERED]).rpartition(ANSWER)
         if not found:
@@ -47,7 +48,13 @@ class Ending:
         places = sorted((closing.find(text), -len(text), text) for text in added if text in closing)
         if places:
             start, _, text = places[0]
-            return cls(closing, closing[: start + len(text)], added[text])
+            end = start + len(text)
+            if added[text] not in stops:
+                # Command R7B closes the response, and only then the turn.
+                for other, token in added.items():
+                    if token in stops and closing.startswith(other, end):
+                        return cls(closing, closing[:end] + other, token)
+            return cls(closing, closing[:end], added[text])
         if tokenizer.eos_token is None:
             raise BadRow(
                 "the chat template ends an answer with no special token, and there is no EOS"
@@ -78,7 +85,7 @@ def answer_of(
         thought, message = _without_thought(message)
     reasoning = message.get(dialect.reasoning_field or REASONING) or reasoning_in(thought)
     if CLOSED_THINKING.search(prompt[-LOOKED_BACK:]):
-        if reasoning.strip():
+        if reasoning.strip() or reasoning_in(split_thought(message["content"])[0]).strip():
             raise BadRow(THINKING_IS_OFF)
         thought = ""
 

@@ -80,7 +80,9 @@ def swift_encoder(name: str, tokenizer: Any, **options: Any) -> Any:
     }
     described_tokenizer = copy(tokenizer)
     vars(described_tokenizer).update(described)
-    return get_template(described_tokenizer, template_type=name, **options)
+    template = get_template(described_tokenizer, template_type=name, **options)
+    template.dummy_model = SimpleNamespace()  # Or a few templates would ask a hub for the model.
+    return template
 
 
 def _registered(name: str) -> Any:

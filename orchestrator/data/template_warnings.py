@@ -12,8 +12,9 @@ from trainers.model_files import weight_files
 HEADS = ("lm_head", "embed_out", "head", "output")
 EMBEDDINGS = ("embed_tokens", "wte", "embed", "word_embeddings", "tok_embeddings")
 SAMPLED_ROWS = 512
-# Both are shares of a typical row's distance from the mean row.
-NEAR_ZERO, NEAR_OTHER = 0.02, 0.1
+# Both are shares of a typical row's distance from the mean row. From the nearest other special
+# token, SmolLM2-135M's <|im_end|> lies 0.02 in the base model, and 0.2 once it is instruction-tuned.
+NEAR_ZERO, NEAR_OTHER = 0.02, 0.07
 
 
 def template_warnings(template: ChatTemplate, folder: Path, config: Config) -> list[str]:

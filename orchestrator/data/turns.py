@@ -3,6 +3,7 @@
 The rule: the tokens before each trained answer are exactly the prompt that inference would build.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -28,9 +29,9 @@ Span = tuple[int, int]
 
 
 class Turns:
-    def __init__(self, own: Renderer, encoder: Encoder) -> None:
+    def __init__(self, own: Renderer, encoder: Encoder, stops: Collection[int]) -> None:
         self.own, self._encoder = own, encoder
-        self.ending = Ending.of(own)
+        self.ending = Ending.of(own, stops)
         self.dialect = dialect_of(own)
         self.mended = replace(own, text=with_fallbacks(own.text, self.dialect.lacks))
         self._coverage = Coverage(self.mended, self.dialect, self.ending)

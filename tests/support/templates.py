@@ -26,10 +26,11 @@ FRAMES = {
     "llama": ("<|begin_of_text|>", "<|eot_id|>"),
     "deepseek": DEEPSEEK,
     "gemma": ("<bos>", "<eos>"),
+    "cohere": ("<BOS_TOKEN>", "<|END_OF_TURN_TOKEN|>"),
     "gptoss": (None, "<|return|>"),
     "": ("<s>", "</s>"),
 }
-SENTENCEPIECE = ("mistral", "mistral_v2", "mistral_v3")
+SENTENCEPIECE = ("sentencepiece", "mistral", "mistral_v2", "mistral_v3")
 # Newlines stay together, as in the tokenizers of Llama 3 and Qwen.
 WORDS = r" ?\w+| ?[^\s\w]+\n*|\s*\n+|\s+"
 CORPUS = ["user assistant model system the weather in Paris is warm", "a\n\n", "\n\n\n", "  "]
@@ -85,13 +86,13 @@ def result(text):
     return {"role": "tool", "content": text}
 
 
-def answer(text="", *cities, reasoning=None, spell=dict, **extra):
+def answer(text="", *cities, reasoning=None, **extra):
     turn = {"role": "assistant", "content": text, **extra}
     if cities:
         turn["tool_calls"] = [
             {
                 "type": "function",
-                "function": {"name": "weather", "arguments": spell({"city": city})},
+                "function": {"name": "weather", "arguments": {"city": city}},
             }
             for city in cities
         ]
