@@ -13,7 +13,7 @@ from orchestrator.data.reading import BadRow
 from orchestrator.data.special_tokens import TurnMarkers
 from orchestrator.data.template_dialect import REASONING, THINK_END
 from orchestrator.data.template_encoding import Encoder
-from orchestrator.data.template_fallback import FALLBACKS
+from orchestrator.data.template_fallback import FALLBACKS, without_fallbacks
 from orchestrator.data.template_renderer import Renderer
 from orchestrator.data.template_source import missing_template, template_text
 from orchestrator.data.turns import Turns, labelled
@@ -41,8 +41,9 @@ class ChatTemplate:
         self.model_stops = _distinct(tokenizer.eos_token_id, *stop_tokens)
         """The tokens that end the model's generation, by its own files."""
         self.stop_tokens, self.turns, frame = self.model_stops, None, ""
-        if tokenizer.chat_template:
-            own = Renderer(tokenizer, tokenizer.chat_template, arguments)
+        self._given = tokenizer.chat_template
+        if self._given:
+            own = Renderer(tokenizer, without_fallbacks(self._given), arguments)
             self.turns = turns = Turns(own, self._encoder, self.model_stops)
             self.stop_tokens = _distinct(turns.ending.token, *self.model_stops, turns.call_ending())
             tokenizer.chat_template, frame = turns.mended.text, turns.frame()
@@ -134,7 +135,7 @@ class ChatTemplate:
         """Given the remarks on all rows: if none needed a fallback, the template is saved as it came."""
         if self.turns:
             needed = any(remark in remarks for remark in FALLBACK_REMARKS.values())
-            self.tokenizer.chat_template = (self.turns.mended if needed else self.turns.own).text
+            self.tokenizer.chat_template = self.turns.mended.text if needed else self._given
 
     def decode(self, tokens: Any) -> str:
         return self._encoder.decode(tokens)

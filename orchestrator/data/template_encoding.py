@@ -17,23 +17,36 @@ class Encoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        normalizes = not tokenizer.is_fast or tokenizer.backend_tokenizer.normalizer is not None
+        backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        normalizes = backend is None or backend.normalizer is not None
+        added = tokenizer.added_tokens_decoder
+        all_added = "\0".join(token.content for token in added.values())
         self._cuts = {
-            token: added.content
-            for token, added in tokenizer.added_tokens_decoder.items()
-            if added.content.strip()
-            and not (added.single_word or (added.normalized and normalizes))
+            number: token.content
+            for number, token in added.items()
+            if token.content.strip()
+            and not (token.single_word or (token.normalized and normalizes))
+            and all_added.count(token.content) == 1
         }
+        self._last_opening = Encoded("", [])
+        # The backend alone spares the offsets. The first call also ends any saved truncation.
+        self._backend = None
+        sample = " A sample,\n\nof 12 words. " + "".join(list(self._cuts.values())[:2])
+        expected = self.encode(sample)
+        if backend and backend.encode(sample, add_special_tokens=False).ids == expected:
+            self._backend = backend
 
     def encode(self, text: str) -> list[int]:
+        if self._backend:
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, tokens: Any) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def encoded(self, text: str, known: Encoded | None = None) -> Encoded:
+    def encoded(self, text: str, known: Encoded) -> Encoded:
         """`known` saves work if the text begins with it."""
-        if known and text.startswith(known.text):
+        if text.startswith(known.text):
             for index in reversed(range(len(known.tokens))):
                 if cut := self._cuts.get(known.tokens[index]):
                     rest = self.encode(text[known.text.rfind(cut) :])
@@ -42,16 +55,27 @@ class Encoder:
                     break
         return Encoded(text, self.encode(text))
 
+    def opening(self, text: str) -> Encoded:
+        """A row's first prompt, which mostly begins as the last row's did: a system prompt, tools."""
+        last, end, shared = self._last_opening, 0, (0, 0)
+        for count, token in enumerate(last.tokens, 1):
+            if cut := self._cuts.get(token):
+                end = last.text.find(cut, end) + len(cut)
+                if not text.startswith(last.text[:end]):
+                    break
+                shared = end, count
+        self._last_opening = self.encoded(text, Encoded(text[: shared[0]], last.tokens[: shared[1]]))
+        return self._last_opening
+
     def continuation(self, text: str, end_of_turn: int) -> list[int]:
         """The tokens of a text that follows others, less the space that SentencePiece puts first."""
-        alone = self.encode(text)
         cut = self._cuts.get(end_of_turn, "")
         for before in ("", cut, "\n", "\0"):
             start = self.encode(before)
             tokens = self.encode(before + text)[len(start) :]
             if self.decode([end_of_turn, *tokens]) == self.decode([end_of_turn]) + text:
                 return tokens
-        return alone
+        return self.encode(text)
 
 
 def begins(tokens: list[int], start: list[int]) -> bool:

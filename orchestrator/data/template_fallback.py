@@ -80,3 +80,8 @@ def with_fallbacks(text: str, lacks: Collection[str]) -> str:
         "{#- raysft's fallbacks, format 1: what the template below lacks is written as text. -#}\n"
         f"{{%- set raysft_lacks = {json.dumps(sorted(lacks))} -%}}{_PREAMBLE}{text}"
     )
+
+
+def without_fallbacks(text: str) -> str:
+    """The maker's template, out of one that a run has saved."""
+    return text.partition(_PREAMBLE)[2] or text

@@ -48,7 +48,7 @@ class Turns:
                 continue
             answer = self._answer(renderer, messages[: index + 1], tools)
             self._coverage.check(messages[: index + 1], tools)
-            prompt = encoded(answer.prompt, known)
+            prompt = encoded(answer.prompt, known) if known else self._encoder.opening(answer.prompt)
             known, tokens = self._answered(prompt, answer)
             continues = sequences and begins(prompt.tokens, sequences[-1][0])
             spans = sequences.pop()[1] if continues else []
@@ -67,7 +67,7 @@ class Turns:
         """The prompt and, labelled, the expected answer if the row holds one."""
         renderer, messages = self._spelled(conversation)
         history = messages[: len(conversation.prompt)]
-        prompt = self._encoder.encoded(renderer.prompt(history, conversation.tools))
+        prompt = self._encoder.opening(renderer.prompt(history, conversation.tools))
         self._coverage.check(history, conversation.tools)
         tokens = prompt.tokens
         if conversation.answer:

@@ -13,10 +13,21 @@ from transformers import AutoTokenizer
 from orchestrator.data.conversations import conversation_of
 from orchestrator.data.reading import BadRow
 from orchestrator.data.template import ChatTemplate
+from orchestrator.data.template_encoding import Encoder
 from orchestrator.errors import InputError
 from orchestrator.model import open_model
 from orchestrator.terminal import Terminal
-from tests.support.templates import WEATHER, answer, result, row, spans, system, tokenizer_for, trained, user
+from tests.support.templates import (
+    WEATHER,
+    answer,
+    result,
+    row,
+    spans,
+    system,
+    tokenizer_for,
+    trained,
+    user,
+)
 from tests.support.tiny import CHATML, chat, make_tokenizer, write_jsonl
 
 # As Qwen3's: only the last answer keeps a think block, and thinking can be turned off.
@@ -125,7 +136,9 @@ def test_an_untrained_answer_is_seen_and_gets_no_loss(text):
 
 
 def test_eos_is_trained_where_it_is_also_the_padding_and_bos_comes_once():
-    tokenizer = tokenizer_for("{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|eot_id|>"), "llama")
+    tokenizer = tokenizer_for(
+        "{{ bos_token }}" + CHATML.replace("<|im_end|>", "<|eot_id|>"), "llama"
+    )
     assert tokenizer.pad_token == tokenizer.eos_token
     assert tokenizer.encode("a")[0] == tokenizer.bos_token_id
     [(before, own), _] = spans(ChatTemplate(tokenizer, {}, []).training_sequences(TWO_ANSWERS))
@@ -134,12 +147,31 @@ def test_eos_is_trained_where_it_is_also_the_padding_and_bos_comes_once():
 
 
 def test_an_answer_that_merges_with_its_prompt_gains_no_space_under_sentencepiece():
-    text = CHATML.replace("assistant\n{%", "assistant\nwar{%").replace("m.content", "'war' ~ m.content")
+    text = CHATML.replace("assistant\n{%", "assistant\nwar{%").replace(
+        "m.content", "'war' ~ m.content"
+    )
     template = ChatTemplate(tokenizer_for(text, "sentencepiece"), {}, [])
     [(before, own)] = spans(template.training_sequences(row(user("q"), answer("m"))))
     whole = template.tokenizer.encode(template.decode(before + own), add_special_tokens=False)
     assert whole[: len(before)] != before
     assert template.decode(before + own).endswith("assistant\nwarm<|im_end|>")
+
+
+ENCODERS = [Encoder(tokenizer_for(CHATML, name)) for name in ("llama", "sentencepiece")]
+PIECES = st.lists(st.sampled_from(["<|im_start|>", "<|im_", "end|>", " ", "\n", "war", "m"])).map("".join)
+
+
+@given(st.sampled_from(ENCODERS), PIECES, PIECES, PIECES)
+def test_reusing_tokens_gives_what_tokenizing_afresh_gives(encoder, start, one, other):
+    known = encoder.opening(start + one)
+    assert encoder.opening(start + other).tokens == encoder.encode(start + other)
+    assert encoder.encoded(start + one + other, known).tokens == encoder.encode(start + one + other)
+
+
+def test_truncation_that_was_saved_with_a_tokenizer_cuts_nothing():
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    assert trained(ChatTemplate(tokenizer, {}, []), WITH_TOOLS) == trained(TEMPLATES[CHATML], WITH_TOOLS)
 
 
 def test_calls_get_the_ids_that_a_template_demands():
@@ -166,11 +198,14 @@ def test_a_pickled_template_gives_the_same_tokens():
 
 def test_the_fallbacks_are_saved_only_when_a_row_needed_them():
     template = ChatTemplate(make_tokenizer(), {}, [])
-    assert len(remarks := template.remarks(WITH_TOOLS)) == 3
+    remarks = template.remarks(WITH_TOOLS)
+    assert len(remarks) == 3
     template.settle(template.remarks(TWO_ANSWERS))
     assert template.text == CHATML
     template.settle(remarks)
     assert "<tool_call>" in template.text
+    reloaded = ChatTemplate(make_tokenizer(template.text), {}, [])
+    assert (reloaded.text, reloaded.fingerprint) == (template.text, template.fingerprint)
 
 
 @pytest.mark.parametrize("text", ["a b", "<s>a b", "a b</s>"])
@@ -206,7 +241,9 @@ def test_a_model_with_no_template_takes_text_and_gives_a_hint_for_conversations(
 def test_the_template_saved_with_the_adapter_builds_the_prompts_that_were_trained(
     base, tmp_path, make_config, train_on_gloo
 ):
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": WITH_TOOLS.messages, "tools": WEATHER}] * 2)
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"messages": WITH_TOOLS.messages, "tools": WEATHER}] * 2
+    )
     config = make_config(
         f"model.path={base}",
         f"model.template={tmp_path / 'chatml.jinja'}",
@@ -219,7 +256,9 @@ def test_the_template_saved_with_the_adapter_builds_the_prompts_that_were_traine
     saved = AutoTokenizer.from_pretrained(config.output / config.name / "adapter")
     pairs = spans(open_model(config, Terminal()).template.training_sequences(WITH_TOOLS))
     assert [before for before, _ in pairs] == [
-        saved.apply_chat_template(WITH_TOOLS.messages[:end], WEATHER, add_generation_prompt=True)["input_ids"]
+        saved.apply_chat_template(WITH_TOOLS.messages[:end], WEATHER, add_generation_prompt=True)[
+            "input_ids"
+        ]
         for end in (2, 5)
     ]
     assert all(word in saved.decode(pairs[1][0]) for word in ("The sky now", "Rome", "hm", "rainy"))

@@ -120,7 +120,7 @@ def test_each_answer_follows_the_prompt_of_inference_and_nothing_is_lost(name, k
     conversation = ROWS[kind]
     if kind == "parallel" and name in ONE_CALL_A_TURN:
         with pytest.raises(BadRow, match=r"single tool-calls|each call a turn of its own"):
-            check_prefix_rule(name, conversation)
+            real(name).training_sequences(conversation)
         return
     template, pairs = check_prefix_rule(name, conversation)
     assert template.turns.dialect.lacks == TEMPLATES[name][1]
@@ -129,7 +129,9 @@ def test_each_answer_follows_the_prompt_of_inference_and_nothing_is_lost(name, k
     for turn, (_, own) in zip(answers, pairs, strict=True):
         cities = [call["function"]["arguments"]["city"] for call in turn.get("tool_calls", ())]
         text = template.decode(own)
-        assert all(part in text for part in (turn["content"], turn.get("reasoning_content", ""), *cities))
+        assert all(
+            part in text for part in (turn["content"], turn.get("reasoning_content", ""), *cities)
+        )
         assert not any(part in text for part in given)
     seen = template.decode(pairs[-1][0])
     assert all(part in seen for part in given)
@@ -160,7 +162,9 @@ def test_spellings_of_reasoning_and_of_arguments_give_the_same_tokens(name):
     def tokens(*turns):
         return spans(template.training_sequences(row(user("Paris?"), *turns, tools=WEATHER)))
 
-    assert tokens(answer("<think>\nHm.\n</think>\n\nWarm.")) == tokens(answer("Warm.", reasoning="Hm."))
+    assert tokens(answer("<think>\nHm.\n</think>\n\nWarm.")) == tokens(
+        answer("Warm.", reasoning="Hm.")
+    )
     compact = answer("", "Paris")
     compact["tool_calls"][0]["function"]["arguments"] = '{"city":"Paris"}'
     assert tokens(compact, result("sunny"), answer("Warm.")) == tokens(
@@ -203,7 +207,12 @@ def test_with_thinking_on_an_answer_without_reasoning_closes_the_block_and_is_re
         ("gemma4_v10", {}, [answer("a", reasoning="b")], "turns thinking off"),
         ("llama3_1", {}, [answer("a", "Paris")], "text beside a tool call"),
         ("llama3_1", {}, [answer("", "Paris", reasoning="a")], "reasoning beside a tool call"),
-        ("gptoss", {}, [answer("a"), system("b"), user("c"), answer("d")], "system prompt of turn 3"),
+        (
+            "gptoss",
+            {},
+            [answer("a"), system("b"), user("c"), answer("d")],
+            "system prompt of turn 3",
+        ),
     ],
 )
 def test_a_row_that_the_template_would_cut_is_bad(name, arguments, turns, cause):

@@ -67,14 +67,19 @@ def marked(template, tokens, labels):
 
 
 @pytest.mark.parametrize("turns", [ONE[1:], TWO, THINKING])
-@pytest.mark.parametrize(("name", "swift"), [("llama3", "llama3"), ("deepseekv3_v3", "deepseek_v2_5")])
+@pytest.mark.parametrize(
+    ("name", "swift"), [("llama3", "llama3"), ("deepseekv3_v3", "deepseek_v2_5")]
+)
 def test_tokens_and_labels_are_the_same_as_ms_swifts(name, swift, turns):
     assert ours(real(name), turns) == theirs(swift, real(name).tokenizer, turns)
 
 
 # Each turns ms-swift's text into ours. Labelled text stands in «».
 NEWLINE_UNLABELLED = (r"<\|im_end\|>\n»", "<|im_end|>»\n")
-HISTORY_UNTHINKING = (r"(?s)(<think>\n\n</think>\n\n)?«(<think>.*?</think>\n\n)?([^«»]*)»(?=.*«)", r"\3")
+HISTORY_UNTHINKING = (
+    r"(?s)(<think>\n\n</think>\n\n)?«(<think>.*?</think>\n\n)?([^«»]*)»(?=.*«)",
+    r"\3",
+)
 THINK_IN_PROMPT = ("«<think>\n", "<think>\n«")
 LAST_NEWLINE = (r"»\Z", "»\n")
 FIXED_DATE = (r"Today Date: .*", "Today Date: 26 Jul 2024")
@@ -90,11 +95,14 @@ DIFFERENCES = [
     ("llama3_1", {}, "llama3_2", THINKING, [FIXED_DATE]),
     ("llama3_1", {}, "llama3_2", TOOLS, [
         FIXED_DATE,
+        (" Do not use", "Do not use"),
         ("Cutting", "Environment: ipython\nCutting"),
         (r"tool(<\|end_header_id\|>\n\n)sunny", r'ipython\1"sunny"'),
     ]),
     ("deepseek_r1_distill", {}, "deepseek_r1", ONE, [("«", "<think>\n«\n</think>\n\n")]),
-    ("deepseek_r1_distill", {}, "deepseek_r1", THINKING, [HISTORY_UNTHINKING, ("Uno", "\n\nUno"), THINK_IN_PROMPT]),
+    ("deepseek_r1_distill", {}, "deepseek_r1", THINKING, [
+        HISTORY_UNTHINKING, ("Uno", "\n\nUno"), THINK_IN_PROMPT,
+    ]),
     ("gemma3", {}, "gemma3_text", THINKING, [LAST_NEWLINE]),
     ("gemma", {}, "gemma", TWO, [LAST_NEWLINE, (r"(?s)system\nBrief.*?user\n", "user\nBrief.\n\n")]),
     ("mistral", {}, "llama", TWO, [
@@ -113,7 +121,9 @@ DIFFERENCES = [
 
 
 @pytest.mark.parametrize(("name", "arguments", "swift", "turns", "changes"), DIFFERENCES)
-def test_the_listed_differences_from_ms_swift_are_all_there_are(name, arguments, swift, turns, changes):
+def test_the_listed_differences_from_ms_swift_are_all_there_are(
+    name, arguments, swift, turns, changes
+):
     template = real(name, **arguments)
     text = marked(template, *theirs(swift, template.tokenizer, turns))
     for pattern, replacement in changes:
@@ -122,7 +132,9 @@ def test_the_listed_differences_from_ms_swift_are_all_there_are(name, arguments,
     assert marked(template, *ours(template, turns)) == text
 
 
-MARKERS = "<|im_start|> <|im_end|> <think> </think> <|start_header_id|> <|end_header_id|> <start_of_turn>"
+MARKERS = (
+    "<|im_start|> <|im_end|> <think> </think> <|start_header_id|> <|end_header_id|> <start_of_turn>"
+)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +167,9 @@ def test_model_template_takes_a_name_and_refuses_what_it_cannot_write(make_confi
         return open_model(make_config(f"model.template={name}"), Terminal()).template
 
     assert "You are Qwen" in load("qwen2_5").text
-    with pytest.raises(InputError, match=r"neither a file nor an ms-swift template. Did you mean chatml"):
+    with pytest.raises(
+        InputError, match=r"neither a file nor an ms-swift template. Did you mean .*chatml"
+    ):
         load("chatlm")
     with pytest.raises(InputError, match="gpt_oss cannot be written as Jinja"):
         load("gpt_oss")
