@@ -9,7 +9,6 @@ from typing import Any
 
 from orchestrator.config.schema import ModelSection
 from orchestrator.data.conversations import Conversation
-from orchestrator.data.reading import BadRow
 from orchestrator.data.special_tokens import TurnMarkers
 from orchestrator.data.template_dialect import REASONING, THINK_END
 from orchestrator.data.template_encoding import Encoder
@@ -17,6 +16,7 @@ from orchestrator.data.template_fallback import FALLBACKS, without_fallbacks
 from orchestrator.data.template_renderer import Renderer
 from orchestrator.data.template_source import missing_template, template_text
 from orchestrator.data.turns import Turns, labelled
+from orchestrator.data.values import BadRow
 from orchestrator.errors import InputError, first_line
 from trainers.tokens import TokenSequence
 
@@ -83,6 +83,7 @@ class ChatTemplate:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         parts = [
             RULES,
+            FALLBACK_REMARKS,  # Cached counts hold them, and `settle` must know them again.
             self.turns and self.turns.mended.text,
             self.arguments,
             self.tokenizer.special_tokens_map,
@@ -142,7 +143,7 @@ class ChatTemplate:
 
     def _needed_turns(self) -> Turns:
         if not self.turns:
-            raise missing_template(self.tokenizer.name_or_path)
+            raise missing_template()
         return self.turns
 
 

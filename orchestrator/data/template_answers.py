@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.data.conversations import Message
-from orchestrator.data.reading import BadRow
 from orchestrator.data.template_dialect import (
     OPEN_THINKING,
     REASONING,
@@ -17,6 +16,7 @@ from orchestrator.data.template_dialect import (
     split_thought,
 )
 from orchestrator.data.template_renderer import ANSWER, ANSWERED, ASKED, QUESTION, Renderer
+from orchestrator.data.values import BadRow
 
 CLOSED_THINKING = re.compile(r"</think>\s*\Z")
 LOOKED_BACK = 32

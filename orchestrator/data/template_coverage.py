@@ -3,10 +3,10 @@
 from typing import Any
 
 from orchestrator.data.conversations import Message
-from orchestrator.data.reading import BadRow
 from orchestrator.data.template_answers import Ending, LeftOut, answer_of
 from orchestrator.data.template_dialect import REASONING, Dialect, calling
 from orchestrator.data.template_renderer import THOUGHT, Renderer
+from orchestrator.data.values import BadRow
 
 MOST_SHAPES_KEPT = 10_000
 NAMES = {"system": "system prompt", "user": "user's text", "tool": "tool result"}
@@ -36,7 +36,8 @@ class Coverage:
             raise BadRow(problem)
 
     def _problem(self, shape: Shape, reasons: bool, tools: list[Any] | None) -> str | None:
-        turns, expected = [], {}
+        turns: list[Message] = []
+        expected: dict[str, str] = {}
         for number, (role, has_text, calls) in enumerate(shape, 1):
             text = f"RAYSFT{number}TEXT" if has_text else ""
             names = [f"raysft{number}call{call}x" for call in range(calls)]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.data.conversations import Message
-from orchestrator.data.reading import BadRow
 from orchestrator.data.template_fallback import with_fallbacks
 from orchestrator.data.template_renderer import (
     ANSWER,
@@ -17,6 +16,7 @@ from orchestrator.data.template_renderer import (
     THOUGHT,
     Renderer,
 )
+from orchestrator.data.values import BadRow
 
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "thinking", "reasoning")

@@ -64,7 +64,9 @@ class Encoder:
                 if not text.startswith(last.text[:end]):
                     break
                 shared = end, count
-        self._last_opening = self.encoded(text, Encoded(text[: shared[0]], last.tokens[: shared[1]]))
+        self._last_opening = self.encoded(
+            text, Encoded(text[: shared[0]], last.tokens[: shared[1]])
+        )
         return self._last_opening
 
     def continuation(self, text: str, end_of_turn: int) -> list[int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.data.conversations import Message
-from orchestrator.data.reading import BadRow
+from orchestrator.data.values import BadRow
 from orchestrator.errors import first_line
 
 # Words that no template writes by itself, to find where it puts each part of a conversation.
@@ -52,5 +52,5 @@ class Renderer:
                 )
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            line = f" on its line {error.lineno}" if getattr(error, "lineno", None) else ""
+            line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise BadRow(f"the chat template fails{line}: {first_line(error)}") from None

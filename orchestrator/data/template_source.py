@@ -27,9 +27,9 @@ def template_text(folder: Path, section: ModelSection, tokenizer: Any) -> str | 
     return text
 
 
-def missing_template(path: str) -> InputError:
+def missing_template() -> InputError:
     return InputError(
-        f"model.path: {path} has no chat template, and the data holds conversations. Use its "
+        "model.path: the model has no chat template, and the data holds conversations. Use its "
         "instruction-tuned variant, or set model.template to a Jinja file or to an ms-swift "
         "template's name, such as `chatml`."
     )

@@ -75,7 +75,7 @@ def _head_rows(folder: Path, tokens: list[int]) -> tuple[np.ndarray, np.ndarray,
     from safetensors import SafetensorError, safe_open
 
     try:
-        places = {}
+        places: dict[str, Path] = {}
         for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 places |= dict.fromkeys(file.keys(), path)

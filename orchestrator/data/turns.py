@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.conversations import Conversation, Message
-from orchestrator.data.reading import BadRow
 from orchestrator.data.template_answers import Answer, Ending, answer_of
 from orchestrator.data.template_coverage import Coverage
 from orchestrator.data.template_dialect import (
@@ -23,6 +22,7 @@ from orchestrator.data.template_dialect import (
 from orchestrator.data.template_encoding import Encoded, Encoder, begins
 from orchestrator.data.template_fallback import with_fallbacks
 from orchestrator.data.template_renderer import ANSWERED, ASKED, SYSTEM, Renderer
+from orchestrator.data.values import BadRow
 from trainers.tokens import TokenSequence
 
 Span = tuple[int, int]
@@ -48,7 +48,9 @@ class Turns:
                 continue
             answer = self._answer(renderer, messages[: index + 1], tools)
             self._coverage.check(messages[: index + 1], tools)
-            prompt = encoded(answer.prompt, known) if known else self._encoder.opening(answer.prompt)
+            prompt = (
+                encoded(answer.prompt, known) if known else self._encoder.opening(answer.prompt)
+            )
             known, tokens = self._answered(prompt, answer)
             continues = sequences and begins(prompt.tokens, sequences[-1][0])
             spans = sequences.pop()[1] if continues else []

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from orchestrator.data.conversations import conversation_of
-from orchestrator.data.reading import BadRow
 from orchestrator.data.template import ChatTemplate
 from orchestrator.data.template_encoding import Encoder
+from orchestrator.data.values import BadRow
 from orchestrator.errors import InputError
 from orchestrator.model import open_model
 from orchestrator.terminal import Terminal
@@ -158,7 +158,9 @@ def test_an_answer_that_merges_with_its_prompt_gains_no_space_under_sentencepiec
 
 
 ENCODERS = [Encoder(tokenizer_for(CHATML, name)) for name in ("llama", "sentencepiece")]
-PIECES = st.lists(st.sampled_from(["<|im_start|>", "<|im_", "end|>", " ", "\n", "war", "m"])).map("".join)
+PIECES = st.lists(st.sampled_from(["<|im_start|>", "<|im_", "end|>", " ", "\n", "war", "m"])).map(
+    "".join
+)
 
 
 @given(st.sampled_from(ENCODERS), PIECES, PIECES, PIECES)
@@ -171,7 +173,24 @@ def test_reusing_tokens_gives_what_tokenizing_afresh_gives(encoder, start, one, 
 def test_truncation_that_was_saved_with_a_tokenizer_cuts_nothing():
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.enable_truncation(4)
-    assert trained(ChatTemplate(tokenizer, {}, []), WITH_TOOLS) == trained(TEMPLATES[CHATML], WITH_TOOLS)
+    assert trained(ChatTemplate(tokenizer, {}, []), WITH_TOOLS) == trained(
+        TEMPLATES[CHATML], WITH_TOOLS
+    )
+
+
+def test_a_system_prompt_that_moves_to_the_last_question_is_in_every_prompt():
+    moving = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if m.role == 'assistant' %}{{ m.content }}<|im_end|>{% else %}["
+        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
+        "{% endif %}{% endfor %}"
+    )
+    template = ChatTemplate(make_tokenizer(moving), {}, [])
+    pairs = spans(template.training_sequences(row(system("s"), *TWO_ANSWERS.messages)))
+    assert [tuple(map(template.decode, pair)) for pair in pairs] == [
+        ("[sq]", "a<|im_end|>"),
+        ("[q]a<|im_end|>[sr]", "b<|im_end|>"),
+    ]
 
 
 def test_calls_get_the_ids_that_a_template_demands():

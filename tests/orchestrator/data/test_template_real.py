@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data.reading import BadRow
+from orchestrator.data.values import BadRow
 from tests.support.templates import (
     WEATHER,
     answer,
