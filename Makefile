@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = deepspeed,megatron,qlora,dev
+EXTRAS = train,swanlab,deepspeed,megatron,qlora,dev
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-megatron lint docs install
@@ -35,4 +35,6 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@# Tests read real chat templates from this wheel; it is never imported.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/trl-templates trl==1.20.0
 	touch $@
