@@ -81,8 +81,10 @@ class Chart:
         self.axes.set(**{f"{which}scale": "log"})
         axis: Axis = getattr(self.axes, f"{which}axis")
         span = max(values) / min(values)
-        steps = (1,) if span > 1e4 else (1, 3) if span > 30 else (1, 2, 5)
-        axis.set_major_locator(LogLocator(subs=steps, numticks=12))
+        steps = (
+            (1,) if span > (300 if which == "x" else 1e4) else (1, 3) if span > 30 else (1, 2, 5)
+        )
+        axis.set_major_locator(LogLocator(subs=steps, numticks=8))
         axis.set_minor_locator(NullLocator())
         axis.set_major_formatter(FuncFormatter(_tick))
         if label := axis.get_label_text():
@@ -108,7 +110,7 @@ class Chart:
 
 
 def _tick(value: float, _position: int | None = None) -> str:
-    if abs(value) >= 1e4:
+    if abs(value) >= 1e3 and value % 100 == 0:
         return f"{value / 1e3:g}k" if abs(value) < 1e6 else f"{value:.2g}"
     if 0 < abs(value) < 1e-3:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:.2e}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.ticker import PercentFormatter
@@ -34,13 +35,15 @@ class Series:
 
 
 def loss_chart(run: Run) -> Markup | None:
-    train, validation = thinned(run.curve("loss")), run.curve("val_loss")
+    whole, validation = run.curve("loss"), run.curve("val_loss")
+    train = thinned(whole)
     if not train[0] and not validation[0]:
         return None
     chart = Chart(WIDE, "step", "loss")
     axes = chart.axes
     chart.scale("y", train[1] + validation[1])
-    axes.plot(*train, color=BLUE, linewidth=1.2, alpha=0.8, label="training")
+    label = "training" if train is whole else "training, averaged"
+    axes.plot(*train, color=BLUE, linewidth=1.2, alpha=0.8, label=label)
     axes.plot(*validation, color=ORANGE, linewidth=2, label="validation", **_dots(validation))
     if best := run.record["best"]:
         label = f"best: step {best['step']:,}, {loss(best['val_loss'])}"
@@ -107,5 +110,5 @@ def compared_charts(series: Sequence[Series]) -> dict[str, Markup]:
     return charts
 
 
-def _dots(curve: Curve) -> dict:
+def _dots(curve: Curve) -> dict[str, Any]:
     return {"marker": "o", "markersize": 4.5} if len(curve[0]) <= MOST_DOTS else {}

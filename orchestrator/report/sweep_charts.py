@@ -1,12 +1,11 @@
 """A sweep's charts: every curve with its end, and where in the space the good trials lie."""
 
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 from markupsafe import Markup
 from matplotlib.lines import Line2D
 
-from orchestrator.config.keys import lookup
 from orchestrator.report.canvas import GREEN, HALF, INK, MUTED, PALETTE, RED, WIDE, Chart
 from orchestrator.report.curves import Series, overlay
 from orchestrator.report.reading import Sweep
@@ -19,7 +18,7 @@ MARKERS = {
     "failed": "P", "out of time": "D",
 }  # fmt: skip
 UNFINISHED = ">"
-MOST_KEYS, MOST_NUMBERED, LONGEST_TICK = 4, 40, 16
+MOST_KEYS, MOST_NUMBERED, MOST_TICKS, LONGEST_TICK = 4, 40, 6, 14
 
 
 def colour_of(trial: Trial, sweep: Sweep) -> str:
@@ -47,12 +46,17 @@ def _mark(chart: Chart, point: tuple[Any, Any], trial: Trial, sweep: Sweep, **st
     chart.axes.plot(*point, marker, markersize=size, gid=tip, **style)
 
 
-def _number(chart: Chart, point: tuple[Any, Any], trial: Trial, sweep: Sweep) -> None:
-    if len(sweep.trials) <= MOST_NUMBERED:
-        text = str(trial["number"])
-        chart.axes.annotate(
-            text, point, (10, -3), textcoords="offset points", color=MUTED, size=8.5
-        )
+def _places(chart: Chart, which: Literal["x", "y"], values: list[Any]) -> list[float]:
+    """Where values lie on an axis: a grid's evenly and by name, a range's by their size."""
+    axis = getattr(chart.axes, f"{which}axis")
+    numeric = all(type(value) in (int, float) for value in values)
+    if numeric and len(set(values)) > MOST_TICKS:
+        if not chart.scale(which, values, beyond=5):
+            chart.axes.locator_params(which, nbins=5, integer=False)
+        return values
+    names = list(dict.fromkeys(map(setting, sorted(values) if numeric else values)))
+    axis.set_ticks(range(len(names)), [printable(name[-LONGEST_TICK:]) for name in names])
+    return [names.index(setting(value)) for value in values]
 
 
 def sweep_charts(sweep: Sweep) -> dict[str, Markup]:
@@ -88,7 +92,9 @@ def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
     for trial in trials:
         steps, losses = sweep.trials[trial["number"]].curve("val_loss")
         if steps:
-            _mark(chart, (steps[-1], losses[-1]), trial, sweep)
+            end = max(steps[-1], trial["steps"])  # Later, if it stopped between validations.
+            chart.axes.plot([steps[-1], end], losses[-1:] * 2, ":", color=colour_of(trial, sweep))
+            _mark(chart, (end, losses[-1]), trial, sweep)
             fates.add(_fate(trial, sweep))
     handles = [
         Line2D([], [], color=INK, marker=MARKERS.get(fate, UNFINISHED), linestyle="", label=fate)
@@ -102,49 +108,33 @@ def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
 
 
 def _rate_against_rank(trials: list[Trial], sweep: Sweep) -> Chart | None:
-    points = []
-    for trial in trials:
-        config = sweep.trials[trial["number"]].record["config"]
-        if rank := lookup(config, "lora.rank"):
-            points.append((trial, config["train"]["lr"], rank))
-    if not points:
+    configs = {number: run.record["config"] for number, run in sweep.trials.items()}
+    if not (trials := [trial for trial in trials if configs[trial["number"]]["lora"]]):
         return None
     chart = Chart(HALF, "learning rate", "rank")
-    chart.scale("x", [rate for _, rate, _ in points], beyond=5)
-    ranks = sorted({rank for _, _, rank in points})
-    chart.scale("y", ranks, beyond=3)
-    if len(ranks) <= 10:
-        chart.axes.set_yticks(ranks)
+    rates = _places(chart, "x", [configs[trial["number"]]["train"]["lr"] for trial in trials])
+    ranks = _places(chart, "y", [configs[trial["number"]]["lora"]["rank"] for trial in trials])
     # By place, not by value: one trial that blew up would leave all others the same shade.
-    losses = sorted({trial["best_val_loss"] for trial, _, _ in points} - {None})
-    for trial, rate, rank in points:
+    losses = sorted({trial["best_val_loss"] for trial in trials} - {None})
+    for trial, point in zip(trials, zip(rates, ranks, strict=True), strict=True):
         shade: Any = RED
-        if (best := trial["best_val_loss"]) is not None:
-            place = losses.index(best) / max(1, len(losses) - 1)
+        if trial["best_val_loss"] is not None and trial["status"] not in ("diverged", "failed"):
+            place = losses.index(trial["best_val_loss"]) / max(1, len(losses) - 1)
             shade = matplotlib.colormaps["Blues"](1 - 0.85 * place)
         edge = {"markeredgecolor": MUTED, "markeredgewidth": 0.5}
-        _mark(chart, (rate, rank), trial, sweep, color=shade, size=11, **edge)
-        _number(chart, (rate, rank), trial, sweep)
-    chart.axes.margins(0.1, 0.18)
+        _mark(chart, point, trial, sweep, color=shade, size=11, **edge)
+        if len(trials) <= MOST_NUMBERED:
+            above: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 8.5}
+            chart.axes.annotate(str(trial["number"]), point, (0, 13), color=MUTED, **above)
+    chart.axes.margins(0.1, 0.25)
     return chart
 
 
 def _loss_by(key: str, trials: list[Trial], sweep: Sweep) -> Chart:
     chart = Chart(HALF, printable(key), "best validation loss")
-    values = [trial["params"].get(key) for trial in trials]
-    if all(type(value) in (int, float) for value in values):
-        chart.scale("x", values, beyond=5)
-        if len(set(values)) <= 6 and all(type(value) is int for value in values):
-            chart.axes.set_xticks(sorted(set(values)))
-        elif chart.axes.get_xscale() == "linear":
-            chart.axes.locator_params("x", nbins=5, integer=False)
-    else:
-        names = list(dict.fromkeys(map(setting, values)))
-        chart.axes.set_xticks(range(len(names)), [printable(n[-LONGEST_TICK:]) for n in names])
-        values = [names.index(setting(value)) for value in values]
+    places = _places(chart, "x", [trial["params"].get(key) for trial in trials])
     chart.scale("y", [trial["best_val_loss"] for trial in trials], beyond=8)
-    for trial, value in zip(trials, values, strict=True):
-        _mark(chart, (value, trial["best_val_loss"]), trial, sweep)
-        _number(chart, (value, trial["best_val_loss"]), trial, sweep)
-    chart.axes.margins(0.1)
+    for trial, place in zip(trials, places, strict=True):
+        _mark(chart, (place, trial["best_val_loss"]), trial, sweep)
+    chart.axes.margins(0.12)
     return chart

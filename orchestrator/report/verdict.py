@@ -1,6 +1,7 @@
 """The answers that a run's page opens with. Pure."""
 
 import statistics
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -82,9 +83,11 @@ def _overfitted(run: Run) -> Finding:
     index = losses.index(best)
     at = steps[index]
     if last - best <= max(best * NOTABLE_SHARE, RISE_FLOOR):
+        # Over the last fifth of the run, so that the answer is the same for any train.eval_every.
+        earlier = losses[bisect_right(steps, 0.8 * steps[-1]) - 1]
         if at < steps[-1]:
             reason = f"Validation loss ended at {loss(last)}, close to its best."
-        elif losses[-2] - last > max(last * NOTABLE_SHARE, RISE_FLOOR):
+        elif earlier - last > max(last * NOTABLE_SHARE, RISE_FLOOR):
             reason = "Validation loss was still falling at the end, so more steps may help."
         else:
             reason = "Validation loss levelled off, and was lowest at the end."

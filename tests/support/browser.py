@@ -28,7 +28,8 @@ class Tab:
 
     def _receive(self):
         while b"\0" not in self._unread:
-            assert (more := self._process.stdout.read1()), "Chromium has ended"
+            more = self._process.stdout.read1()
+            assert more, "Chromium has ended"
             self._unread += more
         text, _, self._unread = self._unread.partition(b"\0")
         if "method" in (message := json.loads(text)):

@@ -9,6 +9,7 @@ from orchestrator.cli.report import report
 from orchestrator.report import draw_into
 from orchestrator.report.command import make_report
 from orchestrator.run.files import write_json
+from orchestrator.run.record import new_record
 from tests.support.browser import CHROMIUM, browser_tab
 from tests.support.cli import raysft
 from tests.support.folders import marked, metrics_of, write_run, write_sweep
@@ -97,6 +98,18 @@ def test_a_report_that_cannot_be_drawn_only_warns(make_config, train_on_gloo, mo
     assert "The report could not be drawn (ZeroDivisionError" in capsys.readouterr().out
 
 
+def test_a_trial_leaves_drawing_and_tracking_to_its_sweep(
+    make_config, train_on_gloo, monkeypatch, drawn
+):
+    trial = {"trial": {"sweep": "wide", "number": 1, "params": {}}}
+    monkeypatch.setattr("orchestrator.run.training.new_record", lambda *a: new_record(*a) | trial)
+    monkeypatch.setattr(
+        "orchestrator.run.attempt.tracked", lambda *_: pytest.fail("it was tracked")
+    )
+    run = train_on_gloo(make_config())
+    assert run.record["status"] == "finished" and not (run.folder / "report.html").exists()
+
+
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 def test_pages_open_without_errors_or_requests_and_markup_stays_text(real_record, tmp_path):
     run, sweep = everywhere(MARKUP, real_record, tmp_path)
@@ -121,6 +134,17 @@ def test_a_copy_to_share_has_no_samples_hosts_or_paths(real_record, tmp_path, co
         page = (tmp_path / result.out.strip()).read_text()
         assert "all_fields" in page and "<svg" in page
         assert PRIVATE not in page and str(tmp_path.parent) not in page
+
+
+def test_a_range_is_drawn_by_size_and_a_grid_by_name(real_record, tmp_path):
+    trials = [
+        ({"train.lr": 1e-5 * 2**n, "lora.rank": (3, 77)[n % 2]}, "completed", [3, 1 + n / 10])
+        for n in range(8)
+    ]
+    page = make_report([write_sweep(tmp_path / "sweep", real_record, trials)]).read_text()
+    chart = page.partition("Learning rate against rank")[2].partition("</svg>")[0]
+    assert "learning rate (log scale)" in chart and ">77</text>" in chart
+    assert all(f"<title>Trial {number}: train.lr" in chart for number in range(8))
 
 
 def test_a_sweep_that_failed_has_a_page(real_record, tmp_path, command):
