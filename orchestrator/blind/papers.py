@@ -38,15 +38,11 @@ def regression_paper(config: Config, model: Model, terminal: Terminal) -> Paper 
     if not config.blind_test.regression:
         return None
     data = config.data.model_copy(update={"test": config.blind_test.regression})
-    muted = Terminal(verbose=terminal.verbose)
-    muted.console.quiet = True
     try:
-        split = prepare_test(config.model_copy(update={"data": data}), model, muted)
+        split = prepare_test(config.model_copy(update={"data": data}), model, _Relay(terminal))
     except InputError as error:
         raise InputError(_readdressed(str(error))) from None
     assert split is not None
-    for warning in muted.warnings:
-        terminal.warn(_readdressed(warning))
     room = _room(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
     questions = read_questions(split, model.template)
     return Paper("regression set", REGRESSION_FILE, split, questions, room)
@@ -58,3 +54,14 @@ def _room(config: Config, longest: int) -> int:
 
 def _readdressed(message: str) -> str:
     return re.sub(r"^(data\.)?test\b", "blind_test.regression", message)
+
+
+class _Relay(Terminal):
+    def __init__(self, terminal: Terminal) -> None:
+        vars(self).update(vars(terminal))
+
+    def say(self, text: str, style: str = "") -> None:
+        super().say(_readdressed(text), style)
+
+    def warn(self, text: str) -> None:
+        super().warn(_readdressed(text))
