@@ -55,6 +55,8 @@ def parse(text: str, source: str) -> Document:
         hint = (
             "Indent with spaces." if "\\t" in problem else "Check indentation, colons and quotes."
         )
+        if "`" in problem:
+            hint = "Remove the ``` lines that came with the copy."
         if "\u00a0" in text:
             hint = "The file holds no-break spaces, as web pages do; replace them with plain ones."
         raise InputError(f"{source}:{line}: not valid YAML: {problem}. {hint}") from None

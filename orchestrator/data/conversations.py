@@ -37,7 +37,12 @@ class Conversation:
 def conversation_of(
     record: Any, *, for_test: bool, layout: Layout = AUTO, last_only: bool = False
 ) -> Conversation:
-    fields = fields_of(record)
+    return conversation_in(fields_of(record), for_test, layout, last_only)
+
+
+def conversation_in(
+    fields: dict[str, Any], for_test: bool, layout: Layout, last_only: bool
+) -> Conversation:
     parts = recognise(fields, layout, for_test=for_test)
     values = {part: fields[name] for part, name in parts.items()}
     if "text" in parts:
@@ -48,7 +53,10 @@ def conversation_of(
         return Conversation([], text=as_text(values["text"], quoted(parts["text"])), parts=parts)
 
     if "messages" in parts:
-        messages, untrained = messages_of(_turns(values["messages"], quoted(parts["messages"])))
+        turns = _turns(values["messages"], quoted(parts["messages"]))
+        if not is_blank(values.get("response")):
+            turns.append({"role": "assistant", "content": values["response"]})
+        messages, untrained = messages_of(turns)
     else:
         messages, untrained = _exchange(values, parts, for_test)
     if not is_blank(values.get("system")):
@@ -78,8 +86,6 @@ def conversation_of(
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    if isinstance(record, BadRow):
-        raise record
     if isinstance(record, list) and record and all(isinstance(turn, dict) for turn in record):
         return {"messages": record}
     if not isinstance(record, dict):

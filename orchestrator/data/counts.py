@@ -8,10 +8,7 @@ WRITTEN = (
     "kept", "tokens", "labelled_tokens", "split_by_turn", "repeated",
     "longest", "longest_answer", "highest_token",
 )  # fmt: skip
-SUMS = (
-    "rows", "truncated", "dropped", "bad", "empty_answers", "special_tokens",
-    "lost_labels", "json_answers",
-)  # fmt: skip
+SUMS = ("rows", "truncated", "dropped", "bad", "lost_labels", "json_answers")
 TALLIES = ("answer_fields", "formats", "unused_fields", "remarks", "dropped_lengths")
 
 
@@ -29,9 +26,6 @@ class Counts:
     split_by_turn: int = 0
     repeated: int = 0
     """Copies that weights added. They count as kept."""
-    empty_answers: int = 0
-    special_tokens: int = 0
-    """Rows that spell one, where that is allowed."""
     lost_labels: int = 0
     """Labelled tokens that were truncated or dropped."""
     longest: int = 0
@@ -42,7 +36,7 @@ class Counts:
     formats: dict[str, int] = field(default_factory=dict)
     unused_fields: dict[str, int] = field(default_factory=dict)
     remarks: dict[str, int] = field(default_factory=dict)
-    """The chat template's, with the number of rows that each is about."""
+    """What the user should know, with the number of rows that each is about."""
     dropped_lengths: dict[str, int] = field(default_factory=dict)
     """How many dropped rows had each length."""
     problems: list[tuple[int, int, int, str]] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Turns a chunk of records into tokens. The same code runs in this process and on a cluster."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 from orchestrator.blind.answers import json_object_of
 from orchestrator.config.data_section import DataSection
 from orchestrator.data import facts
-from orchestrator.data.conversations import Conversation, conversation_of, fields_of
+from orchestrator.data.conversations import Conversation, conversation_in, fields_of
 from orchestrator.data.counts import Counts, tally
 from orchestrator.data.records import Record
 from orchestrator.data.schemas import Layout, format_name
@@ -19,6 +20,13 @@ from trainers.tokens import TokenSequence
 
 # About a million tokens. A tokenizer takes some hundred bytes of memory for each character.
 MOST_CHARACTERS = 4_000_000
+# Each ends "3 of 10 rows ...".
+FORGED = "spell a special token, which the model reads as that token."
+EMPTY = {"assistant": "have an empty answer.", "user": "have an empty prompt."}
+DECOMPOSED = (
+    "hold accents as separate characters (NFD). They are kept so, but keyboards type them joined."
+)
+LOOSE_ACCENT = re.compile("[A-Za-z][\u0300-\u0303\u0308\u030a\u030c\u0327]")
 Chunk = list[tuple[int, Record]]
 """Records, each with the index of its file."""
 
@@ -76,11 +84,13 @@ class Encoder:
         self, record: Record, layout: Layout, counts: Counts
     ) -> tuple[list[TokenSequence], dict[str, Any]]:
         fields = fields_of(record.value())
-        conversation = conversation_of(
-            fields, for_test=self.for_test, layout=layout, last_only=self.data.train_on == "last"
-        )
+        last_only = self.data.train_on == "last"
+        conversation = conversation_in(fields, self.for_test, layout, last_only)
         group = self._group(fields)
-        forged = self._check_text(conversation)
+        texts = [conversation.text or "", *(turn["content"] for turn in conversation.messages)]
+        if sum(map(len, texts)) > MOST_CHARACTERS:
+            raise BadRow(f"holds over {MOST_CHARACTERS:,} characters; split it")
+        forged = self._is_forged(conversation)
         whole = self._sequences(conversation)
         kept, length = self._fitted(whole, counts), max(map(len, whole))
         tally(counts.formats, format_name(conversation.parts))
@@ -91,10 +101,9 @@ class Encoder:
             counts.dropped += 1
             tally(counts.dropped_lengths, str(length))
             return [], {}
-        counts.special_tokens += forged
-        for remark in self.template.remarks(conversation) if conversation.text is None else ():
+        for remark in self._remarks(conversation, texts) + [FORGED] * forged:
             tally(counts.remarks, remark)
-        _note_answers(conversation, counts)
+        _note_json_answer(conversation, counts)
         found = facts.fingerprints(conversation, for_test=self.for_test)
         return kept, {"length": length, "repeat": False, "group": group, **found}
 
@@ -112,11 +121,19 @@ class Encoder:
             value if isinstance(value, list) else as_text(value, "its group").strip()
         )
 
-    def _check_text(self, conversation: Conversation) -> bool:
-        """Whether it spells a special token."""
-        size = len(conversation.text or "") + sum(len(m["content"]) for m in conversation.messages)
-        if size > MOST_CHARACTERS:
-            raise BadRow(f"holds over {MOST_CHARACTERS:,} characters; split it")
+    def _remarks(self, conversation: Conversation, texts: list[str]) -> list[str]:
+        remarks = self.template.remarks(conversation) if conversation.messages else []
+        empty = {
+            turn["role"]
+            for turn in conversation.messages
+            if is_blank(turn["content"]) and "tool_calls" not in turn
+        }
+        remarks += [EMPTY[role] for role in EMPTY if role in empty]
+        if any(not text.isascii() and LOOSE_ACCENT.search(text) for text in texts):
+            remarks.append(DECOMPOSED)
+        return remarks
+
+    def _is_forged(self, conversation: Conversation) -> bool:
         forged = self.template.forged_tokens(conversation)
         if forged and not self.data.allow_special_tokens:
             raise BadRow(
@@ -149,11 +166,8 @@ def _labels(sequences: list[TokenSequence]) -> int:
     return sum(int(sequence.labelled.sum()) for sequence in sequences)
 
 
-def _note_answers(conversation: Conversation, counts: Counts) -> None:
+def _note_json_answer(conversation: Conversation, counts: Counts) -> None:
     answers = [message for message in conversation.messages if message["role"] == "assistant"]
-    counts.empty_answers += any(
-        not a["content"].strip() and not a.get("tool_calls") for a in answers
-    )
     if answers and (fields := json_object_of(answers[-1]["content"])) is not None:
         counts.json_answers += 1
         for name in fields:

@@ -33,7 +33,7 @@ def hub_paths(source: Source, split: str, terminal: Terminal) -> list[Path]:
     listing, offline = _listing(source, terminal)
     paths, left = [], source.rows
     for name in _split_files(listing, source, split):
-        request = {"repo_type": "dataset", "revision": listing["commit"]}
+        request: dict[str, Any] = {"repo_type": "dataset", "revision": listing["commit"]}
         try:
             try:
                 path = hf_hub_download(source.hub, str(name), **request, local_files_only=True)

@@ -15,6 +15,8 @@ from orchestrator.errors import InputError
 BLOCK = 2**18
 # Ctrl-Z ends files that `copy a+b` joined.
 SPACE = " \t\r\n\ufeff\x1a"
+COMMENTS = ("//", "```")
+COMMENTS_SKIPPED = "its lines that begin with // or ``` are no rows"
 BETWEEN_VALUES = re.compile(f"[{SPACE},]*")
 # It only finds where a value ends, so it need not make numbers.
 SKIMMER = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
@@ -23,7 +25,10 @@ SKIMMER = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
 def json_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
     head = file.read(BLOCK).lstrip(SPACE)
     file.seek(0)
-    records = _by_line(file, path) if _is_one_a_line(head) else _Scanner(file, path).records()
+    while head.startswith(COMMENTS):
+        head = head.partition("\n")[2].lstrip(SPACE)
+    one_a_line = _is_one_a_line(head)
+    records = _by_line(file, path, note) if one_a_line else _Scanner(file, path, note).records()
     first = list(islice(records, 2))
     if len(first) == 1 and (rows := _rows_within(first[0], layout, note)):
         return (
@@ -51,24 +56,26 @@ def _are_turns(items: list[Any]) -> bool:
     )
 
 
-def _by_line(file: TextIO, path: Path) -> Iterator[Record]:
+def _by_line(file: TextIO, path: Path, note: Note) -> Iterator[Record]:
     for number, line in enumerate(lines_of(file, path), 1):
-        if text := line.strip().strip(SPACE).removesuffix(","):
+        if (text := line.strip().strip(SPACE).removesuffix(",")).startswith(COMMENTS):
+            note(COMMENTS_SKIPPED)
+        elif text:
             yield Record(number, text)
 
 
 class _Scanner:
     """Holds one value at a time. After broken JSON there is no telling where the next begins."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
+    def __init__(self, file: TextIO, path: Path, note: Note) -> None:
+        self._file, self._path, self._note = file, path, note
         self._buffer, self._position, self._line = "", 0, 1
 
     def records(self) -> Iterator[Record]:
         in_array, number, last_line = False, 0, 0
         while mark := self._next_mark():
             if mark == ("]" if in_array else "["):
-                in_array = not in_array
+                in_array, last_line = not in_array, self._line
                 self._position += 1
                 continue
             line, number = self._line, number + 1
@@ -85,8 +92,16 @@ class _Scanner:
             gap = BETWEEN_VALUES.match(self._buffer, self._position)
             assert gap is not None
             self._take(gap.end())
-            if self._position < len(self._buffer) or not self._read_more():
-                return self._buffer[self._position : self._position + 1]
+            mark = self._buffer[self._position : self._position + 1]
+            if mark not in "/`":
+                return mark
+            end = self._buffer.find("\n", self._position)
+            if end < 0 and self._read_more():
+                continue
+            if not self._buffer.startswith(COMMENTS, self._position):
+                return mark
+            self._take(len(self._buffer) if end < 0 else end)
+            self._note(COMMENTS_SKIPPED)
 
     def _value(self) -> str:
         while True:

@@ -25,6 +25,7 @@ ROLES = {
     ),
     **dict.fromkeys((CALL, "function_call"), CALL),
 }
+PLAIN_ROLES = ("system", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train")
 WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
@@ -59,15 +60,14 @@ def messages_of(turns: list[Any]) -> tuple[list[Message], set[int]]:
 def _message(turn: Any) -> tuple[Message, bool]:
     if not isinstance(turn, dict):
         raise BadRow('should be an object with "role" and "content"')
+    if len(turn) == 2 and turn.get("role") in PLAIN_ROLES and isinstance(turn.get("content"), str):
+        return dict(turn), True
     rest = by_plain_name(turn)
     speaker, content = _take(rest, "role", "from"), _take(rest, "content", "value", "text")
     if speaker is None:
         raise BadRow('needs "role" and "content", or "from" and "value"')
     if (role := ROLES.get(plain_name(str(speaker)[:40]))) is None:
         raise BadRow(f"unknown role {str(speaker)[:40]!r}; use system, user, assistant or tool")
-    if not rest and isinstance(content, str) and role != CALL:
-        return {"role": role, "content": content}, True
-
     trained = _is_trained(_take(rest, *WEIGHT_KEYS))
     reasoning = as_text(_take(rest, *REASONING_KEYS) or "", "the reasoning")
     calls = _calls(_take(rest, "tool_calls", "function_call"))

@@ -82,12 +82,11 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
 
     for file, note in counts.notes:
         terminal.warn(f"{split.sources[file]}: {note}.")
-    if unused := sorted(counts.unused_fields):
-        more = ", ..." * (len(unused) > MOST_FIELDS_NAMED)
-        terminal.say(
-            f"{split.name}: read as {' and '.join(counts.formats)}; "
-            f"not trained on: {', '.join(unused[:MOST_FIELDS_NAMED])}{more}"
-        )
+    unused = sorted(counts.unused_fields)
+    if unused or (len(counts.formats) > 1 and split.name != "test"):
+        read = ", ".join(f"{name} ({number:,})" for name, number in counts.formats.items())
+        names = ", ".join(unused[:MOST_FIELDS_NAMED]) + ", ..." * (len(unused) > MOST_FIELDS_NAMED)
+        terminal.say(f"{split.name}: read as {read}{f'; not trained on: {names}' * bool(unused)}.")
     if split.name == "test":
         why = f"their prompts fill all {model.positions} positions of the model"
     elif config.data.overlong == "drop":
@@ -97,8 +96,6 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
     warn(counts.bad, f"are bad and were skipped:\n{split.listed_problems()}")
     warn(counts.truncated, f"were truncated to {limit}.")
     warn(counts.dropped, f"were dropped: {why}.")
-    warn(counts.empty_answers, "have an empty answer.")
-    warn(counts.special_tokens, "spell a special token, which the model reads as that token.")
     warn(
         counts.split_by_turn,
         "are trained turn by turn, because the template rewrites earlier turns.",

@@ -1,6 +1,7 @@
 """Recognises a row's schema: which of its fields is the prompt, which the answer, and so on."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from orchestrator.config.data_section import Source
@@ -27,6 +28,10 @@ FORMATS = {
     "query_response": {"prompt": "query", "response": "response"},
     "text": {"text": "text"},
 }
+FORMAT_NAMES = {
+    named.get("messages") or (named.get("prompt"), named.get("response")): name
+    for name, named in FORMATS.items()
+}
 SHAPES = {
     "messages": ("messages", "system", "tools"),
     "prompt": ("prompt", "input", "response", "system", "history", "tools"),
@@ -34,6 +39,7 @@ SHAPES = {
 }
 PREFERENCE_NAMES = ("rejected", "rejected_response", "rejected_messages", "chosen", "kto_tag")
 MEDIA_NAMES = ("images", "image", "videos", "video", "audios", "audio")
+MOST_OUTLINED = 100
 LABEL_NAMES = ("label", "labels", "summary", *USUAL_NAMES["response"])
 
 
@@ -59,7 +65,26 @@ AUTO = Layout()
 
 def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict[str, str]:
     """For each part of the row, the name of the field that holds it."""
-    named = layout.named
+    if "label" not in fields and len(fields) <= MOST_OUTLINED:
+        # Most rows are decided by their names and blanks alone, and those repeat down the file.
+        outline = tuple([(name, is_blank(value)) for name, value in fields.items()])
+        if parts := _by_outline(outline, tuple(layout.named.items()), for_test):
+            return parts
+    return _by_values(fields, layout.named, for_test)
+
+
+@lru_cache(maxsize=256)
+def _by_outline(
+    outline: tuple[tuple[str, bool], ...], named: tuple[tuple[str, str], ...], for_test: bool
+) -> dict[str, str] | None:
+    try:
+        stand_in = {name: "" if blank else name or "?" for name, blank in outline}
+        return _by_values(stand_in, dict(named), for_test)
+    except BadRow:
+        return None
+
+
+def _by_values(fields: dict[str, Any], named: dict[str, str], for_test: bool) -> dict[str, str]:
     if for_test and fields.keys().isdisjoint(named.values()) and "messages" in fields:
         named = {}  # The mapping was made for the training rows.
     _refuse_other_tasks(fields, chosen=bool(named.keys() & {"messages", "response", "text"}))
@@ -68,6 +93,8 @@ def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict
     for part in SHAPES[shape]:
         if name := named.get(part) or _usual(part, fields, named):
             parts[part] = name
+    if shape == "messages" and "response" in named:
+        parts["response"] = named["response"]
     if shape == "prompt" and "prompt" not in named and parts.get("prompt") not in fields:
         parts.pop("prompt", None)
         if "input" in parts:
@@ -82,9 +109,8 @@ def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict
 def format_name(parts: dict[str, str]) -> str:
     if "text" in parts:
         return "text"
-    for name, wanted in FORMATS.items():
-        if wanted.items() <= parts.items():
-            return name
+    if name := FORMAT_NAMES.get(parts.get("messages") or (parts["prompt"], parts.get("response"))):
+        return name
     return " + ".join(name for part, name in parts.items() if part not in ("system", "tools"))
 
 
@@ -108,8 +134,8 @@ def _shape(fields: dict[str, Any], named: dict[str, str]) -> str:
                 f"{label}}} to learn the one from the other, or data.format=text for plain text"
             )
         return "text"
-    for shape in ("prompt", "messages"):
-        if not fields.keys().isdisjoint(USUAL_NAMES[shape]):
+    for part, shape in (("prompt", "prompt"), ("input", "prompt"), ("messages", "messages")):
+        if not fields.keys().isdisjoint(USUAL_NAMES[part]):
             return shape
     raise BadRow(
         'a row needs "messages", "conversations", a prompt with its answer, or "text"; '

@@ -97,7 +97,7 @@ def _candidates(
     """For each waiting signature, the likest of the others that agree with it in a band."""
     best, agreeing = np.zeros((2, len(signatures)), dtype=np.int64)
     for ours, theirs in zip(keys, _band_keys(others), strict=True):
-        order = theirs.argsort()
+        order = theirs.argsort(kind="stable")
         nearest = order[np.searchsorted(theirs[order], ours).clip(max=len(order) - 1)]
         hits = np.flatnonzero((theirs[nearest] == ours) & waiting)
         same = (signatures[hits] == others[nearest[hits]]).sum(axis=1)

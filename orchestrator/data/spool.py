@@ -38,10 +38,6 @@ class Spool:
     def chunks(self) -> int:
         return len(self.bounds) - 1
 
-    @property
-    def size(self) -> int:
-        return self.bounds[-1]
-
     def packed(self, index: int) -> bytes:
         with self.path.open("rb") as file:
             file.seek(self.bounds[index])

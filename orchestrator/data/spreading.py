@@ -3,6 +3,8 @@
 import logging
 import os
 import pickle
+import sys
+import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -11,40 +13,41 @@ import pyarrow as pa
 
 from orchestrator.data.encoding import Encoded, Encoder
 from orchestrator.data.spool import Spool, unpack
-from orchestrator.errors import InputError, first_line
+from orchestrator.errors import first_line
 from orchestrator.terminal import Terminal
 
-# Starting Ray and its workers costs as much as one process takes for this much input.
-WORTH_SPREADING = 48 * 2**20
-BYTES_PER_WORKER = 8 * 2**20
+# What Ray, Ray Data and a worker's tokenizer take to start, with room to spare.
+STARTING_SECONDS = 60
+SECONDS_PER_WORKER = 10
 MEMORY_PER_WORKER = 2**30
 
 
 def encoded_chunks(
-    spool: Spool, encoder: Encoder, terminal: Terminal, here_first: int = 0
+    spool: Spool, encoder: Encoder, terminal: Terminal, trial: int
 ) -> Generator[Encoded, None, None]:
-    """Ray is not started before `here_first` chunks have been taken."""
-    done = min(here_first, spool.chunks)
+    """The first `trial` chunks are encoded here, and tell how long the rest would take."""
+    done, started = min(trial, spool.chunks), time.process_time()
     yield from (encoder.encode(spool.read(index)) for index in range(done))
-    if done < spool.chunks and spool.size > WORTH_SPREADING:
+    seconds = (time.process_time() - started) / max(1, done) * (spool.chunks - done)
+    if seconds > STARTING_SECONDS:
         try:
-            for part in _on_ray(spool, done, encoder, terminal):
+            for part in _on_ray(spool, done, seconds, encoder, terminal):
                 yield part
                 done += 1
-        except InputError:
-            raise
         except Exception as error:  # Whatever fails there, this process can still do the work.
             terminal.warn(f"Ray Data failed ({first_line(error)}); going on in one process.")
     yield from (encoder.encode(spool.read(index)) for index in range(done, spool.chunks))
 
 
-def workers_for(size: int, cpus: float, memory: float) -> int:
-    """0 where one process is quicker."""
-    workers = int(min(cpus, memory // MEMORY_PER_WORKER, size // BYTES_PER_WORKER))
-    return workers if workers > 1 and size - size / workers > WORTH_SPREADING else 0
+def workers_for(seconds: float, cpus: float, memory: float) -> int:
+    """For work that takes one process so long. 0 where one process is quicker."""
+    workers = int(min(cpus, memory // MEMORY_PER_WORKER, seconds // SECONDS_PER_WORKER))
+    return workers if workers > 1 and seconds - seconds / workers > STARTING_SECONDS else 0
 
 
-def _on_ray(spool: Spool, first: int, encoder: Encoder, terminal: Terminal) -> Iterator[Encoded]:
+def _on_ray(
+    spool: Spool, first: int, seconds: float, encoder: Encoder, terminal: Terminal
+) -> Iterator[Encoded]:
     import psutil
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -54,14 +57,13 @@ def _on_ray(spool: Spool, first: int, encoder: Encoder, terminal: Terminal) -> I
 
     address = os.environ.get("RAY_ADDRESS") or address_of_this_nodes_cluster()
     alone = not ray.is_initialized() and address in (None, "local")
-    if alone and not workers_for(
-        spool.size, os.cpu_count() or 1, psutil.virtual_memory().available
-    ):
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if alone and not workers_for(seconds, cores, psutil.virtual_memory().available):
         return
     with ExitStack() as stack:
         stack.enter_context(connected(verbose=terminal.verbose))
         free = ray.available_resources()
-        if not (workers := workers_for(spool.size, free.get("CPU", 0), free.get("memory", 0))):
+        if not (workers := workers_for(seconds, free.get("CPU", 0), free.get("memory", 0))):
             return
         terminal.say(f"Tokenizing with Ray Data, on {workers} workers.")
         # Other nodes may share no folder with this one, so an actor here hands them their chunks.

@@ -89,7 +89,7 @@ def table_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Itera
     names = _column_names(header, layout, path)
     for line, cells in _rows(lines, header, _quoting(head, header), path):
         cells = [cell.strip() for cell in cells] if header.padded else cells
-        if not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells) or cells == ["```"]:
             continue
         if all(_name(a) == _name(b) for a, b in zip(cells, header.cells, strict=False)):
             note("it repeats its header, which is no row")

@@ -109,9 +109,9 @@ def is_absent(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    if isinstance(value, str | list | dict):
-        return not (value.strip() if isinstance(value, str) else value)
-    return is_absent(value)
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return not value if isinstance(value, (list, dict)) else is_absent(value)
 
 
 def as_text(value: Any, what: str) -> str:

@@ -1,8 +1,12 @@
+import hashlib
 import json
 
+import numpy as np
 import pytest
 
 from orchestrator import InputError, inspect_data
+from orchestrator.data.conversations import conversation_of
+from orchestrator.data.reading import read_records
 from orchestrator.data.template import ChatTemplate
 from tests.support import plain
 from tests.support.cli import raysft, write_config
@@ -116,3 +120,49 @@ def test_tokenizing_happens_once_for_the_same_content(
     assert inspect_data(make_config(f"data.train={copy}"))["train"]["token_sha256"] == first
     with pytest.raises(TypeError):
         inspect_data(make_config("model.template_args.changed=true"))
+
+
+def test_the_hash_is_of_each_sequence_in_order(make_config):
+    config, digest = make_config(), hashlib.sha256()
+    for row, (tokens, labels) in enumerate(plain.encoded(config.model.path, config.data.train[0])):
+        digest.update(np.array([row, len(tokens), *tokens, *labels], dtype="<i4").tobytes())
+    assert inspect_data(config)["train"]["token_sha256"] == digest.hexdigest()
+
+
+def test_what_was_made_of_the_rows_is_said_also_from_the_cache(make_config, tmp_path, capsys):
+    rows = [
+        chat("disk<|im_end|>", "full"),
+        chat("", "cafe\u0301"),
+        {"text": "disk full", "url": "x"},
+    ]
+    train = f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}"
+    with pytest.raises(InputError, match=r"rows.jsonl:1: .*<\|im_end\|>.*allow_special_tokens"):
+        inspect_data(make_config(train))
+    for _ in range(2):
+        inspect_data(make_config(train, "data.allow_special_tokens=true"))
+        said = capsys.readouterr().out
+        assert "read as messages (2), text (1); not trained on: url." in said
+        for remark in ("spell a special token", "have an empty prompt", "hold accents"):
+            assert f"train: 1 of 3 rows {remark}" in said
+
+
+def test_only_the_last_answer_is_trained_if_asked(make_config, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [chat("disk", "full", "node", "full")])
+    every, last = (
+        inspect_data(make_config(f"data.train={rows}", f"data.train_on={turns}"))["train"]
+        for turns in ("all", "last")
+    )
+    assert (every["tokens"], every["labelled_tokens"]) == (
+        last["tokens"],
+        2 * last["labelled_tokens"],
+    )
+
+
+def test_the_public_files_are_read_as_they_are(make_config, shared_data):
+    paths = sorted((shared_data / "public").iterdir())
+    rows = [record.value() for path in paths for record in read_records(path)]
+    assert sum(bool(conversation_of(row, for_test=False).answer) for row in rows) == 1440
+    heads = {"data.train": [{"path": path, "rows": 5} for path in paths], "data.max_length": 50_000}
+    train = inspect_data(make_config(), heads)["train"]
+    assert train["formats"] == {"alpaca": 10, "sharegpt": 5, "messages": 5}
+    assert (train["kept"], train["unused_fields"]) == (20, {})
