@@ -19,6 +19,7 @@ WORKER_VARIABLES = re.compile(
     r"|OMP_NUM_THREADS",
     re.ASCII,
 )
+FOLDER_NAME = re.compile(r"\w[^/\\\x00-\x1f]{0,49}")
 SWANLAB_MODES = {"cloud": "online", "online": "online", "local": "local", "offline": "offline"}
 
 
@@ -141,8 +142,7 @@ def carry_run(job: Job) -> None:
     elif key in settings:
         settings.skip(key)
         settings.remark(key, "not a plain folder, so the run goes to `runs` beside the config")
-    name = str(settings.peek("run_name"))
-    if settings.is_known("run_name") and re.fullmatch(r"\w[\w .+-]{0,49}", name):
+    if settings.is_known("run_name") and FOLDER_NAME.fullmatch(str(settings.peek("run_name"))):
         job.put("name", settings.text("run_name"))
     if "seed" in settings:
         job.put("seed", settings.whole("seed"))
