@@ -20,6 +20,8 @@ app.command()(data.data)
 app.command("eval")(training.evaluate)
 
 
+from orchestrator.cli.submit import submit  # TEMP
+app.command()(submit)  # TEMP
 def main() -> None:
     # Schedulers ask a job to end with SIGTERM; it should end as tidily as on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -1,0 +1,28 @@
+# Ray's real autoscaler, with processes on this machine for nodes. Start it with up.py, not `ray up`.
+cluster_name: raysft-local
+max_workers: 2
+idle_timeout_minutes: 1
+
+provider:
+  type: external
+  module: ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider
+  use_node_id_as_ip: true
+  disable_node_updaters: true
+  disable_launch_config_check: true
+  launch_multiple: true
+
+head_node_type: ray.head.default   # The provider knows its head by this name.
+available_node_types:
+  ray.head.default:
+    node_config: {}
+    resources: {CPU: 0}
+    max_workers: 0
+  worker:
+    node_config: {}
+    # In bytes: 4 GiB, and 100 MiB. Ray schedules by these figures and does not enforce the first.
+    resources: {CPU: 1, memory: 4294967296, object_store_memory: 104857600}
+    min_workers: 0
+    max_workers: 2
+
+head_start_ray_commands: []
+worker_start_ray_commands: []

@@ -1,0 +1,49 @@
+"""The command that sends a job to a cluster."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from orchestrator.cli.options import ConfigFile, Overrides
+
+
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Ray's dashboard. By default RAY_API_SERVER_ADDRESS, or http://127.0.0.1:8265.",
+        ),
+    ] = None,
+    run: Annotated[
+        Literal["train", "sweep", "none"] | None,
+        typer.Option(help="By default sweep if the config has one, else train. none only fetches."),
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Leave once it is submitted.")] = False,
+    fetch: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Copy the run to FOLDER/NAME, without checkpoints."),
+    ] = None,
+    shared: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FOLDER", help="The cluster mounts this too, so it is not uploaded."),
+    ] = None,
+) -> None:
+    """Run on a cluster, with this raysft and the files that the config names."""
+    from orchestrator.submitting.command import submit_config
+    from orchestrator.terminal import Terminal
+
+    status = submit_config(
+        config,
+        overrides or (),
+        Terminal(),
+        address=address,
+        run=run,
+        detach=detach,
+        fetch=fetch,
+        shared=shared or (),
+    )
+    raise typer.Exit(status)

@@ -1,0 +1,93 @@
+"""Brings a run, without its checkpoints, from the cluster to this machine."""
+
+import json
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.submitting.following import log_lines
+from orchestrator.submitting.handover import READY
+from orchestrator.submitting.jobs_api import JobsApi
+from orchestrator.submitting.package import CONFIG_FILE, build_package, size_text
+from orchestrator.terminal import Terminal
+
+# Marks a folder as a copy, which a later fetch may replace.
+MARK = ".fetched"
+QUIET_MEBIBYTES = 50
+
+
+def check_destination(folder: Path) -> None:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        taken = folder.exists() and not (folder / MARK).exists() and any(folder.iterdir())
+        tempfile.TemporaryFile(dir=folder.parent).close()
+    except OSError as error:
+        raise InputError(f"--fetch: {folder} cannot be written ({error.strerror}).") from None
+    # Checkpoints are never fetched, so these were made here.
+    if taken or (folder / "checkpoints").exists():
+        raise InputError(
+            f"--fetch: {folder} holds files that no fetch brought. Name another folder."
+        )
+
+
+def fetch_run(api: JobsApi, output: str, name: str, folder: Path, terminal: Terminal) -> None:
+    """The head does the reading, so this machine needs no right to the cluster's storage."""
+    config = {"name": name, "output": output, "model": {"path": "-"}, "data": {"train": "-"}}
+    job = api.start(
+        {
+            "entrypoint": f"python -m orchestrator.submitting.handover {CONFIG_FILE}",
+            "runtime_env": {"working_dir": api.upload(build_package(config))},
+        }
+    )
+    try:
+        offer = _wait_for_offer(api, job, terminal)
+        with tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder.parent) as scratch:
+            archive = Path(scratch, "run.tar")
+            _download(api, api.details(job)["driver_node_id"], offer, archive, terminal)
+            with tarfile.open(archive) as packed:
+                packed.extractall(Path(scratch, "run"), filter="data")
+            _publish(Path(scratch, "run"), folder)
+    except (OSError, tarfile.TarError) as error:
+        raise RunFailed(
+            f"The run could not be fetched into {folder}: {first_line(error)}"
+        ) from None
+    finally:
+        with suppress(RunFailed):
+            api.stop(job)
+    terminal.say(f"Fetched {size_text(offer['bytes'])}, without checkpoints: {folder}", "bold")
+
+
+def _wait_for_offer(api: JobsApi, job: str, terminal: Terminal) -> dict[str, Any]:
+    cause = None
+    for line in log_lines(api, job, terminal):
+        if line.startswith(READY):
+            return dict(json.loads(line.removeprefix(READY)))
+        cause = line.strip() or cause
+    raise RunFailed(f"Nothing was fetched. {cause or api.details(job).get('message')}")
+
+
+def _download(
+    api: JobsApi, node: str, offer: dict[str, Any], archive: Path, terminal: Terminal
+) -> None:
+    mebibytes = offer["bytes"] // 2**20
+    shown = terminal if mebibytes >= QUIET_MEBIBYTES else terminal.muted()
+    with archive.open("wb") as file, shown.progress("Fetching, MiB", mebibytes) as advance:
+        for block in api.log_file(node, offer["file"]):
+            file.write(block)
+            advance(file.tell() // 2**20, "")
+    if archive.stat().st_size != offer["bytes"]:
+        raise RunFailed("The download broke off. Fetch again, with --run none.")
+
+
+def _publish(fetched: Path, folder: Path) -> None:
+    """What was added here since the last fetch, such as an export, stays."""
+    check_destination(folder)
+    folder.mkdir(exist_ok=True)
+    (folder / MARK).touch()
+    for entry in list(fetched.iterdir()):
+        if (folder / entry.name).is_dir():
+            (folder / entry.name).rename(fetched.with_name(f"old-{entry.name}"))
+        entry.replace(folder / entry.name)

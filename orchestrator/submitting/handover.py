@@ -1,0 +1,68 @@
+"""The job that hands a run to `raysft submit --fetch`. It runs on the cluster's head.
+
+The dashboard serves Ray's log folder and nothing else, so the run is packed there. The job then
+waits to be stopped, and removes what it packed.
+"""
+
+import json
+import logging
+import signal
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from orchestrator.config.loading import load
+from orchestrator.errors import InputError, RunFailed
+from orchestrator.terminal import Terminal
+
+READY = "raysft-handover-1 "
+# For a laptop that goes away without stopping the job. A download that has begun can still finish.
+KEPT_SECONDS = 3600
+RUN_FILES = ("record.json", "sweep.json")
+
+
+def pack_run(folder: Path, archive: Path) -> None:
+    if not any((folder / name).is_file() for name in RUN_FILES):
+        raise InputError(f"The cluster has no run at {folder}. Check name and output.")
+
+    def results_only(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        name = Path(entry.name).name
+        return None if name == "checkpoints" or name.startswith(".") else entry
+
+    with tarfile.open(archive, "w", dereference=True) as packed:
+        for path in sorted(folder.iterdir()):
+            packed.add(path, path.name, filter=results_only)
+
+
+def _hand_over(config_file: str) -> None:
+    import ray
+
+    from orchestrator.storage.copies import download_run
+    from orchestrator.storage.output import lasting_output
+
+    config = load(config_file)
+    output = lasting_output(config, Terminal().muted())
+    with ray.init(logging_level=logging.CRITICAL, log_to_driver=False) as context:
+        logs = Path(context.address_info["session_dir"], "logs")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with tempfile.TemporaryDirectory(prefix="raysft-fetch-", dir=logs) as scratch:
+        archive = Path(scratch, "run.tar")
+        if isinstance(output, str):
+            base, mark, options = output.partition("?")
+            folder = Path(scratch, "run")
+            download_run(f"{base.rstrip('/')}/{config.name}{mark}{options}", folder)
+        else:
+            folder = output / config.name
+        pack_run(folder, archive)
+        offer = {"file": str(archive.relative_to(logs)), "bytes": archive.stat().st_size}
+        print(READY + json.dumps(offer), flush=True)
+        time.sleep(KEPT_SECONDS)
+
+
+if __name__ == "__main__":
+    try:
+        _hand_over(sys.argv[1])
+    except (InputError, RunFailed, OSError) as error:
+        sys.exit(str(error))

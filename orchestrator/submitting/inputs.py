@@ -1,0 +1,169 @@
+"""Finds the files of this machine that a config names, and rewrites it to name their copies."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import yaml_text
+from orchestrator.config.loading import SOURCE_KEYS, TEMPLATE_SUFFIXES, parse_overrides
+from orchestrator.config.schema import Config
+from orchestrator.data.sources import _local_paths
+from orchestrator.errors import InputError
+from orchestrator.submitting.scorer_files import with_imports
+from orchestrator.terminal import Terminal
+from orchestrator.text_files import read_small_text
+
+DATA_KEYS = (*SOURCE_KEYS, "blind_test.regression")
+PATH_KEYS = (*DATA_KEYS, "model.path", "model.template", "blind_test.scorer", "parallel.deepspeed")
+# Only safetensors are ever read.
+OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot")
+# Inside the job's working directory, so the driver moves it to the cluster's lasting place.
+DEFAULT_OUTPUT = "runs"
+
+
+@dataclass(frozen=True)
+class Upload:
+    key: str
+    path: Path
+    files: dict[str, Path]
+    """By their names in the package."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files.values())
+
+
+@dataclass
+class Inputs:
+    config: dict[str, Any] = field(default_factory=dict)
+    """As the cluster will read it."""
+    uploads: list[Upload] = field(default_factory=list)
+    on_cluster: list[tuple[str, str]] = field(default_factory=list)
+    """Keys with the paths that are left for the cluster to find."""
+
+
+def rooted_paths(file: Path, overrides: Sequence[str]) -> dict[str, str]:
+    """What the user began with / or ~, by what loading made of it. Only these can be the cluster's."""
+    written = [yaml_text.parse(read_small_text(file), str(file)).tree, parse_overrides(overrides)]
+    return {
+        os.path.normpath(os.path.expanduser(text)): str(text)  # noqa: PTH111
+        for text in _texts(written)
+        if text.startswith(("/", "~")) and "\0" not in text
+    }
+
+
+def cluster_output(config: Config, rooted: dict[str, str]) -> str:
+    output = str(config.output)
+    return output if "://" in output else rooted.get(output, DEFAULT_OUTPUT)
+
+
+def gather_inputs(
+    config: Config, rooted: dict[str, str], shared: Sequence[Path], terminal: Terminal
+) -> Inputs:
+    """`shared` are folders that the cluster mounts too."""
+    gatherer = _Gatherer(rooted, shared, terminal)
+    tree = config.model_dump(mode="json", exclude_unset=True)
+    gatherer.inputs.config = {
+        **{key: gatherer.rewritten(key, value) for key, value in tree.items()},
+        "name": config.name,
+        "output": cluster_output(config, rooted),
+    }
+    return gatherer.inputs
+
+
+class _Gatherer:
+    def __init__(self, rooted: dict[str, str], shared: Sequence[Path], terminal: Terminal) -> None:
+        self.inputs = Inputs()
+        self._rooted, self._terminal = rooted, terminal
+        self._shared = [Path(os.path.abspath(folder)) for folder in shared]  # noqa: PTH100
+        self._places: dict[Path, str] = {}
+
+    def rewritten(self, key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.rewritten(key, inner) for inner in value]
+        if isinstance(value, dict):
+            return {name: self.rewritten(f"{key}.{name}", inner) for name, inner in value.items()}
+        kind = key.removeprefix("sweep.space.")
+        if kind.removesuffix(".path") in DATA_KEYS:
+            kind = kind.removesuffix(".path")
+        if kind not in PATH_KEYS or not isinstance(value, str) or "://" in value:
+            return value
+        text, function = value, ""
+        if kind == "blind_test.scorer":
+            text, _, function = value.rpartition(":")
+        if not _names_a_path(kind, text):
+            return value
+        path = Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+        ending = f":{function}" if function else ""
+        if any(path.is_relative_to(folder) for folder in self._shared):
+            self.inputs.on_cluster.append((key, str(path)))
+            return f"{path}{ending}"
+        if not _is_here(path) and (written := self._rooted.get(f"{path}{ending}")):
+            self.inputs.on_cluster.append((key, written))
+            return written
+        return self._uploaded(key, kind, path) + ending
+
+    def _uploaded(self, key: str, kind: str, path: Path) -> str:
+        if path not in self._places:
+            try:
+                files = self._files(kind, path)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+            except OSError as error:
+                raise InputError(f"{key}: {path} cannot be read ({error.strerror}).") from None
+            # Of a glob, the folders that exist are dropped and the pattern is kept.
+            root = next(parent for parent in path.parents if parent.is_dir())
+            place = f"inputs/{len(self._places) + 1}"
+            names = {f"{place}/{file.relative_to(root).as_posix()}": file for file in files}
+            self.inputs.uploads.append(Upload(key, path, names))
+            self._places[path] = f"{place}/{path.relative_to(root).as_posix()}"
+        return self._places[path]
+
+    def _files(self, kind: str, path: Path) -> list[Path]:
+        if kind in DATA_KEYS:
+            return _local_paths(path, kind.rpartition(".")[2], self._terminal)
+        if kind == "model.path":
+            return _model_files(path)
+        if not path.is_file():
+            raise InputError(f"{path}: no such file. A path on the cluster starts with /.")
+        return with_imports(path) if kind == "blind_test.scorer" else [path]
+
+
+def _model_files(folder: Path) -> list[Path]:
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"{folder} is not a model's folder, with a config.json. A path on the cluster starts with /."
+        )
+    return [
+        path
+        for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+        if path.is_file() and not path.name.startswith(".") and path.suffix not in OTHER_WEIGHTS
+    ]
+
+
+def _names_a_path(kind: str, text: str) -> bool:
+    """Rather than a hub id, one of ms-swift's templates, or a module."""
+    if kind == "model.path":
+        return text.startswith(("/", "~", ".")) or os.path.isdir(text)  # noqa: PTH112
+    if kind == "model.template":
+        return "/" in text or text.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(text)  # noqa: PTH113
+    return kind != "blind_test.scorer" or text.endswith(".py")
+
+
+def _is_here(path: Path) -> bool:
+    """The os.path functions answer False where this user may not look."""
+    root = next(parent for parent in (path, *path.parents) if os.path.isdir(parent))  # noqa: PTH112
+    return os.path.exists(path) or any(  # noqa: PTH110
+        glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    )
+
+
+def _texts(tree: Any) -> Iterator[str]:
+    if isinstance(tree, str):
+        yield tree
+    elif isinstance(tree, dict | list):
+        for inner in tree.values() if isinstance(tree, dict) else tree:
+            yield from _texts(inner)

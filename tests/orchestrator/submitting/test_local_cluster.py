@@ -1,0 +1,170 @@
+"""From a folder outside the checkout, through the real Jobs API, to cluster/local."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.processes import Command
+from tests.support.runs import Run
+
+UP = Path(__file__).parents[3] / "cluster" / "local" / "up.py"
+SECRET = "hunter2-of-the-config"
+# A network namespace of its own, so that a call that shouldn't be made reaches nothing.
+ISOLATED = [
+    "unshare",
+    "--net",
+    "--map-root-user",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "-",
+]
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.25)
+    return found
+
+
+class LocalCluster:
+    def __init__(self, folder):
+        self.trace, self.output, log = folder / "trace", folder / "kept", folder / "up.log"
+        config = yaml.safe_load(UP.with_name("cluster.yaml").read_text())
+        (folder / "cluster.yaml").write_text(yaml.safe_dump(config | {"idle_timeout_minutes": 30}))
+        traced = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", self.trace]
+        with log.open("w") as file:
+            self.process = psutil.Popen(
+                [*ISOLATED, *traced, sys.executable, UP, folder / "cluster.yaml", "--port", "0"],
+                cwd=folder,
+                env={**os.environ, "RAYSFT_OUTPUT": str(self.output)},
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+        self.log = log
+        self.inside = ["nsenter", f"-t{self.process.pid}", "-U", "-n", "--preserve-credentials"]
+
+    def wait_until_up(self):
+        def settings():
+            assert self.process.poll() is None, self.log.read_text()
+            return dict(re.findall(r"(RAY_\w+)=(\S+)", self.log.read_text()))
+
+        self.env = wait_for(settings)
+        self.token_file = Path(self.env["RAY_AUTH_TOKEN_PATH"])
+
+    def family(self):
+        return self.process.children(recursive=True) if self.process.poll() is None else []
+
+    def workers(self):
+        raylets = 0
+        for process in self.family():
+            with suppress(psutil.Error):
+                raylets += process.name() == "raylet" and process.status() != psutil.STATUS_ZOMBIE
+        return raylets - 1
+
+    def shorten_idle_timeout(self):
+        """Only now, so that a slow machine's nodes don't go while its workers are starting."""
+        live = self.token_file.with_name("ray_bootstrap_config.yaml")
+        text = yaml.safe_dump(yaml.safe_load(live.read_text()) | {"idle_timeout_minutes": 0.02})
+        live.with_name("new").write_text(text)
+        live.with_name("new").replace(live)
+
+    def listening_addresses(self):
+        command = [*self.inside, "ss", "--no-header", "--listening", "--tcp", "--numeric"]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return [line.split()[3].rpartition(":")[0].strip("[]") for line in lines.splitlines()]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    tools = ["strace", "unshare", "nsenter", "ip", "ss"]
+    if not all(map(shutil.which, tools)) or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+    local = LocalCluster(tmp_path)
+    try:
+        local.wait_until_up()
+        yield local
+    finally:
+        for process in [*local.family(), local.process]:
+            with suppress(psutil.Error):
+                process.kill()
+        local.process.wait()
+
+
+def test_nodes_come_up_from_zero_the_run_is_fetched_and_they_go(
+    cluster, tmp_path, tiny_model, data_files
+):
+    laptop = tmp_path / "laptop"
+    shutil.copytree(tiny_model("llama"), laptop / "model")
+    shutil.copy(data_files["train"], laptop / "train.jsonl")
+    (laptop / ".gitignore").write_text("*\n")
+    (laptop / "trainers").mkdir()
+    (laptop / "trainers" / "__init__.py").write_text("raise ImportError('a folder of the user')")
+    config = {
+        "model": {"path": "model"},
+        "data": {"train": "train.jsonl"},
+        "train": {"steps": 4, "global_batch": 4, "lr": 3e-3, "eval_every": 2},
+        "parallel": {"workers": 2},
+    }
+    (laptop / "night.yaml").write_text(yaml.safe_dump(config))
+
+    def submit(*arguments, **env):
+        env = cluster.env | env
+        return Command(
+            "submit", "night.yaml", *arguments, folder=laptop, env=env, prefix=cluster.inside
+        )
+
+    with submit(RAY_AUTH_TOKEN="not-the-token") as refused:
+        assert (refused.finish(), "refuses this machine's token" in refused.output) == (2, True)
+    assert cluster.workers() == 0
+
+    with submit(f"env.MY_TOKEN={SECRET}", "--fetch", "results") as command:
+        command.wait_until(lambda: time.sleep(0.5) or cluster.workers() == 2)
+        assert command.finish() == 0
+    listening = cluster.listening_addresses()
+    cluster.shorten_idle_timeout()
+
+    kept, fetched = Run(cluster.output / "night"), Run(laptop / "results" / "night")
+    assert (fetched.record, fetched.record["status"]) == (kept.record, "finished")
+    assert fetched.steps_with("loss") == [1, 2, 3, 4]
+    assert len({worker["node"] for worker in fetched.record["hardware"]}) == 2
+    weights = "adapter/adapter_model.safetensors"
+    assert (fetched.folder / weights).read_bytes() == (kept.folder / weights).read_bytes()
+    assert [(run.folder / "checkpoints").exists() for run in (kept, fetched)] == [True, False]
+    assert "Best step" in command.output and str(cluster.output) in command.output
+
+    logs = cluster.token_file.parent / "session_latest" / "logs"
+    wait_for(lambda: not list(logs.glob("raysft-fetch-*")), 60)
+    shown = [path.read_bytes() for path in logs.rglob("*") if path.is_file()]
+    shown += [command.output.encode(), json.dumps(kept.record).encode()]
+    for secret in (SECRET.encode(), cluster.token_file.read_bytes()):
+        assert not any(secret in text for text in shown)
+
+    wait_for(lambda: cluster.workers() == 0, 120)
+    cluster.process.children()[0].send_signal(signal.SIGINT)
+    assert cluster.process.wait(60) == 0  # strace ends with the last process that it follows.
+    assert not cluster.token_file.parent.exists()
+
+    assert len(listening) > 10 and all(map(is_loopback, listening))
+    calls = re.findall(r'port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', cluster.trace.read_text())
+    assert len(calls) > 10
+    assert {(host, port) for port, host in calls if not is_loopback(host) or port == "53"} == set()

@@ -1,0 +1,179 @@
+"""Each package is unpacked elsewhere, and its config is loaded there as the cluster would."""
+
+import io
+import random
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import InputError, load_config
+from orchestrator.blind.scorer import load_scorer
+from orchestrator.config import yaml_text
+from orchestrator.data.sources import find_files
+from orchestrator.submitting import package
+from orchestrator.submitting.inputs import gather_inputs, rooted_paths
+from orchestrator.terminal import Terminal
+
+RECIPES = sorted(Path(__file__).parents[3].glob("configs/*.yaml"))
+
+
+@pytest.fixture
+def ship(laptop, tmp_path):
+    def unpacked(*overrides, shared=(), file=Path("job.yaml")):
+        rooted = rooted_paths(file, overrides)
+        inputs = gather_inputs(load_config(file, overrides), rooted, shared, Terminal())
+        content = package.build_package(inputs.config, inputs.uploads)
+        zipfile.ZipFile(io.BytesIO(content)).extractall(tmp_path / "cluster")
+        return tmp_path / "cluster"
+
+    return unpacked
+
+
+def write(*names, text=None):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text or f"{name}\n")
+
+
+def uploaded(folder):
+    return sorted(path.name for path in folder.glob("inputs/**/*") if path.is_file())
+
+
+def test_it_holds_our_code_and_what_the_config_names_and_nothing_else(ship):
+    write(".venv/lib/x.py", "runs/old/metrics.jsonl", ".env", "trainers/__init__.py")
+    write(".gitignore", ".rayignore", text="*.jsonl\n")
+    folder = ship()
+    assert uploaded(folder) == ["train.jsonl"]
+    names = {path.name for path in folder.iterdir() if path.suffix != ".dist-info"}
+    assert names == {"inputs", "job.yaml", "orchestrator", "trainers"}
+    script = (
+        "import importlib.metadata as m, orchestrator, trainers.events as t\n"
+        "print(orchestrator.__file__, t.__file__, m.distribution('raysft').locate_file('.').resolve())"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).split()
+    assert [Path(path).is_relative_to(folder) for path in found] == [True] * 3
+    assert list(folder.glob("orchestrator/report/templates/*.html"))
+
+
+def test_files_folders_globs_and_sources_give_the_same_rows_there(ship, laptop):
+    write("a/part-10.jsonl", "a/part-2.jsonl", "a/in/x.csv", "a/README.md", "a/.venv/x.json")
+    write("b[1]/x/1.jsonl", "b[1]/y/1.jsonl", "b[1]/y/2.csv", "../above/train.jsonl", "数据.jsonl")
+    Path("link.jsonl").symlink_to(laptop / "数据.jsonl")
+    sources = (
+        "[a, {path: 'b[1]/*/*.jsonl', rows: 3}, ../above/train.jsonl, train.jsonl, link.jsonl]"
+    )
+    overrides = [f"data.train={sources}", f"data.test={laptop}/train.jsonl"]
+    folder = ship(*overrides)
+    here, there = load_config("job.yaml", overrides), load_config(folder / "job.yaml")
+    for split in ("train", "test"):
+        ours, theirs = (find_files(split, c.data.sources(split), Terminal()) for c in (here, there))
+        assert [file.identity() for file in ours] == [file.identity() for file in theirs]
+        assert all(file.path.is_relative_to(folder) for file in theirs)
+    assert len(uploaded(folder)) == 8
+
+
+def test_a_model_a_template_and_a_scorer_with_its_imports(ship):
+    write("m/config.json", "m/model.safetensors", "m/pytorch_model.bin", "m/onnx/a", "t.jinja")
+    write("score.py", text="import json, rules_1\ndef f(answer, row): return rules_1.N\n")
+    write("rules_1.py", text="from tables_1.deep import N\n")
+    write("tables_1/deep.py", "passwords.py", "general.jsonl", text="N = 7\n")
+    folder = ship(
+        "model={path: m, template: t.jinja}",
+        "blind_test={scorer: 'score.py:f', regression: general.jsonl}",
+        "data.test=train.jsonl",
+    )
+    there = load_config(folder / "job.yaml")
+    assert sorted(path.name for path in Path(there.model.path).iterdir()) == [
+        "config.json",
+        "model.safetensors",
+    ]
+    for path in (Path(there.model.template), *there.blind_test.regression):
+        assert path.is_file() and path.is_relative_to(folder)
+    assert "passwords.py" not in uploaded(folder)
+    assert load_scorer(there.blind_test.scorer)("", {}) == 7
+
+
+def test_rooted_paths_that_are_not_here_are_the_clusters(ship, laptop):
+    write("mounted/big.jsonl")
+    folder = ship(
+        "data.train=[/cluster-only/*.jsonl, ~/b.jsonl, {hub: org/set}, mounted/big.jsonl]",
+        "model.path=/cluster-only/model/",
+        "model.template=qwen3",
+        "blind_test.scorer=/cluster-only/s.py:f",
+        shared=[Path("mounted")],
+    )
+    there = yaml_text.parse((folder / "job.yaml").read_text(), "").tree
+    assert uploaded(folder) == []
+    assert there["data"]["train"] == [
+        "/cluster-only/*.jsonl",
+        "~/b.jsonl",
+        {"hub": "org/set"},
+        f"{laptop}/mounted/big.jsonl",
+    ]
+    assert there["model"] == {"path": "/cluster-only/model/", "template": "qwen3"}
+    assert there["blind_test"]["scorer"] == "/cluster-only/s.py:f"
+
+
+@pytest.mark.parametrize(
+    ("given", "there"),
+    [("../out", "runs"), ("/mnt/runs", "/mnt/runs"), ("~/runs", "~/runs")],
+)
+def test_output(ship, given, there):
+    text = (ship(f"output={given}") / "job.yaml").read_text()
+    assert yaml_text.parse(text, "").tree["output"] == there
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "data.test=absent/*.jsonl",
+        "model.path=./absent",
+        "model.template=absent.jinja",
+        "blind_test.scorer=absent.py:f",
+        "blind_test.scorer=broken.py:f",
+    ],
+)
+def test_a_relative_path_has_to_be_here(ship, override):
+    write("broken.py", text="def f(:")
+    with pytest.raises(InputError, match=f"^{override.partition('=')[0]}: .*(absent|broken)"):
+        ship(override)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_all_other_keys_arrive_unchanged(ship, monkeypatch, recipe):
+    monkeypatch.setattr(package, "OUR_PACKAGES", ())
+    overrides = ("data={train: /cluster-only/a.jsonl}", "output=/mnt/runs")
+    there = load_config(ship(*overrides, file=recipe) / "job.yaml")
+    assert there == load_config(recipe, overrides)
+
+
+@given(st.text() | st.sampled_from(["None", "1e-4", "no", "~", "0o7", "\x85", "😀", "a " * 99]))
+def test_text_arrives_as_text(text):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(package, "OUR_PACKAGES", ())
+        written = zipfile.ZipFile(io.BytesIO(package.build_package({"a": text}))).read("job.yaml")
+    assert yaml_text.typed(yaml_text.parse(written.decode(), "").tree) == {"a": text}
+
+
+def test_the_limit_is_rays_and_counts_compressed_bytes(ship, monkeypatch):
+    from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
+
+    assert package.MOST_BYTES == DASHBOARD_CLIENT_MAX_SIZE
+    monkeypatch.setattr(package, "MOST_BYTES", 2**20)
+    write("plain.jsonl", text="a" * 2**22)
+    assert "plain.jsonl" in uploaded(ship("data.test=plain.jsonl"))
+    Path("noise.jsonl").write_bytes(random.Random(0).randbytes(2**21))
+    with pytest.raises(InputError, match=r"(?s)2\.0 MiB  data\.test: \S+noise\.jsonl.*--shared"):
+        ship("data.test=noise.jsonl")
+
+
+def test_a_huge_file_is_refused_unread(ship):
+    with Path("huge.jsonl").open("wb") as file:
+        file.truncate(2**36)
+    with pytest.raises(InputError, match=r"64\.0 GiB  data\.train"):
+        ship("data.train=huge.jsonl")
