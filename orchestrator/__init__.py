@@ -1,6 +1,6 @@
 """raysft: fine-tune language models on Ray. The names in `__all__` are the public API."""
 
-from orchestrator.api import evaluate, inspect_data, load_config, plan, rehearse, train
+from orchestrator.api import evaluate, inspect_data, load_config, plan, rehearse, sweep, train
 from orchestrator.errors import InputError, RunFailed
 
 __all__ = [
@@ -11,5 +11,6 @@ __all__ = [
     "load_config",
     "plan",
     "rehearse",
+    "sweep",
     "train",
 ]

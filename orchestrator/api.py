@@ -30,6 +30,19 @@ def train(
     return train_run(config, terminal)
 
 
+def sweep(
+    source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+) -> dict[str, Any]:
+    """Runs the config's sweep, or goes on with it, and returns what sweep.json holds."""
+    from orchestrator.tuning.space import Space
+
+    config = load_config(source, overrides)
+    space, terminal = Space(config), _terminal(verbose)
+    from orchestrator.tuning.command import run_sweep
+
+    return run_sweep(config, space, terminal)
+
+
 def rehearse(
     source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:

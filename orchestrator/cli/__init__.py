@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(training.train)
+app.command()(training.sweep)
 app.command()(training.plan)
 app.command()(data.data)
 app.command("eval")(training.evaluate)

@@ -21,6 +21,11 @@ def train(
     (api.rehearse if rehearse else api.train)(config, overrides or (), verbose=verbose)
 
 
+def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
+    """Search sweep.space for the best adapter, and blind-test it."""
+    api.sweep(config, overrides or (), verbose=verbose)
+
+
 def plan(
     config: ConfigFile,
     overrides: Overrides = None,

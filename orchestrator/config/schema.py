@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from orchestrator.config.blind_test_section import BlindTestSection
 from orchestrator.config.data_section import DataSection
+from orchestrator.config.sweep_section import SweepSection
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.config.values import (
     AutoCount,
@@ -129,6 +130,8 @@ class ParallelSection(Section):
     """Only nodes with this GPU, by Ray's name for it, such as `H100`."""
     wait_minutes: Positive = 30
     """How long to wait for nodes that are busy or yet to start."""
+    retries: Annotated[Whole, Field(ge=0)] = 3
+    """Times in a row that lost workers are replaced without the run getting any further."""
     check_memory: bool = True
     """Refuse a run whose estimate is over a tenth more than its GPUs hold."""
     zero: Annotated[Whole, Field(ge=1, le=3)] | None = None
@@ -177,6 +180,7 @@ class Config(Section):
     train: TrainSection = TrainSection()
     parallel: Annotated[ParallelSection, BeforeValidator(_auto_engine)] = ParallelSection()
     blind_test: BlindTestSection = BlindTestSection()
+    sweep: SweepSection | None = None
     tracking: TrackingSection = TrackingSection()
     env: Annotated[
         dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)

@@ -18,7 +18,7 @@ from orchestrator.terminal import Terminal
 
 MOST_PROPOSALS, MOST_WORKERS = 5, 1024
 ESTIMATE_ERROR = 0.1
-PLACEMENT_KEYS = ("device", "labels", "accelerator", "wait_minutes", "check_memory")
+PLACEMENT_KEYS = ("device", "labels", "accelerator", "wait_minutes", "retries", "check_memory")
 LAYOUT_KEYS = ("engine", "zero", "hybrid", "workers", "tp", "pp", "ep", "mtp")
 
 

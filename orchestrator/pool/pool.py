@@ -44,6 +44,9 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._exits:
             if not self._private:
                 self._stop_group()
@@ -59,8 +62,10 @@ class Pool:
 
     @property
     def seats(self) -> list[dict[str, Any]]:
+        group = self._group.seats[0].placement_group.id.hex()[:8]
         return [
-            {"rank": seat.rank, "node": seat.node_id, **seat.hardware} for seat in self._group.seats
+            {"rank": seat.rank, "node": seat.node_id, "group": group, **seat.hardware}
+            for seat in self._group.seats
         ]
 
     @property
@@ -73,6 +78,16 @@ class Pool:
         )
         per_node = max(Counter(seat["node"] for seat in seats).values())
         return Hardware(memory, per_node, on_gpu=seats[0]["gpu"])
+
+    def cpu_nodes(self, layout: Layout) -> int:
+        """How many nodes could train this layout on their CPUs; 0 if it will take GPUs."""
+        from orchestrator.pool.placement import make_request
+
+        request = make_request(layout, self._config.parallel, inventory := self._inventory())
+        nodes = [
+            node for node in inventory.selected(request.labels).live if node.resources.get("CPU")
+        ]
+        return max(1, len(nodes)) if request.resource == "CPU" else 0
 
     def check(self, layout: Layout) -> None:
         """Refuses a layout that the cluster can never supply."""

@@ -30,6 +30,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record_file = path / "record.json"
+        self.sweep_file = path / "sweep.json"
+        self.marker = self.record_file
+        """A folder that holds files but not this one is not ours to write."""
         self.metrics_file = path / "metrics.jsonl"
         self.tokenizer = path / "tokenizer"
         self._checkpoints = path / "checkpoints"
@@ -37,19 +40,21 @@ class RunFolder:
         self.staging = path / ".staging" / uuid.uuid4().hex[:12]
 
     def read_record(self) -> dict[str, Any] | None:
+        return self.read_versioned(self.record_file, RECORD_FORMAT)
+
+    @staticmethod
+    def read_versioned(file: Path, newest_format: int) -> dict[str, Any] | None:
         try:
-            record = json.loads(self.record_file.read_text(encoding="utf-8"))
+            record = json.loads(file.read_text(encoding="utf-8"))
             stored_format = int(record["format"])
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(
-                f"{self.record_file} is not a run's record. Choose another name or output."
+                f"{file} is not a run's record. Choose another name or output."
             ) from None
-        if stored_format > RECORD_FORMAT:
-            raise InputError(
-                f"{self.record_file} was written by a newer raysft. Upgrade to open it."
-            )
+        if stored_format > newest_format:
+            raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")
         return dict(record)
 
     def write_record(self, record: dict[str, Any]) -> None:
@@ -61,7 +66,7 @@ class RunFolder:
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self.record_file.exists() and any(self.path.glob("[!.]*")):
+            if not self.marker.exists() and any(self.path.glob("[!.]*")):
                 raise InputError(
                     f"{self.path} holds files and is not a run. Choose another name or output."
                 )
@@ -144,6 +149,10 @@ class RunFolder:
             shutil.rmtree(folder, ignore_errors=True)
         for full in (True, False):
             shutil.rmtree(self.result(full=full), ignore_errors=True)
+
+    def drop_checkpoints(self) -> None:
+        """For a run that will not go on. Its result stays."""
+        shutil.rmtree(self._checkpoints, ignore_errors=True)
 
     def _whole_state(self, step: int) -> CheckpointState | None:
         folder = self.checkpoint(step)

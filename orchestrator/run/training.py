@@ -1,27 +1,17 @@
 """`raysft train`: checks everything that can be checked without a worker, then makes an attempt."""
 
-from dataclasses import replace
 from typing import Any
 
 from orchestrator.blind.display import show_blind_test
 from orchestrator.blind.exam import Exam, TrainingAnswers
 from orchestrator.config.schema import Config
-from orchestrator.data.preparation import prepare_data
-from orchestrator.model import open_model
-from orchestrator.planning.checks import (
-    check_layout,
-    has_local_gpus,
-    missing_software,
-    refuse_missing,
-)
-from orchestrator.planning.layout import Layout
-from orchestrator.planning.proposals import LAYOUT_KEYS, best_runnable, flow_style, with_layout
-from orchestrator.planning.shape import ModelShape, shape_of
+from orchestrator.errors import InputError
 from orchestrator.pool.pool import Pool
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.folder import RunFolder
 from orchestrator.run.identity import changed_contents, changed_keys, refuse_changes
-from orchestrator.run.jobs import check_model, lora_spec, train_job
+from orchestrator.run.inputs import Checker, Inputs, with_chosen_layout
+from orchestrator.run.jobs import train_job
 from orchestrator.run.record import new_record
 from orchestrator.terminal import Terminal
 
@@ -30,65 +20,48 @@ CARRIED_OVER = ("attempts", "warnings", "hardware", "plan", "setup", "performanc
 
 def train_run(config: Config, terminal: Terminal, until_step: int | None = None) -> dict[str, Any]:
     folder = RunFolder(config.output / config.name)
-    refuse_missing(missing_software(config))
-    previous = _begun_run(folder, config)
-    same_source = previous and previous["model"]["path"] == config.model.path
-    model = open_model(
-        config, terminal, previous["model"]["revision"] if previous and same_source else None
-    )
-    lora = lora_spec(config, model, terminal)
-    shape = shape_of(model.skeleton, lora)
-    if config.parallel.engine == "auto" and previous:
-        config = with_layout(
-            config, {key: previous["config"]["parallel"][key] for key in LAYOUT_KEYS}
+    if folder.sweep_file.exists():
+        raise InputError(
+            f"{folder.path} holds a sweep. `raysft sweep` goes on with it; to train, choose another name."
         )
-    layout, missing = check_layout(config, model, shape, terminal, on_gpu=has_local_gpus(config))
-    refuse_missing(missing)
-    data = prepare_data(config, model, terminal)
-    check_model(config, model, data)
-
-    with Pool(config, model, folder.staging, terminal) as pool:
-        if config.parallel.engine == "auto":
-            config = _choose_layout(config, shape, data.longest, pool, terminal)
-            layout, _ = check_layout(config, model, shape, terminal)
-        job = train_job(config, model, data, lora, layout, folder, terminal)
-        answers = TrainingAnswers.of(data.train)
-        exam = Exam(config, model, data.test, answers, terminal) if data.test else None
-        record = new_record(config, model, data, job)
+    if config.sweep:
+        terminal.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
+    inputs = Checker(terminal).check(config, begun_run(folder, config))
+    with Pool(inputs.config, inputs.model, folder.staging, terminal) as pool:
+        inputs = with_chosen_layout(inputs, pool, terminal)
+        attempt = new_attempt(inputs, folder, terminal)
         with folder.locked():
-            # Read again: another driver may have worked here in the meantime.
-            if (previous := _begun_run(folder, config)) is None:
-                folder.forget_start()
-            else:
-                refuse_changes(changed_contents(previous, record), folder.path)
-                if previous["status"] == "finished":
-                    _show_finished(previous, record, folder, terminal)
-                    return previous
-                record |= {key: previous[key] for key in CARRIED_OVER}
-            Attempt(config, model, shape, layout, data, job, exam, folder, record, terminal).run(
-                pool, until_step
-            )
-        if record["status"] == "finished":
-            _show_result(record, folder, terminal)
-    return record
+            if finished := take_over(attempt):
+                _show_finished(finished, attempt.record, folder, terminal)
+                return finished
+            attempt.run(pool, until_step)
+        if attempt.record["status"] == "finished":
+            show_result(attempt.record, folder, terminal)
+    return attempt.record
 
 
-def _choose_layout(
-    config: Config, shape: ModelShape, length: int, pool: Pool, terminal: Terminal
-) -> Config:
-    hardware = pool.survey()
-    if hardware is None or hardware.memory_gib is None:  # Then only a worker can tell.
-        pool.start(Layout(1))
-        seen = pool.hardware
-        hardware = (
-            replace(hardware, memory_gib=seen.memory_gib, on_gpu=seen.on_gpu) if hardware else seen
-        )
-    config = best_runnable(config, shape, hardware, length)
-    terminal.say(f"Chose parallel: {flow_style(config)}")
-    return config
+def new_attempt(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Attempt:
+    config, model, data, layout = inputs.config, inputs.model, inputs.data, inputs.layout
+    job = train_job(config, model, data, inputs.lora, layout, folder, terminal)
+    answers = TrainingAnswers.of(data.train)
+    exam = Exam(config, model, data.test, answers, terminal) if data.test else None
+    record = new_record(config, model, data, job)
+    return Attempt(config, model, inputs.shape, layout, data, job, exam, folder, record, terminal)
 
 
-def _begun_run(folder: RunFolder, config: Config) -> dict[str, Any] | None:
+def take_over(attempt: Attempt) -> dict[str, Any] | None:
+    """Joins the attempt to what its locked folder holds. If that is a finished run, gives its record."""
+    if (previous := begun_run(attempt.folder, attempt.config)) is None:
+        attempt.folder.forget_start()
+        return None
+    refuse_changes(changed_contents(previous, attempt.record), attempt.folder.path)
+    if previous["status"] == "finished":
+        return previous
+    attempt.record |= {key: previous[key] for key in CARRIED_OVER}
+    return None
+
+
+def begun_run(folder: RunFolder, config: Config) -> dict[str, Any] | None:
     """The record of a run that has taken a step. Before that, there is nothing to protect."""
     record = folder.read_record()
     if record is None:
@@ -115,10 +88,10 @@ def _show_finished(
             f"The blind test was not repeated for the changed {'; '.join(changes) or 'data.test'}. "
             "`raysft eval` does that."
         )
-    _show_result(previous, folder, terminal)
+    show_result(previous, folder, terminal)
 
 
-def _show_result(record: dict[str, Any], folder: RunFolder, terminal: Terminal) -> None:
+def show_result(record: dict[str, Any], folder: RunFolder, terminal: Terminal) -> None:
     if record["blind_test"]:
         show_blind_test(record["blind_test"], terminal)
     else:

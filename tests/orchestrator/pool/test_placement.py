@@ -1,7 +1,6 @@
 """A real Ray cluster of logical nodes with 3, 2 and 1 GPUs, on loopback."""
 
 import re
-import time
 
 import pytest
 
@@ -11,58 +10,25 @@ from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.exchange import GroupShape
 from orchestrator.pool.inventory import Inventory
-from orchestrator.pool.local_ray import private_environment
 from orchestrator.pool.placement import make_request
 from orchestrator.pool.serving import check_landing
 from tests.support import plain
 from tests.support.cli import write_config
+from tests.support.clusters import assert_nothing_left, ray_cluster
 from tests.support.gloo import end_groups
 from tests.support.processes import Command
 from tests.support.runs import Run, assert_same_curves
 from trainers.events import WorkerError
 
-NODES = {"127.0.0.2": (3, "a"), "127.0.0.3": (2, "a"), "127.0.0.4": (1, "b")}
-
 
 @pytest.fixture(scope="module")
 def cluster():
     import ray
-    from ray.cluster_utils import Cluster
 
-    with private_environment() as folder, pytest.MonkeyPatch.context() as patch:
-        (folder / "ray").mkdir()
-        patch.setenv("RAY_TMPDIR", str(folder))  # Or it would announce itself to the whole machine.
-        small = {"object_store_memory": 80 * 2**20, "include_dashboard": False}
-        head = {
-            "num_cpus": 0,
-            "num_gpus": 0,
-            "node_ip_address": "127.0.0.1",
-            "temp_dir": str(folder),
-            **small,
-        }
-        nodes = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            for address, (gpus, zone) in NODES.items():
-                nodes.add_node(
-                    num_cpus=0,
-                    num_gpus=gpus,
-                    node_ip_address=address,
-                    labels={"zone": zone},
-                    **small,
-                )
-            patch.setenv("RAY_ADDRESS", nodes.address)
-            ray.init(nodes.address, log_to_driver=False)
-            yield ray
-        finally:
-            ray.shutdown()
-            nodes.shutdown()
-
-
-def assert_all_free(ray):
-    deadline = time.monotonic() + 60
-    while ray.available_resources().get("GPU") != 6 and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+    with ray_cluster() as nodes:
+        for gpus, zone in [(3, "a"), (2, "a"), (1, "b")]:
+            nodes.add(gpus, zone=zone)
+        yield ray
 
 
 @pytest.fixture
@@ -85,11 +51,11 @@ def one_rank(megatron, train_on_gloo, monkeypatch):
     return curves
 
 
-def assert_placed_and_right(run, expected, ray):
+def assert_placed_and_right(run, expected):
     nodes = [seat["node"] for seat in run.record["hardware"]]
     assert nodes[::2] == nodes[1::2], "an expert group spans nodes"
     assert len(set(nodes)) == len(nodes) // 2
-    assert_all_free(ray)
+    assert_nothing_left()
     assert_same_curves(run.curves, expected)
     assert set(run.curve("val_samples")) == {7}
     assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
@@ -99,7 +65,7 @@ def test_megatron_layouts_on_uneven_nodes(cluster, megatron, one_rank):
     expected = one_rank()
     for name, layout in {"pp": "pp: 2, ep: 2, layout: Et*3|tL", "tp": "tp: 2, ep: 2"}.items():
         train(config := megatron(layout, f"name={name}"))
-        assert_placed_and_right(Run(config.output / name), expected, cluster)
+        assert_placed_and_right(Run(config.output / name), expected)
 
 
 def test_a_killed_megatron_run_resumes_and_is_blind_tested(
@@ -114,10 +80,10 @@ def test_a_killed_megatron_run_resumes_and_is_blind_tested(
     with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
         command.wait_until((folder / "checkpoints" / "step-000008").exists, 400)
         command.process.kill()
-    assert_all_free(cluster)
+    assert_nothing_left()
 
     record = train(config)
-    assert_placed_and_right(run := Run(folder), expected, cluster)
+    assert_placed_and_right(run := Run(folder), expected)
     assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "finished"]
     assert 8 <= record["attempts"][1]["from_step"] < 40
     assert (record["blind_test"]["engine"], record["blind_test"]["workers"]) == ("fsdp", 2)
@@ -149,7 +115,7 @@ def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys)
         train(make_config("parallel={labels: {zone: b}, wait_minutes: 0.12}"))
     assert re.search("Waiting for 1 GPU, labelled zone=b; 5 GPUs are free", capsys.readouterr().out)
     cluster.util.remove_placement_group(held)
-    assert_all_free(cluster)
+    assert_nothing_left()
 
 
 def test_auto_chooses_a_layout_on_the_selected_node(cluster, make_config):

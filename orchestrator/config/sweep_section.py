@@ -1,0 +1,72 @@
+"""The `sweep` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from orchestrator.config.values import AutoCount, Count, Number, Positive, Section, Whole
+from orchestrator.config.yaml_text import typed
+
+MOST_TRIALS = 1000
+RANGES = ("loguniform", "uniform", "randint")
+Dimension = list[Any] | dict[str, list[Any]]
+
+
+def _space(value: Any) -> Any:
+    if not isinstance(value, dict) or not (space := _by_dotted_key(typed(value), "")):
+        raise ValueError("should give dotted keys their values, as in {lora.rank: [4, 8]}")
+    return space
+
+
+def _by_dotted_key(tree: dict[str, Any], prefix: str) -> dict[str, Dimension]:
+    """Overrides arrive nested. They come last, so they win."""
+    space: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and any(kind in value for kind in RANGES):
+            space[key] = _range(key, value)
+        elif isinstance(value, dict):
+            space |= _by_dotted_key(value, f"{key}.")
+        elif value is None or (isinstance(value, list) and value):
+            space[key] = value
+        else:
+            raise ValueError(f"should give {key} a list of values, or a range: {', '.join(RANGES)}")
+    return {key: value for key, value in space.items() if prefix or value is not None}
+
+
+def _range(key: str, value: dict[str, Any]) -> Dimension:
+    kind = next(kind for kind in RANGES if kind in value)
+    bound = Whole if kind == "randint" else Positive if kind == "loguniform" else Number
+    try:
+        low, high = TypeAdapter(tuple[bound, bound]).validate_python(value[kind])  # type: ignore[valid-type]
+    except ValidationError:
+        low = high = 0
+    if len(value) > 1 or not low < high:
+        numbers = {"randint": "whole ", "loguniform": "positive "}.get(kind, "")
+        raise ValueError(
+            f"should give {key} {{{kind}: [LOW, HIGH]}}: two {numbers}numbers, the lower first"
+        )
+    return {kind: [low, high]}
+
+
+class SweepSection(Section):
+    space: Annotated[dict[str, Dimension], BeforeValidator(_space)]
+    """For each dotted key a list, or `{loguniform: [LOW, HIGH]}`, `uniform` or `randint`."""
+    search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    """`auto` is a grid if `space` holds only lists, and otherwise random."""
+    trials: Annotated[Count, Field(le=MOST_TRIALS)] | None = None
+    """By default the whole grid, or 12. Fewer than a grid holds are drawn from it."""
+    minutes: Positive | None = None
+    """After this long, trials stop at their next step and the best so far wins."""
+    alpha_per_rank: Positive | None = None
+    """Sets each trial's `lora.alpha` to this times its rank."""
+    prune: bool = True
+    """Stop the worse trials at each rung."""
+    scheduler: Literal["halving", "asha"] = "halving"
+    """`halving` pauses all trials at a rung before it chooses; `asha` never waits, and prunes less."""
+    reduction: Annotated[Whole, Field(ge=2, le=16)] = 3
+    """One trial in this many goes on from a rung."""
+    first_rung: Count | None = None
+    """No trial is pruned before this step, nor during its warm-up."""
+    concurrent: AutoCount = None
+    """The most trials at once. By default, as many as the GPUs hold; on CPU, one for each node."""

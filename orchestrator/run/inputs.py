@@ -1,0 +1,93 @@
+"""Everything about a run that can be checked without a worker."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.data.preparation import PreparedData, prepare_data
+from orchestrator.model import Model, open_model
+from orchestrator.planning.checks import (
+    check_layout,
+    has_local_gpus,
+    missing_software,
+    refuse_missing,
+)
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.proposals import LAYOUT_KEYS, best_runnable, flow_style, with_layout
+from orchestrator.planning.shape import ModelShape, shape_of
+from orchestrator.pool.pool import Pool
+from orchestrator.run.jobs import check_model, lora_spec
+from orchestrator.terminal import Terminal
+from trainers.job import LoraSpec
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: Config
+    model: Model
+    lora: LoraSpec | None
+    shape: ModelShape
+    layout: Layout
+    data: PreparedData
+
+
+class Checker:
+    """Remembers what it has opened, so that configs which share a model or data pay for it once."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._models: dict[str, Model] = {}
+        self._adapters: dict[str, tuple[LoraSpec | None, ModelShape]] = {}
+        self._data: dict[str, PreparedData] = {}
+
+    def check(self, config: Config, previous: dict[str, Any] | None) -> Inputs:
+        """`previous` is the record of the run that this config goes on with."""
+        terminal = self._terminal
+        refuse_missing(missing_software(config))
+        source = _key(config, "model") + str(config.parallel.engine == "megatron")
+        if source not in self._models:
+            same_source = previous and previous["model"]["path"] == config.model.path
+            commit = previous["model"]["revision"] if previous and same_source else None
+            self._models[source] = open_model(config, terminal, commit)
+        model = self._models[source]
+        if (
+            adapter := source + _key(config, "lora") + str(config.train.router)
+        ) not in self._adapters:
+            lora = lora_spec(config, model, terminal)
+            self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
+        lora, shape = self._adapters[adapter]
+        if config.parallel.engine == "auto" and previous:
+            config = with_layout(
+                config, {key: previous["config"]["parallel"][key] for key in LAYOUT_KEYS}
+            )
+        layout, missing = check_layout(
+            config, model, shape, terminal, on_gpu=has_local_gpus(config)
+        )
+        refuse_missing(missing)
+        if (rows := source + _key(config, "data", "seed")) not in self._data:
+            data = prepare_data(config, model, terminal)
+            check_model(config, model, data)
+            self._data[rows] = data
+        return Inputs(config, model, lora, shape, layout, self._data[rows])
+
+
+def with_chosen_layout(inputs: Inputs, pool: Pool, terminal: Terminal) -> Inputs:
+    """Settles `parallel: auto`, which needs the cluster."""
+    if inputs.config.parallel.engine != "auto":
+        return inputs
+    hardware = pool.survey()
+    if hardware is None or hardware.memory_gib is None:  # Then only a worker can tell.
+        pool.start(Layout(1))
+        seen = pool.hardware
+        hardware = (
+            replace(hardware, memory_gib=seen.memory_gib, on_gpu=seen.on_gpu) if hardware else seen
+        )
+    config = best_runnable(inputs.config, inputs.shape, hardware, inputs.data.longest)
+    terminal.say(f"Chose parallel: {flow_style(config)}")
+    layout, _ = check_layout(config, inputs.model, inputs.shape, terminal)
+    return replace(inputs, config=config, layout=layout)
+
+
+def _key(config: Config, *sections: str) -> str:
+    return json.dumps(config.model_dump(mode="json", include=set(sections)), sort_keys=True)

@@ -1,0 +1,174 @@
+"""`raysft sweep`: checks every trial without a worker, runs them, and delivers the best."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.planning.proposals import layout_keys
+from orchestrator.pool.cluster import connected
+from orchestrator.pool.pool import Pool
+from orchestrator.run.identity import changed_keys, refuse_changes
+from orchestrator.run.inputs import Inputs, with_chosen_layout
+from orchestrator.run.training import show_result
+from orchestrator.terminal import Terminal
+from orchestrator.tuning import display
+from orchestrator.tuning.ledger import Ledger, SweepFolder, Trial
+from orchestrator.tuning.slots import Demand, Slots
+from orchestrator.tuning.space import Space, described
+from orchestrator.tuning.trials import Trials
+from orchestrator.tuning.tuner import Tuner
+from orchestrator.tuning.winner import BEST_CONFIG, crown
+
+# The others, `minutes` and `concurrent`, may change while a sweep is under way.
+FIXED_KEYS = tuple(
+    f"sweep.{key}"
+    for key in [
+        "space",
+        "search",
+        "trials",
+        "alpha_per_rank",
+        "prune",
+        "scheduler",
+        "reduction",
+        "first_rung",
+    ]
+)
+
+
+def run_sweep(config: Config, space: Space, terminal: Terminal) -> dict[str, Any]:
+    folder = SweepFolder(config.output / config.name)
+    folder.read_sweep()  # A run's folder is refused before its lock is touched.
+    with folder.locked():
+        stored = _begun_sweep(folder, config)
+        ledger = Ledger(config, folder, stored)
+        if stored and stored["status"] == "finished" and not _has_more_time(stored, space):
+            terminal.say(
+                f"{folder.path} has already finished. To sweep again, choose another name."
+            )
+            ledger.hints, ledger.trials = stored["hints"], [Trial(**t) for t in stored["trials"]]
+            _show_winner(space, ledger, folder.read_record() or {}, terminal)
+            return stored
+        if stored is None:
+            folder.forget_trials()
+            for params in space.points():
+                ledger.add(params)
+        trials = Trials(space, ledger, terminal)
+        # Optuna's trials are not known yet, so each value of each key is checked in their place.
+        corners = space.corners if space.search == "optuna" else []
+        stand_ins = [Trial(0, params, "trials/000") for params in corners]
+        checked = [trials.check(trial) for trial in (*stand_ins, *ledger.trials)]
+        if len({inputs.data.validation.counts.token_sha256 for inputs in checked}) > 1:
+            terminal.warn(
+                "The trials' validation tokens differ, so their losses are not strictly comparable."
+            )
+        display.show_start(space, ledger, terminal)
+        try:
+            ledger.write()
+            record = _search(config, space, ledger, trials, checked, terminal)
+            ledger.status = "finished"
+        except KeyboardInterrupt:
+            ledger.status = "interrupted"
+            terminal.say("Interrupted. The same command goes on from here.")
+            raise
+        except Exception as error:
+            ledger.status, ledger.error = "failed", str(error)
+            if isinstance(error, InputError):
+                raise
+            cause = (
+                str(error)
+                if isinstance(error, RunFailed)
+                else f"{type(error).__name__}: {first_line(error)}"
+            )
+            raise RunFailed(f"{cause}\nThe same command goes on from here.") from error
+        finally:
+            ledger.warnings = list(dict.fromkeys(ledger.warnings + terminal.warnings))
+            with suppress(OSError):  # The disk may be the cause.
+                ledger.write()
+    _show_winner(space, ledger, record, terminal)
+    return ledger.document()
+
+
+def _search(
+    config: Config,
+    space: Space,
+    ledger: Ledger,
+    trials: Trials,
+    checked: list[Inputs],
+    terminal: Terminal,
+) -> dict[str, Any]:
+    def demand() -> Demand:
+        unborn = space.size - len(ledger.trials)
+        statuses = [trial.status for trial in ledger.trials if not trial.finished]
+        return Demand(unborn + len(statuses) - statuses.count("paused"), unborn + len(statuses))
+
+    scratch = ledger.folder.staging
+    with connected(verbose=terminal.verbose) as private:
+        largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
+        with Pool(largest.config, largest.model, scratch, terminal) as pool:
+            if largest.config.parallel.engine == "auto":
+                largest = with_chosen_layout(largest, pool, terminal)
+                chosen = layout_keys(largest.config)
+                trials.chosen_layout = {f"parallel.{key}": value for key, value in chosen.items()}
+            cpu_nodes = pool.cpu_nodes(largest.layout)
+            for layout in {inputs.layout for inputs in checked}:
+                pool.check(layout)
+        if private:
+            for inputs in checked:
+                inputs.model.download_weights(terminal)
+        most = min(space.size, space.settings.concurrent or cpu_nodes or space.size)
+        with closing(Slots(most, most if cpu_nodes else 1, demand, scratch, terminal)) as slots:
+            if demand().later:
+                with display.watching(space, ledger, trials.refresh, terminal) as show:
+                    Tuner(space, ledger, trials, slots, config.seed, show).run()
+            if (best := ledger.best) is None:
+                raise RunFailed(_explain_no_winner(ledger))
+            _warn_of_ending(ledger, best, terminal)
+            ledger.hints = space.hints(best.params)
+            ledger.write()
+            return crown(best, trials.inputs(best), ledger, slots, terminal)
+
+
+def _begun_sweep(folder: SweepFolder, config: Config) -> dict[str, Any] | None:
+    """Of a sweep that has taken a step. Before that, there is nothing to protect."""
+    stored = folder.read_sweep()
+    if stored is None or not (stored["steps_run"] or folder.has_stepped()):
+        return None
+    old, new = stored["config"], config.recorded()
+    refuse_changes(changed_keys(old, new) + changed_keys(old, new, among=FIXED_KEYS), folder.path)
+    return stored
+
+
+def _has_more_time(stored: dict[str, Any], space: Space) -> bool:
+    cut_short = len(stored["trials"]) < space.size or any(
+        trial["status"] == "out_of_time" for trial in stored["trials"]
+    )
+    minutes = space.settings.minutes
+    return cut_short and (minutes is None or 60 * minutes > stored["seconds"])
+
+
+def _explain_no_winner(ledger: Ledger) -> str:
+    if failed := next((trial for trial in ledger.trials if trial.error), None):
+        return f"No trial succeeded. Trial {failed.number}: {failed.error}"
+    return "No trial reached a validation in time. Raise sweep.minutes."
+
+
+def _warn_of_ending(ledger: Ledger, best: Trial, terminal: Terminal) -> None:
+    statuses = [trial.status for trial in ledger.trials]
+    if late := statuses.count("out_of_time"):
+        terminal.warn(
+            f"sweep.minutes cut {late} trials short. With more, the same command goes on."
+        )
+    if failed := statuses.count("failed"):
+        terminal.warn(f"{failed} of {len(statuses)} trials failed; sweep.json gives each cause.")
+    if best.best_step == 0:
+        terminal.warn("No trial lowered the validation loss, so the result is the unchanged model.")
+
+
+def _show_winner(space: Space, ledger: Ledger, record: dict[str, Any], terminal: Terminal) -> None:
+    best = ledger.best
+    assert best is not None
+    display.show_end(space, ledger, terminal)
+    show_result(record, ledger.folder, terminal)
+    again = ledger.folder.path / BEST_CONFIG
+    terminal.say(f"That is trial {best.number}, {described(best.params)}. Its config: {again}")

@@ -1,0 +1,173 @@
+"""Takes a trial to its next rung. A trial is an ordinary run, which pauses there."""
+
+import threading
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.config.loading import load
+from orchestrator.errors import InputError, RunFailed, WorkersLost
+from orchestrator.pool.pool import Pool
+from orchestrator.run.attempt import Attempt
+from orchestrator.run.files import link_or_copy
+from orchestrator.run.identity import changed_contents, refuse_changes
+from orchestrator.run.inputs import Checker, Inputs
+from orchestrator.run.training import begun_run, new_attempt, take_over
+from orchestrator.terminal import Terminal
+from orchestrator.tuning.ledger import Ledger, Trial
+from orchestrator.tuning.rungs import rescaled, rung_steps
+from orchestrator.tuning.slots import NoWorkers, Slots
+from orchestrator.tuning.space import Space, described
+
+
+class Trials:
+    def __init__(self, space: Space, ledger: Ledger, terminal: Terminal) -> None:
+        self._space, self._ledger, self._terminal = space, ledger, terminal
+        self._checker, self._checking = Checker(terminal), threading.Lock()
+        self._base_validations: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._reference_steps = 0
+        self._records: dict[int, dict[str, Any]] = {}
+        self.chosen_layout: dict[str, Any] = {}
+        """What `parallel: auto` came to."""
+
+    def inputs(self, trial: Trial) -> Inputs:
+        """With the test set, which only the winner will see."""
+        folder = self._ledger.folder_of(trial)
+        place = {"output": folder.path.parent, "name": folder.path.name}
+        config = load(self._space.config_of(trial.params), {**place, **self.chosen_layout})
+        with self._checking:
+            return self._checker.check(config, begun_run(folder, config))
+
+    def check(self, trial: Trial) -> Inputs:
+        """The first trial that is checked sets the rungs."""
+        try:
+            inputs = self.inputs(trial)
+            attempt = new_attempt(inputs, self._ledger.folder_of(trial), self._terminal)
+        except InputError as error:
+            if not self._reference_steps:
+                raise
+            raise InputError(f"sweep.space, at {described(trial.params)}: {error}") from None
+        if previous := begun_run(attempt.folder, inputs.config):
+            refuse_changes(changed_contents(previous, attempt.record), self._ledger.folder.path)
+            self._note_base_validation(attempt)
+        job, settings = attempt.job, self._space.settings
+        trial.planned_steps = job.steps
+        if not self._reference_steps:
+            self._reference_steps = job.steps
+            earliest = max(job.optimizer.warmup_steps + 1, settings.first_rung or 0)
+            rungs = rung_steps(
+                job.steps, job.eval_every, self._space.size, settings.reduction, earliest
+            )
+            self._ledger.rungs = rungs if settings.prune else []
+        return inputs
+
+    def refresh(self) -> None:
+        """Brings the running trials' progress into the ledger."""
+        for number in list(self._records):
+            self._note_progress(self._ledger.trials[number - 1])
+
+    def advance(self, trial: Trial, rung: int, slots: Slots) -> None:
+        """Returns when the trial has ended or has its loss at that rung, which it may have already."""
+        losses = 0
+        while not trial.finished and len(trial.rung_losses) <= rung:
+            before = trial.best_step, trial.steps
+            try:
+                self._run_to(trial, rung, slots)
+            except CancelledError:
+                trial.status = "waiting"
+                return
+            except NoWorkers:
+                raise
+            except (RunFailed, InputError) as error:
+                record = self._records.get(trial.number, {})
+                losses = 1 if trial.steps > before[1] else losses + 1
+                retries = record.get("config", {}).get("parallel", {}).get("retries", 0)
+                if isinstance(error.__cause__, WorkersLost) and losses <= retries:
+                    self._terminal.say(
+                        f"Trial {trial.number} lost its workers, and waits for new ones."
+                    )
+                    trial.status = "waiting"
+                else:
+                    trial.status = "diverged" if record.get("ending") == "diverged" else "failed"
+                    trial.error = (record.get("error") or {}).get("message") or str(error)
+            finally:
+                self._records.pop(trial.number, None)
+                self._ledger.write()
+
+    def _run_to(self, trial: Trial, rung: int, slots: Slots) -> None:
+        trial.status = "waiting"
+        inputs, muted = self.inputs(trial), self._terminal.muted()
+        folder = self._ledger.folder_of(trial)
+        attempt = replace(new_attempt(inputs, folder, muted), exam=None)
+        job, rungs = attempt.job, self._ledger.rungs
+        trial.planned_steps = until = job.steps
+        if rung < len(rungs):
+            until = rescaled(rungs[rung], self._reference_steps, job.steps, job.eval_every)
+
+        def work(pool: Pool) -> None:
+            trial.status = "running"
+            known = self._base_validations.get(_base_of(attempt))
+            attempt.job = replace(job, base_validation=known)
+            self._records[trial.number] = attempt.record
+            attempt.run(pool, until)
+
+        with folder.locked():
+            finished = take_over(attempt)
+            name = self._ledger.folder.path.name
+            attempt.record["trial"] = {
+                "sweep": name,
+                "number": trial.number,
+                "params": trial.params,
+            }
+            stored = finished or folder.read_record()
+            try:
+                # A killed driver may not have noted that the trial got here.
+                if stored and (
+                    finished or (stored["status"] == "paused" and stored["last_step"] >= until)
+                ):
+                    self._records[trial.number] = stored
+                else:
+                    self._share_tokens(attempt)
+                    slots.run(inputs, work)
+            finally:
+                self._note_progress(trial)
+        self._note_base_validation(attempt)
+        for warning in muted.warnings:
+            if not warning.startswith("No step lowered"):
+                self._terminal.warn(warning)
+        record = self._records[trial.number]
+        if record["status"] == "finished" or trial.steps >= until:
+            validations = [line for line in folder.read_metrics() if 0 < line["step"] <= until]
+            trial.rung_losses.append(
+                min(line["val_loss"] for line in validations if "val_loss" in line)
+            )
+        trial.status = record["ending"] if record["status"] == "finished" else "paused"
+
+    def _share_tokens(self, attempt: Attempt) -> None:
+        """The cache may be on another disk, and then each trial would hold a copy."""
+        if not attempt.folder.record_file.exists():
+            attempt.folder.write_record(attempt.record)
+        for split in (attempt.data.train, attempt.data.validation):
+            with self._checking:
+                if not (shared := self._ledger.folder.tokens(split.key)).exists():
+                    link_or_copy(split.tokens, shared)
+            if not attempt.folder.tokens(split.name).exists():
+                link_or_copy(shared, attempt.folder.tokens(split.name))
+
+    def _note_progress(self, trial: Trial) -> None:
+        if (record := self._records.get(trial.number)) and record["best"]:
+            trial.steps = record["last_step"]
+            trial.best_step, trial.best_val_loss = (
+                record["best"]["step"],
+                record["best"]["val_loss"],
+            )
+
+    def _note_base_validation(self, attempt: Attempt) -> None:
+        if first := attempt.folder.read_metrics()[:1]:
+            self._base_validations.setdefault(_base_of(attempt), first[0])
+
+
+def _base_of(attempt: Attempt) -> tuple[Any, ...]:
+    """All that decides step 0's validation: an untrained adapter changes nothing."""
+    job = attempt.job
+    return job.model, attempt.data.validation.key, job.lora is None, repr(job.engine)

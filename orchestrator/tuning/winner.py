@@ -1,0 +1,69 @@
+"""Makes the sweep's folder the best trial's run folder, and gives that trial alone the blind test."""
+
+from typing import Any
+
+import yaml
+
+from orchestrator.config.keys import assign, lookup
+from orchestrator.config.loading import load
+from orchestrator.config.schema import REDACTED, Config
+from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
+from orchestrator.run.inputs import Inputs
+from orchestrator.run.training import new_attempt
+from orchestrator.terminal import Terminal
+from orchestrator.tuning.ledger import Ledger, Trial
+from orchestrator.tuning.slots import Slots
+
+BEST_CONFIG = "best.yaml"
+
+
+def crown(
+    trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots, terminal: Terminal
+) -> dict[str, Any]:
+    """Gives the winner's record."""
+    home, source = ledger.folder, ledger.folder_of(trial)
+    full = inputs.config.lora is None
+    for folder in (source.result(full=full), source.tokenizer):
+        for file in (path for path in folder.rglob("*") if path.is_file()):
+            link_or_copy(file, home.staging / folder.name / file.relative_to(folder))
+        publish_folder(home.staging / folder.name, home.path / folder.name, home.staging)
+    write_atomically(home.metrics_file, source.metrics_file.read_text())
+    config = load(inputs.config, {"output": home.path.parent, "name": home.path.name})
+    write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
+
+    attempt = new_attempt(inputs, home, terminal)
+    record = source.read_record() or {}
+    record.pop("trial")
+    record |= {"name": config.name, "config": config.recorded(), "data": attempt.record["data"]}
+    home.write_record(record | {"status": "running"})
+    if exam := attempt.exam:
+        result = home.result(full=full)
+        try:
+            record["blind_test"] = slots.run(
+                inputs, lambda pool: exam.take(pool, result, home.staging, home.path)
+            )
+        except Exception as error:
+            failure = {"stage": "blind_test", "message": str(error)}
+            home.write_record(record | {"status": "failed", "error": failure})
+            raise
+    home.write_record(record := record | {"status": "finished"})
+    return record
+
+
+def _as_yaml(config: Config, trial: Trial, commit: str | None) -> str:
+    whole = config.recorded()
+    tree = config.model_dump(mode="json", exclude_defaults=True) | {
+        "name": f"{config.name[:190]}-best"
+    }
+    for key in (*trial.params, "output"):
+        assign(tree, key, lookup(whole, key))
+    if commit:
+        assign(tree, "model.revision", commit)
+    secrets = [name for name, value in whole["env"].items() if value == REDACTED]
+    for name in secrets:
+        del tree["env"][name]
+    lines = [
+        f"# Trial {trial.number}, the best of its sweep. `raysft train` on this file trains it again."
+    ]
+    lines += [f"# env.{name} is a secret and was left out." for name in secrets]
+    return "\n".join([*lines, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)])

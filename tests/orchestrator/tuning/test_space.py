@@ -1,0 +1,134 @@
+"""What a sweep decides without Ray: its points, its rungs, and what it refuses."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import InputError, load_config
+from orchestrator.tuning.rungs import rescaled, rung_steps, survivors
+from orchestrator.tuning.space import Space, rounded
+from tests.support.cli import raysft
+
+BASE = {"model": {"path": "some/model"}, "data": {"train": "train.jsonl"}}
+
+
+def space(*overrides):
+    return Space(load_config(BASE, overrides))
+
+
+def test_lists_alone_make_a_grid():
+    grid = space("sweep.space={train.lr: [1e-4, 1e-3], lora.rank: [4, 8, 16]}")
+    assert [tuple(point.values()) for point in grid.points()] == [
+        (lr, rank) for lr in (1e-4, 1e-3) for rank in (4, 8, 16)
+    ]
+
+
+def test_fewer_trials_than_the_grid_are_drawn_without_repeats():
+    points = list(space("sweep={space: {seed: [1, 2, 3], lora.rank: [4, 8]}, trials: 5}").points())
+    assert len({tuple(point.values()) for point in points}) == 5
+
+
+def test_random_points_follow_the_seed_and_keep_to_their_ranges():
+    sweep = "sweep={space: {train.lr: {loguniform: [1e-5, 1e-3]}, lora.rank: {randint: [1, 3]}}, trials: 90}"
+    points = list(space(sweep).points())
+    assert points == list(space(sweep).points()) != list(space(sweep, "seed=1").points())
+    assert {point["lora.rank"] for point in points} == {1, 2, 3}
+    rates = [point["train.lr"] for point in points]
+    assert 1e-5 <= min(rates) <= max(rates) <= 1e-3
+    assert 30 < sum(rate < 1e-4 for rate in rates) < 60
+
+
+def test_an_override_replaces_or_removes_one_key():
+    both = "sweep.space={train.lr: [1e-4], lora.rank: [4, 8]}"
+    changed = space(both, "sweep.space.train.lr=[2e-4, 3e-4]", "sweep.space.lora.rank=null")
+    assert changed.dimensions == {"train.lr": [2e-4, 3e-4]}
+
+
+def test_swept_files_are_found_from_the_configs_folder(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text(
+        "model: {path: some/model}\ndata: {train: a.jsonl}\nsweep: {space: {data.train: [a.jsonl, b.jsonl]}}"
+    )
+    points = Space(load_config(path)).points()
+    assert [point["data.train"] for point in points] == [f"{tmp_path}/{n}.jsonl" for n in "ab"]
+
+
+def test_alpha_follows_rank_on_request():
+    grid = space("sweep={space: {lora.rank: [4, 16]}, alpha_per_rank: 2}")
+    assert [grid.config_of(point).lora.alpha for point in grid.points()] == [8, 32]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ("{}", "sweep.space is required"),
+        ("{space: {train.rl: [1]}}", "Did you mean train.lr"),
+        ("{space: {train.lr: 1e-4}}", "give train.lr a list"),
+        ("{space: {train.lr: {loguniform: [0, 1]}}}", "two positive numbers"),
+        ("{space: {train.lr: {uniform: [2, 1]}}}", "the lower first"),
+        ("{space: {lora.rank: [4, 0]}}", "at lora.rank=0: lora.rank should be greater"),
+        ("{space: {lora.rank: {uniform: [1.5, 8]}}}", "lora.rank should be a valid integer"),
+        ("{space: {lora.rank: [4, 4]}}", "twice"),
+        ("{space: {name: [a, b]}}", "same for all trials"),
+        ("{space: {env.HF_TOKEN: [a, b]}}", "may hold secrets"),
+        ("{space: {train.lr: {uniform: [0, 1]}}, search: grid}", "a list for every key"),
+        ("{space: {lora.alpha: [4, 8]}, alpha_per_rank: 2}", "alpha is not swept"),
+    ],
+)
+def test_a_bad_space_is_refused(sweep, message):
+    with pytest.raises(InputError, match=message):
+        space(f"sweep={sweep}")
+
+
+def test_a_config_without_a_sweep_is_refused(tmp_path, capsys):
+    (path := tmp_path / "c.yaml").write_text("model: {path: some/model}\ndata: {train: a.jsonl}")
+    result = raysft(capsys, "sweep", path)
+    assert (result.status, "sweep.space is required" in result.err) == (2, True)
+
+
+def test_only_a_best_value_at_an_edge_gets_a_hint():
+    swept = space(
+        "sweep.space={train.lr: {loguniform: [1e-5, 1e-3]}, lora.rank: [4, 8, 16], seed: [1, 2]}"
+    )
+    assert swept.hints({"train.lr": 1e-4, "lora.rank": 8, "seed": 1}) == []
+    rate, rank = swept.hints({"train.lr": 9e-4, "lora.rank": 4, "seed": 1})
+    assert ("train.lr" in rate, "higher" in rate, "lower" in rank) == (True, True, True)
+
+
+def test_rungs_lie_at_a_ninth_and_a_third():
+    assert rung_steps(45, 5, 12, 3, earliest=4) == [5, 15]
+    assert rung_steps(45, 9, 12, 3, earliest=4) == [9, 18]
+    assert rung_steps(45, 5, 6, 3, earliest=4) == [15]
+    assert rung_steps(45, 45, 12, 3, earliest=4) == []
+
+
+@given(
+    st.integers(1, 5000),
+    st.integers(1, 500),
+    st.integers(1, 1000),
+    st.integers(2, 16),
+    st.integers(1, 99),
+)
+def test_every_rung_is_a_validation_before_the_end(steps, every, trials, reduction, earliest):
+    rungs = rung_steps(steps, every, trials, reduction, earliest)
+    assert rungs == sorted(set(rungs))
+    assert all(earliest <= rung < steps and rung % every == 0 for rung in rungs)
+    assert [rescaled(rung, steps, steps, every) for rung in rungs] == rungs
+    assert [rescaled(rung, steps, 2 * steps, every) for rung in rungs] == [2 * r for r in rungs]
+
+
+@given(st.lists(st.floats(0, 10), min_size=1), st.integers(0, 5), st.integers(2, 4))
+def test_no_survivor_is_worse_than_a_pruned_trial(losses, ended, reduction):
+    kept = survivors(dict(enumerate(losses)), len(losses) + ended, reduction)
+    assert len(kept) == min(len(losses), math.ceil((len(losses) + ended) / reduction))
+    assert [losses[number] for number in kept] == sorted(losses)[: len(kept)]
+
+
+@given(st.floats(1e-9, 1e3), st.floats(1e-4, 1e3), st.floats(0, 1))
+def test_rounding_stays_within_the_range(low, width, share):
+    high = low * (1 + width)
+    value = low + share * (high - low)
+    assert low <= rounded(value, [low, high]) <= high
+    assert abs(rounded(value, [low, high]) - value) <= 0.06 * (high - low)
