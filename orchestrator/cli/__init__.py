@@ -5,8 +5,9 @@ import sys
 
 import typer
 
-from orchestrator.cli import data, training
+from orchestrator.cli import data, importing, report, results, submit, training
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.extras import naming_missing_extras
 
 app = typer.Typer(
     help="Fine-tune language models on Ray: from chat data to a blind-tested adapter.",
@@ -14,20 +15,28 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(training.train)
-app.command()(training.sweep)
-app.command()(training.plan)
-app.command()(data.data)
-app.command("eval")(training.evaluate)
+_PANELS = {
+    "Prepare": {"data": data.data, "plan": training.plan, "import": importing.import_config},
+    "Train": {"train": training.train, "sweep": training.sweep, "submit": submit.submit},
+    "Use the result": {
+        "runs": results.runs,
+        "report": report.report,
+        "eval": training.evaluate,
+        "chat": results.chat,
+        "export": results.export,
+    },
+}
+for panel, commands in _PANELS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
 
 
-from orchestrator.cli.submit import submit  # TEMP
-app.command()(submit)  # TEMP
 def main() -> None:
     # Schedulers ask a job to end with SIGTERM; it should end as tidily as on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="raysft")
+        with naming_missing_extras():
+            app(prog_name="raysft")
     except (InputError, RunFailed) as error:
         from orchestrator.terminal import Terminal
 
