@@ -4,10 +4,19 @@ import json
 from typing import Any
 
 MOST_TRIES = 20
+BEFORE_THE_ANSWER = (
+    "</think>",
+    "[/THINK]",  # Mistral.
+    "<channel|>",  # Gemma 4.
+    "<|end|><|start|>assistant",  # gpt-oss, where a tool call may follow too.
+    "<|channel|>final<|message|>",
+)
 
 
 def final_text(answer: str) -> str:
-    return answer.rpartition("</think>")[2].strip()
+    for mark in BEFORE_THE_ANSWER:
+        answer = answer.rpartition(mark)[2]
+    return answer.strip()
 
 
 def _refuse_constant(name: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.blind.answers import final_text
 from orchestrator.data.values import BadRow
 from tests.support.templates import (
     WEATHER,
@@ -136,6 +137,14 @@ def test_each_answer_follows_the_prompt_of_inference_and_nothing_is_lost(name, k
     seen = template.decode(pairs[-1][0])
     assert all(part in seen for part in given)
     assert ("The sky now" in seen) == bool(conversation.tools)
+
+
+@pytest.mark.parametrize("reasoning", [None, "Count first."])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_blind_test_finds_the_answer_in_what_the_model_learns_to_write(name, reasoning):
+    template = real(name, **TEMPLATES[name][0])
+    sequence = template.test_sequence(row(user("One?"), answer("Uno.", reasoning=reasoning)))
+    assert final_text(template.decode(sequence.input_ids[sequence.labelled][:-1])) == "Uno."
 
 
 TEXT = st.text("ab \n.é", max_size=6).map(lambda middle: f"{middle}a")
