@@ -7,6 +7,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.audit import Audit, audit
 from orchestrator.data.selection import hold_out, mixed
 from orchestrator.data.splits import Split, prepare_split
+from orchestrator.data.template import FALLBACK_REMARKS
 from orchestrator.model import Model
 from orchestrator.terminal import Terminal
 
@@ -53,9 +54,10 @@ def prepare_data(config: Config, model: Model, terminal: Terminal) -> PreparedDa
     if set(train.counts.formats) != {"text"}:
         for warning in model.template_warnings(config):
             terminal.warn(warning)
+    # Not the test's remarks: another test split must not change the template, and block a resume.
+    model.template.settle({*train.counts.remarks, *validation.counts.remarks})
     test = prepare_test(config, model, terminal)
     splits = [split for split in (train, validation, test) if split]
-    model.template.settle({remark for split in splits for remark in split.counts.remarks})
     audits = {split.name: audit(split, train) for split in splits}
     for split in splits:
         _warn_of_leaks(split, audits[split.name], terminal)
@@ -101,7 +103,8 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
         "are trained turn by turn, because the template rewrites earlier turns.",
     )
     for remark, number in counts.remarks.items():
-        warn(number, remark)
+        saved = remark in FALLBACK_REMARKS.values() and split.name != "test"
+        warn(number, remark + " The template saved with the run does the same." * saved)
     if split.name != "test" and model.positions and counts.longest > model.positions:
         terminal.warn(
             f"{split.name}: rows of up to {counts.longest:,} tokens exceed the model's "

@@ -97,7 +97,7 @@ def _by_values(fields: dict[str, Any], named: dict[str, str], for_test: bool) ->
         parts["response"] = named["response"]
     if shape == "prompt" and "prompt" not in named and parts.get("prompt") not in fields:
         parts.pop("prompt", None)
-        if "input" in parts:
+        if not is_blank(fields.get(parts.get("input", ""))):
             parts["prompt"] = parts.pop("input")
     for part in (shape, "response") if shape == "prompt" and not for_test else (shape,):
         if parts.get(part) not in fields:

@@ -23,8 +23,7 @@ from trainers.tokens import TokenSequence
 # Raise it when the same row and template give other tokens, so that no cache serves the old ones.
 RULES = 2
 FALLBACK_REMARKS = {
-    lack: f"hold what the chat template has no place for, so {instead}. "
-    "The template saved with the run does the same."
+    lack: f"hold what the chat template has no place for, so {instead}."
     for lack, instead in FALLBACKS.items()
 }
 EMPTY_THOUGHT_REMARK = (
@@ -133,7 +132,7 @@ class ChatTemplate:
         return remarks
 
     def settle(self, remarks: Collection[str]) -> None:
-        """Given the remarks on all rows: if none needed a fallback, the template is saved as it came."""
+        """If none of the rows remarked on needed a fallback, the template is saved as it came."""
         if self.turns:
             needed = any(remark in remarks for remark in FALLBACK_REMARKS.values())
             self.tokenizer.chat_template = self.turns.mended.text if needed else self._given

@@ -118,6 +118,7 @@ def test_which_answers_are_trained():
         ({"messages": [SYSTEM, *TURNS], "system": "t"}, "keep one"),
         ({"ticket": "q", "fix": "a"}, "it has ticket, fix.*data.columns"),
         ({"prompt": "q", "response": None}, "response is missing or null"),
+        ({"instruction": None, "input": "", "output": "a"}, "a prompt is missing or null"),
         ('{"prompt": "q", "response": NaN}', "response is missing or null"),
         ({"prompt": "q", "response": ["a", "b"]}, "is a list"),
         ([TURNS[0], TURNS[1] | {"weight": 0.5}], "0 or 1, not 0.5"),

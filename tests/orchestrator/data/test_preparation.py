@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from orchestrator import InputError, inspect_data
-from orchestrator.data.conversations import conversation_of
-from orchestrator.data.reading import read_records
+from orchestrator.data.preparation import prepare_data
 from orchestrator.data.template import ChatTemplate
+from orchestrator.model import open_model
+from orchestrator.terminal import Terminal
 from tests.support import plain
 from tests.support.cli import raysft, write_config
-from tests.support.tiny import chat, write_jsonl
+from tests.support.templates import WEATHER
+from tests.support.tiny import CHATML, chat, write_jsonl
 
 GOOD = json.dumps(chat("disk", "full"))
 
@@ -158,11 +160,34 @@ def test_only_the_last_answer_is_trained_if_asked(make_config, tmp_path):
     )
 
 
-def test_the_public_files_are_read_as_they_are(make_config, shared_data):
-    paths = sorted((shared_data / "public").iterdir())
-    rows = [record.value() for path in paths for record in read_records(path)]
-    assert sum(bool(conversation_of(row, for_test=False).answer) for row in rows) == 1440
-    heads = {"data.train": [{"path": path, "rows": 5} for path in paths], "data.max_length": 50_000}
-    train = inspect_data(make_config(), heads)["train"]
-    assert train["formats"] == {"alpaca": 10, "sharegpt": 5, "messages": 5}
-    assert (train["kept"], train["unused_fields"]) == (20, {})
+def test_only_rows_that_decide_the_curve_change_the_saved_template(make_config, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [chat("disk", "full", tools=WEATHER)])
+
+    def saved(split):
+        config = make_config(f"data.{split}={rows}")
+        model = open_model(config, Terminal())
+        prepare_data(config, model, Terminal())
+        said = " ".join("".join(capsys.readouterr()).split())
+        assert f"{split}: 1 of 1 rows hold what the chat template has no place for" in said
+        return model.template.text != CHATML, "The template saved with the run" in said
+
+    assert (saved("test"), saved("validation")) == ((False, False), (True, True))
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        ("alpaca_en_demo.json", {"alpaca": 999}),
+        ("identity.json", {"alpaca": 91}),
+        ("glaive_toolcall_en_demo.json", {"sharegpt": 300}),
+        ("reason_tool_use_demo_50.jsonl", {"messages": 50}),
+    ],
+)
+def test_a_public_file_trains_as_it_is(make_config, shared_data, train_on_gloo, name, formats):
+    data = (f"data.train={shared_data / 'public' / name}", "data.validation=null")
+    # The tiny tokenizer spends a token on most letters.
+    sizes = ("data.max_length=4096", "data.validation_fraction=0.01", "train.global_batch=1")
+    run = train_on_gloo(make_config(*data, *sizes, "train.steps=3"))
+    train = run.record["data"]["train"]
+    assert (train["formats"], train["bad"], train["unused_fields"]) == (formats, 0, {})
+    assert run.curve("val_loss")[-1] < run.curve("val_loss")[0]
