@@ -24,5 +24,11 @@ available_node_types:
     min_workers: 0
     max_workers: 2
 
+# Ray has no defaults for an external provider.
+file_mounts: {}
+cluster_synced_files: []
+setup_commands: []
+head_setup_commands: []
+worker_setup_commands: []
 head_start_ray_commands: []
 worker_start_ray_commands: []

@@ -45,11 +45,15 @@ def hardware_of(kinds: list[NodeKind]) -> Hardware | None:
 
 
 def read_cluster_file(path: Path) -> list[NodeKind]:
-    for text in re.split(r"(?m)^---\s*$", read_small_text(path)):
-        tree = yaml_text.typed(yaml_text.parse(text, str(path)).tree)
+    above = ""  # So that an error counts lines from the top of the file.
+    for text in re.split(r"(?m)^---(?=\s|$)", read_small_text(path)):
+        tree = yaml_text.typed(yaml_text.parse(above + text, str(path)).tree)
+        above += "\n" * text.count("\n")
         try:
             if lookup(tree, "available_node_types"):
                 return _launcher_kinds(tree)
+            if lookup(tree, "provider.type") == "local":
+                return _on_premises_kinds(tree)
             spec = lookup(tree, "spec.rayClusterSpec") or lookup(tree, "spec")
             if lookup(spec, "headGroupSpec"):
                 groups = [
@@ -60,14 +64,14 @@ def read_cluster_file(path: Path) -> list[NodeKind]:
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path}: its node types cannot be read ({error}).") from None
     raise InputError(
-        f"{path}: is neither a Ray launcher file with available_node_types, nor a RayCluster or RayJob."
+        f"{path}: is neither a Ray launcher file that lists its nodes, nor a RayCluster or RayJob."
     )
 
 
 def _launcher_kinds(tree: dict[str, Any]) -> list[NodeKind]:
     kinds = []
     for name, node in tree["available_node_types"].items():
-        most = node.get("max_workers", tree.get("max_workers", math.inf))
+        most = min(node.get("max_workers", math.inf), tree.get("max_workers", math.inf))
         count = node.get("max_workers", 0) + 1 if name == tree.get("head_node_type") else most
         resources = {key: float(amount) for key, amount in (node.get("resources") or {}).items()}
         kinds.append(
@@ -81,12 +85,24 @@ def _launcher_kinds(tree: dict[str, Any]) -> list[NodeKind]:
     return kinds
 
 
+def _on_premises_kinds(tree: dict[str, Any]) -> list[NodeKind]:
+    """Ray allows such a file no node types, so only its start commands tell of GPUs."""
+    listed = lookup(tree, "provider.worker_ips")
+    workers = min(math.inf if listed is None else len(listed), tree.get("max_workers", math.inf))
+    kinds = []
+    for role, count in (("head", 1), ("worker", workers)):
+        commands = " ".join(tree.get(f"{role}_start_ray_commands") or ())
+        gpus = re.search(r"--num-gpus[= ]+(\d+)", commands)
+        kinds.append(NodeKind({"GPU": float(gpus[1]) if gpus else 0}, float(count), {}, commands))
+    return kinds
+
+
 def _kuberay_kind(group: dict[str, Any]) -> NodeKind:
     pod = lookup(group, "template.spec") or {}
     limits = lookup((pod.get("containers") or [{}])[0], "resources.limits") or {}
-    gpus = lookup(group, "rayStartParams.num-gpus") or sum(
-        int(limits.get(name, 0)) for name in GPU_LIMITS
-    )
+    declared = [lookup(group, key) for key in ("resources.GPU", "rayStartParams.num-gpus")]
+    limited = sum(int(limits.get(name, 0)) for name in GPU_LIMITS)
+    gpus = next((number for number in declared if number is not None), limited)
     count = group.get("maxReplicas", group.get("replicas", 1)) * group.get("numOfHosts", 1)
     description = (
         f"{group.get('groupName')} {pod.get('nodeSelector')} {group.get('rayStartParams')}"

@@ -50,9 +50,8 @@ def _hand_over(config_file: str) -> None:
     with tempfile.TemporaryDirectory(prefix="raysft-fetch-", dir=logs) as scratch:
         archive = Path(scratch, "run.tar")
         if isinstance(output, str):
-            base, mark, options = output.partition("?")
             folder = Path(scratch, "run")
-            download_run(f"{base.rstrip('/')}/{config.name}{mark}{options}", folder)
+            download_run(f"{output}/{config.name}", folder)
         else:
             folder = output / config.name
         pack_run(folder, archive)
