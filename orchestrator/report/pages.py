@@ -106,7 +106,7 @@ def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
 
 def _duration(attempts: list[dict[str, Any]]) -> timedelta | None:
     """Unknown if one of them was killed."""
-    if not all("ended" in attempt for attempt in attempts):
+    if not all(attempt.get("ended") for attempt in attempts):
         return None
     moment = datetime.fromisoformat
     return sum((moment(one["ended"]) - moment(one["started"]) for one in attempts), timedelta())

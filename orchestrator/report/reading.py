@@ -41,7 +41,7 @@ class Run:
         return [
             later["from_step"]
             for earlier, later in pairwise(attempts)
-            if earlier["status"] != "paused"
+            if earlier.get("status") != "paused" and "from_step" in later
         ]
 
     @property

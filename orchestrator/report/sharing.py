@@ -6,7 +6,6 @@ It keeps what it knows to be harmless, so a field that is added to the record la
 import json
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import Any
 
 from orchestrator.config.keys import assign, flattened
@@ -15,7 +14,7 @@ from orchestrator.report.reading import Run, Sweep
 LEFT_OUT = "(left out)"
 KEPT_WHOLE = (
     "format", "name", "status", "ending", "best", "last_step", "schedule", "versions",
-    "performance", "plan",
+    "performance", "plan", "steps_lost", "useful_share",
 )  # fmt: skip
 # Any other text in a config may be a path, a host or a piece of a prompt.
 PLAIN_TEXT_KEYS = re.compile(
@@ -25,6 +24,10 @@ PLAIN_TEXT_KEYS = re.compile(
 DROPPED_SECTIONS = ("env.", "tracking.", "sweep.", "parallel.labels.")
 DATA_FACTS = ("rows", "kept", "tokens", "labelled_tokens", "held_out", "token_sha256")
 SEAT_FACTS = ("rank", "device", "gpu", "memory_gib")
+ATTEMPT_FACTS = (
+    "started", "ended", "seconds", "status", "from_step", "to_step", "steps_lost", "workers",
+)  # fmt: skip
+HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss")
 
 
@@ -57,7 +60,7 @@ class _Mask:
 
     def setting(self, key: str, value: Any) -> Any:
         parts = value if isinstance(value, list) else [value]
-        hub_id = key == "model.path" and not PurePath(value).is_absolute()
+        hub_id = key == "model.path" and HUB_ID.fullmatch(value)
         if hub_id or PLAIN_TEXT_KEYS.fullmatch(key):
             return value
         if all(part is None or isinstance(part, int | float) for part in parts):
@@ -87,10 +90,7 @@ class _Mask:
                 _only(seat, SEAT_FACTS) | {"node": self._number("node", seat.get("node"))}
                 for seat in record["hardware"] or ()
             ],
-            "attempts": [
-                _only(attempt, ("started", "ended", "status", "from_step"))
-                for attempt in record["attempts"]
-            ],
+            "attempts": [_only(attempt, ATTEMPT_FACTS) for attempt in record["attempts"]],
         }
         marks = [_only(line, ("scores",)) for line in run.predictions]
         evals = {str(n): _scores(scores) or {} for n, scores in enumerate(run.evals.values(), 1)}

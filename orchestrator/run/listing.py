@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.errors import InputError
+from orchestrator.report.verdict import main_metric
 from orchestrator.run.folder import RunFolder
 from orchestrator.terminal import Terminal, printable
 
 SWEEP_FILE = "sweep.json"
-HEADLINE_METRICS = ("exact_match", "all_fields", "scorer.")
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 FIELDS = ("started", "model", "last_step", "steps", "trials", "best", "blind_test")
 
@@ -78,11 +78,9 @@ def _best(step: int | None, loss: float) -> dict[str, Any]:
 
 
 def _headline(scores: dict[str, Any] | None) -> dict[str, Any] | None:
-    for start in HEADLINE_METRICS:
-        for name in scores["gain"] if scores else ():
-            if scores and name.startswith(start):
-                return {"metric": name, **{s: float(scores[s][name]) for s in ("base", "adapter")}}
-    return None
+    if not scores or (name := main_metric(scores)) is None:
+        return None
+    return {"metric": name, **{side: float(scores[side][name]) for side in ("base", "adapter")}}
 
 
 def _has_driver(folder: Path) -> bool:

@@ -28,10 +28,10 @@ def check_tracking(config: Config) -> None:
             f"env.{KEY_VARIABLE}: `env` goes to the workers, which need no key. "
             "Take it out; export the variable where the command runs, or use `swanlab login`."
         )
-    extra = "Install raysft with its `tracking` extra."
+    extra = "Install raysft with its `{}` extra.".format
     needs = (
-        (settings.tensorboard, "tracking.tensorboard", "tensorboardX", extra),
-        (settings.swanlab, "tracking.swanlab", "swanlab", extra),
+        (settings.tensorboard, "tracking.tensorboard", "tensorboardX", extra("train")),
+        (settings.swanlab, "tracking.swanlab", "swanlab", extra("swanlab")),
         (
             settings.swanlab == "local",
             "tracking.swanlab=local",

@@ -2,16 +2,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from orchestrator import cli
-from orchestrator.cli import results
-
 
 @pytest.fixture
 def trained(make_config, train_on_gloo):
     """A run of one step, whose result then gets noise: no tensor may go missing unnoticed."""
-    known = {command.callback for command in cli.app.registered_commands}
-    for command in {results.chat, results.export, results.runs} - known:
-        cli.app.command()(command)
 
     def make(*overrides, kind="llama"):
         run = train_on_gloo(make_config("train.steps=1", "train.warmup=0", *overrides, kind=kind))

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from orchestrator import RunFailed, cli
-from orchestrator.cli.report import report
+from orchestrator import RunFailed
 from orchestrator.report import draw_into
 from orchestrator.report.command import make_report
 from orchestrator.run.files import write_json
@@ -25,10 +24,7 @@ def drawn(monkeypatch):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    if all(known.callback is not report for known in cli.app.registered_commands):
-        monkeypatch.setattr(cli.app, "registered_commands", [*cli.app.registered_commands])
-        cli.app.command()(report)
+def command(capsys):
     return lambda *arguments: raysft(capsys, "report", *arguments)
 
 
@@ -42,7 +38,7 @@ def everywhere(text, record, folder):
     record["model"]["path"] = record["data"]["train"]["files"][0]["path"] = f"/{text}"
     record["hardware"][0] |= {"host": text, "node": text}
     record |= {"warnings": [text], "error": {"stage": "training", "message": text}, "later": text}
-    record["attempts"][0]["error"] = record["error"]
+    record["attempts"][0] |= {"error": record["error"], "cause": text}
     run = write_run(folder / "run", record, metrics_of([3, 2, 1]), answers)
     lines, scores = marked([(text, text, text, "lost")])
     write_jsonl(run / "regression.jsonl", lines)
@@ -134,6 +130,16 @@ def test_a_copy_to_share_has_no_samples_hosts_or_paths(real_record, tmp_path, co
         page = (tmp_path / result.out.strip()).read_text()
         assert "all_fields" in page and "<svg" in page
         assert PRIVATE not in page and str(tmp_path.parent) not in page
+
+
+def test_attempts_show_what_they_cost_and_may_lack_fields(real_record, tmp_path):
+    started = {"started": "2025-01-01T00:00:00+00:00", "ended": "2025-01-01T00:01:00+00:00"}
+    lost = {"from_step": 0, "to_step": 3, "steps_lost": 1, "workers": 16, "cause": "A node left."}
+    changes = {"attempts": [started | lost, started | {"from_step": 2}], "useful_share": 0.75}
+    run = write_run(tmp_path / "run", real_record, metrics_of([3, 2, 1]), **changes)
+    page = make_report([run]).read_text().partition("<summary>record.json")[0]
+    for text in ("0 to 3, 1 lost", "A node left.", "Restart from step 2", "0:02:00, 75% of it"):
+        assert text in page
 
 
 def test_a_range_is_drawn_by_size_and_a_grid_by_name(real_record, tmp_path):

@@ -195,6 +195,6 @@ def test_mistakes_are_refused_before_a_worker_starts(make_config, train_on_gloo,
         train_on_gloo(config := make_config(f"env.SWANLAB_API_KEY={KEY}"))
     assert KEY not in str(refusal.value)
     monkeypatch.setattr(followers, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"tracking\.tensorboard needs .* `tracking` extra"):
-        train_on_gloo(make_config("tracking.tensorboard=true"))
+    with pytest.raises(InputError, match=r"tracking\.swanlab needs .* `swanlab` extra"):
+        train_on_gloo(make_config("tracking.swanlab=offline"))
     assert not (config.output / "run" / "record.json").exists()
