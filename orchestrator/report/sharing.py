@@ -109,6 +109,7 @@ class _Mask:
         kept = _only(document, ("name", "status", "rungs", "steps_run", "steps_unpruned")) | {
             "trials": trials,
             "best": document["best"] and trial(document["best"]),
+            "warnings": [LEFT_OUT] * len(document.get("warnings", ())),
             "hints": document.get("hints", []) if nothing_hidden else [],
         }
         runs = {number: self.run(run) for number, run in sweep.trials.items()}

@@ -90,7 +90,7 @@ def _overfitted(run: Run) -> Finding:
         elif earlier - last > max(last * NOTABLE_SHARE, RISE_FLOOR):
             reason = "Validation loss was still falling at the end, so more steps may help."
         else:
-            reason = "Validation loss levelled off, and was lowest at the end."
+            reason = "Validation loss was lowest at the end, and its last gains were small."
         return Finding(question, "good", "No", reason)
     rise = f"After step {at:,} validation loss rose from {loss(best)} to {loss(last)}"
     kept = f"Step {at:,} is the result."

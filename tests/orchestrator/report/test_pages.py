@@ -130,6 +130,8 @@ def test_a_copy_to_share_has_no_samples_hosts_or_paths(real_record, tmp_path, co
         page = (tmp_path / result.out.strip()).read_text()
         assert "all_fields" in page and "<svg" in page
         assert PRIVATE not in page and str(tmp_path.parent) not in page
+    page = (run / "report-shared.html").read_text()
+    assert page.index("1 warning, left out") < page.index("<svg")
 
 
 def test_attempts_show_what_they_cost_and_may_lack_fields(real_record, tmp_path):

@@ -25,7 +25,7 @@ def make_run(real_record, tmp_path):
     ("validation", "train", "learned", "overfitted", "words"),
     [
         ([3, 2, 1], None, "Yes", "No", "still falling"),
-        ([3, 1, 0.999], None, "Yes", "No", "levelled off"),
+        ([3, 1, 0.999], None, "Yes", "No", "last gains were small"),
         ([3, 0.001, 0.003], None, "Yes", "No", "close to its best"),
         ([3, 1, 1.5], [1, 0.2], "Yes", "Yes", "Step 2 is the result"),
         ([3, 1, 1.5], [1, 1.6], "Yes", "No, but it got worse", "train.lr"),
