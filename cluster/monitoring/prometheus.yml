@@ -5,6 +5,8 @@ global:
 
 scrape_configs:
   - job_name: ray
+    # A copy of the cluster's token: without it Ray answers 401. If there is none, take this out.
+    authorization: {credentials_file: /etc/prometheus/ray_token}
     file_sd_configs: &ray_nodes
       - files: [/tmp/ray/prom_metrics_service_discovery.json]
     relabel_configs:

@@ -1,6 +1,7 @@
 """A real Prometheus, with cluster/monitoring's config and queries, on a job that is training."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -53,6 +54,7 @@ def prometheus(folder):
     with HTTPServer((NODE, 0), Exporters) as exporters, requests.Session() as session:
         threading.Thread(target=exporters.serve_forever, args=(0.02,), daemon=True).start()
         text = (MONITORING / "prometheus.yml").read_text().replace("/tmp/ray", str(folder))
+        text = text.replace("/etc/prometheus/ray_token", os.environ["RAY_AUTH_TOKEN_PATH"])
         settings = yaml.safe_load(text) | {"global": {"scrape_interval": "1s"}}
         for job in settings["scrape_configs"]:
             for rule in job["relabel_configs"]:
@@ -108,7 +110,7 @@ def test_the_dashboards_queries_show_a_running_job(make_config, tmp_path, monkey
                 time.sleep(0.5)
                 return all(map(ask, expected)) and len(ask(rows["Ranks"][0])) == 2
 
-            command.wait_until(all_answer, seconds=120)
+            command.wait_until(all_answer, seconds=90)
             found = {query: ask(query) for queries in rows.values() for query in queries}
 
     def labels(query, *names):
