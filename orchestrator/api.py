@@ -90,7 +90,7 @@ def evaluate(
     terminal = _terminal(verbose)
     from orchestrator.run.evaluation import evaluate_run
 
-    return evaluate_run(Path(run), overrides, terminal)
+    return evaluate_run(run, overrides, terminal)
 
 
 def _terminal(verbose: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +14,11 @@ from orchestrator.config.schema import Config, ModelSection
 from orchestrator.data.template import ChatTemplate
 from orchestrator.data.template_warnings import template_warnings
 from orchestrator.errors import InputError, first_line
+from orchestrator.storage.copies import store_at
 from orchestrator.terminal import Terminal
 from trainers import model_files
 from trainers.job import ModelSpec
+from trainers.stores import StoreDown, StoreRefused, is_uri
 
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
@@ -77,40 +80,63 @@ class Model:
         return text.get("max_position_embeddings") or text.get("n_positions")
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         """A hub model's commit. For a folder: its config, and samples from all over its weights."""
         if self.spec.revision:
             return self.spec.revision
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
         for path in model_files.weight_files(self.spec.folder):
-            if not path.is_file():
+            if (samples := self._samples(path)) is None:
                 raise InputError(
-                    f"model.path: {path} is missing. raysft reads safetensors weights only; "
-                    "convert others by loading the model in transformers and saving it again."
+                    f"model.path: {self.section.path}/{path.name} is missing. raysft reads safetensors "
+                    "weights only; convert others by loading the model in transformers and saving it again."
                 )
-            size = path.stat().st_size
-            digest.update(str(size).encode())
-            with path.open("rb") as file:
-                for sample in range(SAMPLES):
-                    file.seek(size * sample // SAMPLES)
-                    digest.update(file.read(SAMPLE_BYTES))
+            digest.update(samples)
         return digest.hexdigest()
+
+    def _samples(self, path: Path) -> bytes | None:
+        """A weight file's size, and bytes from all over it."""
+
+        def offsets(size: int) -> list[int]:
+            return [size * sample // SAMPLES for sample in range(SAMPLES)]
+
+        if path.is_file():
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                parts = [os.pread(file.fileno(), SAMPLE_BYTES, at) for at in offsets(size)]
+        elif self.spec.uri:
+            with store_at(self.spec.uri) as store:
+                if (entry := store.entry(path.name)) is None:
+                    return None
+                size, parts = (
+                    entry.size,
+                    store.read_parts(path.name, offsets(entry.size), SAMPLE_BYTES),
+                )
+        else:
+            return None
+        return b"".join([str(size).encode(), *parts])
 
     def download_weights(self, terminal: Terminal) -> None:
         spec = self.spec
-        if spec.hub_id and not all(path.exists() for path in model_files.weight_files(spec.folder)):
-            terminal.say(f"Downloading {spec.hub_id} ...")
-            folder = _download(spec.hub_id, spec.revision, terminal, weights=True)
+        if spec.origin and not all(path.exists() for path in model_files.weight_files(spec.folder)):
+            terminal.say(f"Downloading {spec.origin} ...")
+            folder = _download(spec.origin, spec.revision, terminal, weights=True)
             if not all(path.exists() for path in model_files.weight_files(folder)):
                 raise InputError(
-                    f"model.path: no safetensors weights of {spec.hub_id} could be had."
+                    f"model.path: no safetensors weights of {spec.origin} could be had."
                 )
 
 
 def open_model(config: Config, terminal: Terminal, commit: str | None = None) -> Model:
     """Fetches a hub model's config and tokenizer. `commit` pins a run that has begun."""
     section, hub_id, revision = config.model, None, None
-    folder = Path(section.path)
-    if not folder.is_absolute():
+    folder, uri = Path(section.path), section.path if is_uri(section.path) else None
+    if uri:
+        folder = _download(uri, None, terminal, weights=False)
+    elif not folder.is_absolute():
         hub_id = section.path
         folder = _download(hub_id, commit or section.revision, terminal, weights=False)
         revision = folder.name
@@ -118,17 +144,22 @@ def open_model(config: Config, terminal: Terminal, commit: str | None = None) ->
         raise InputError(
             f"model.path: {folder} is not a folder. Name a model's folder, or a hub id."
         )
-    elif section.revision:
-        terminal.warn(f"model.revision is ignored, because {folder} is a folder.")
+    if section.revision and not hub_id:
+        terminal.warn(f"model.revision is ignored, because {section.path} is a folder.")
     # Megatron runs only architectures that transformers has too; their own code is often stale.
     own_code = section.trust_remote_code and config.parallel.engine != "megatron"
-    spec = ModelSpec(folder, hub_id, revision, section.dtype, section.quantize, own_code)
+    spec = ModelSpec(folder, hub_id, revision, section.dtype, section.quantize, own_code, uri)
     return Model(section, spec)
 
 
 def _download(hub_id: str, revision: str | None, terminal: Terminal, *, weights: bool) -> Path:
+    """`hub_id` may also be a URI."""
     try:
+        if is_uri(hub_id):
+            return model_files.copy_from_store(hub_id, weights=weights)
         return model_files.download(hub_id, revision, weights=weights)
+    except (StoreDown, StoreRefused) as error:
+        raise InputError(f"model.path: {error}") from None
     except hub_errors.GatedRepoError:
         problem = "is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
     except hub_errors.RevisionNotFoundError:

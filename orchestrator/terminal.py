@@ -30,6 +30,8 @@ class Terminal:
     def __init__(self, *, verbose: bool = False, to_stderr: bool = False) -> None:
         self.verbose = verbose
         self.warnings: list[str] = []
+        self.aliases: dict[str, str] = {}
+        """Local copies are shown as the URIs that they stand for."""
         self.console = Console(stderr=to_stderr, markup=False, emoji=False, highlight=False)
         if not self.console.is_terminal and "COLUMNS" not in os.environ:
             self.console.width = 120
@@ -42,12 +44,17 @@ class Terminal:
         other.console.quiet = True
         return other
 
+    def spelled(self, text: str) -> str:
+        for path, uri in self.aliases.items():
+            text = text.replace(path, uri)
+        return text
+
     def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
+        self.console.print(Text(printable(self.spelled(text)), style), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         """Each warning is shown once, and kept for the record."""
-        if text not in self.warnings:
+        if (text := self.spelled(text)) not in self.warnings:
             self.warnings.append(text)
             self._labelled("warning", "yellow", text)
 

@@ -15,7 +15,7 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 MARK_UNDECODABLE = "raysft.mark"
-codecs.register_error(MARK_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 def open_bytes(path: Path) -> io.BufferedReader:

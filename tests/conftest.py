@@ -31,6 +31,12 @@ def _private_cache(tmp_path_factory):
     end_groups()
 
 
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    """Drawing takes longer than a tiny run. The report's own tests put it back."""
+    monkeypatch.setattr("orchestrator.report.draw_into", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():

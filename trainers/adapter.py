@@ -71,7 +71,7 @@ class Adapter:
         modules = tuple(name for name in self._spec.modules if name not in misread)
         # PEFT refuses dropout on parameters, even for inference.
         config = self._config(modules, parameters, 0.0 if parameters else self._spec.dropout)
-        config.base_model_name_or_path = base.hub_id or str(base.folder)
+        config.base_model_name_or_path = base.origin or str(base.folder)
         config.revision = base.revision
         config.inference_mode = True
         config.save_pretrained(str(folder))

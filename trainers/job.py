@@ -18,12 +18,18 @@ DEEPSPEED_BUCKET = 50_000_000
 @dataclass(frozen=True)
 class ModelSpec:
     folder: Path
-    """On the driver. A node that lacks it downloads `hub_id` at `revision`."""
+    """On the driver. A node that lacks it downloads `hub_id` at `revision`, or `uri`."""
     hub_id: str | None = None
     revision: str | None = None
     dtype: str = "auto"
     quantize: str | None = None
     trust_remote_code: bool = False
+    uri: str | None = None
+
+    @property
+    def origin(self) -> str | None:
+        """Where it is downloaded from."""
+        return self.hub_id or self.uri
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,8 @@ class TrainJob:
     global_batch: int
     eval_every: int
     patience: int | None = None
+    save_seconds: float | None = None
+    """The longest time between checkpoints, whatever the validations."""
     micro_batch: MicroBatchLimit = field(default_factory=MicroBatchLimit)
     recompute: bool = False
     train_router: bool = False
@@ -112,6 +120,16 @@ class AnswerJob:
     stop_tokens: tuple[int, ...]
     max_new_tokens: int
     batch: int
+
+
+@dataclass(frozen=True)
+class LinkJob:
+    """Times collectives, and needs no model."""
+
+    scopes: dict[str, list[int]]
+    """Groups of ranks, by name."""
+    sizes: list[int]
+    rounds: int
 
 
 Job = TrainJob | AnswerJob

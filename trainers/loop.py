@@ -67,6 +67,7 @@ class Loop:
         self._train = TokenFile(job.train_tokens)
         self._validation = TokenFile(job.validation_tokens)
         self._cadence = Cadence(job.steps, job.eval_every, job.patience, job.until_step)
+        self._saved_at = time.monotonic()
 
     def run(self, pause_asked: PauseAsked) -> Outcome:
         job = self._job
@@ -81,16 +82,18 @@ class Loop:
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 return self._outcome("diverged", progress.step, tuple(rows))
             self._report(Measured(metrics))
-            if self._ranks.any(pause_asked()):
+            overdue = time.monotonic() - self._saved_at > (job.save_seconds or math.inf)
+            pausing, overdue = self._ranks.any(pause_asked(), overdue)
+            if pausing:
                 self._cadence = replace(self._cadence, until_step=progress.step)
-            if not self._validate_and_save(progress):
+            if not self._validate_and_save(progress, overdue):
                 return self._outcome("diverged", progress.step)
         return self._outcome(ending, progress.step)
 
     def _outcome(self, ending: Ending, step: int, rows: tuple[int, ...] = ()) -> Outcome:
         return Outcome(ending, step, max(self._ranks.gather(peak_bytes(self._ranks.device))), rows)
 
-    def _validate_and_save(self, progress: Progress) -> bool:
+    def _validate_and_save(self, progress: Progress, overdue: bool = False) -> bool:
         """False if the validation loss isn't finite."""
         if self._cadence.validates(progress.step):
             known = self._job.base_validation if progress.step == 0 else None
@@ -99,8 +102,9 @@ class Loop:
                 return False
             progress.record_validation(metrics["val_loss"])
             self._report(Measured(metrics))
-        if self._cadence.saves(progress.step):
+        if overdue or self._cadence.saves(progress.step):
             self._report(Saved(progress.step, self._stepper.save(progress)))
+            self._saved_at = time.monotonic()
         return True
 
     def _step(self, number: int, rows: list[int]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Finds a model's files on this node, downloading them when they are not there."""
 
 import json
+from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from trainers.events import WorkerError
 from trainers.job import ModelSpec
+from trainers.stores import Store, StoreRefused, cached_copy
 
 DESCRIPTION_PATTERNS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 # Subfolders hold other formats of the same weights: ONNX, the publisher's own, and so on.
@@ -33,8 +36,28 @@ def download(hub_id: str, revision: str | None, *, weights: bool, offline: bool 
     )
 
 
+def copy_from_store(uri: str, *, weights: bool) -> Path:
+    store = Store(uri)
+    files = {name: entry for name, entry in store.listing().items() if "/" not in name}
+    if not files:
+        raise StoreRefused(f"{uri} holds no files.")
+    patterns = DESCRIPTION_PATTERNS + (["*.safetensors"] if weights else [])
+    wanted = [
+        name
+        for name in files
+        if any(fnmatch(name, p) for p in patterns)
+        and not any(fnmatch(name, p) for p in OTHER_FORMATS)
+    ]
+    return cached_copy(store, files, wanted)
+
+
 def folder_with_weights(spec: ModelSpec) -> Path:
-    """The hub's own file locks make the workers of a node download each file once."""
-    if spec.hub_id is None or all(file.exists() for file in weight_files(spec.folder)):
+    """File locks make the workers of a node download each file once."""
+    if spec.origin is None or all(file.exists() for file in weight_files(spec.folder)):
         return spec.folder
-    return download(spec.hub_id, spec.revision, weights=True)
+    if spec.uri is None:
+        return download(spec.origin, spec.revision, weights=True)
+    folder = copy_from_store(spec.uri, weights=True)
+    if folder.parent.name != spec.folder.parent.name:
+        raise WorkerError(f"model.path: {spec.uri} has changed since this command began.")
+    return folder

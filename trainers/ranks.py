@@ -25,10 +25,11 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, flag: bool) -> bool:
-        return (
-            flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag), device=self.device)))
-        )
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -2,6 +2,8 @@
 
 import gc
 import socket
+import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,7 +14,17 @@ from trainers.adapter import read_spec
 from trainers.anatomy import anatomy_of
 from trainers.engines import create_engine
 from trainers.engines.base import Engine
-from trainers.events import Event, Measured, Monitor, Outcome, PauseAsked, Report, WorkerError
+from trainers.events import (
+    Event,
+    Measured,
+    Monitor,
+    Outcome,
+    PauseAsked,
+    Report,
+    Saved,
+    WorkerError,
+)
+from trainers.faults import is_machine_fault
 from trainers.generation import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, TrainJob
 from trainers.loading import compute_dtype
@@ -31,11 +43,18 @@ class Worker:
         self._engine: Engine | None = None
         self._loaded: object = None
 
-    def run(self, job: Job, report: Report, pause_asked: PauseAsked = lambda: False) -> Outcome:
-        """Only rank 0 calls `report`."""
+    def run(
+        self,
+        job: Job,
+        report: Report,
+        pause_asked: PauseAsked = lambda: False,
+        on_saved: Callable[[Saved], None] | None = None,
+    ) -> Outcome:
+        """Only rank 0 calls `report`. If there is `on_saved`, every rank's checkpoints go there instead."""
         work = OwnWork(self._ranks.device)
-        report = partial(self._tell, job, work, report)
+        report = partial(self._tell, job, work, report, on_saved)
         _check_reachable(job)
+        self._ranks.gather(None)  # No rank loads a model unless all can go on.
         doing = "loading the model"
         try:
             if isinstance(job, TrainJob) and job.engine.megatron:
@@ -59,10 +78,19 @@ class Worker:
             raise
         return outcome
 
-    def _tell(self, job: Job, work: OwnWork, report: Report, event: Event) -> None:
+    def _tell(
+        self,
+        job: Job,
+        work: OwnWork,
+        report: Report,
+        on_saved: Callable[[Saved], None] | None,
+        event: Event,
+    ) -> None:
         if isinstance(event, Measured) and isinstance(job, TrainJob):
             self._monitor(job.label, event.metrics | work.take())
-        if self._ranks.rank == 0:
+        if on_saved and isinstance(event, Saved):
+            on_saved(event)
+        elif self._ranks.rank == 0:
             report(event)
 
     def _engine_for(self, job: Job) -> Engine:
@@ -87,14 +115,23 @@ class Worker:
 
 def _check_reachable(job: Job) -> None:
     needed = {"output": job.train_tokens if isinstance(job, TrainJob) else job.prompts}
-    if job.model.hub_id is None:
+    if job.model.origin is None:
         needed["model.path"] = job.model.folder
     for key, path in needed.items():
         if not path.exists():
             raise WorkerError(
                 f"{key}: the node {socket.gethostname()} cannot see {path}. "
-                "Name a folder that every node mounts at the same path."
+                "Name a folder that every node mounts at the same path, or an s3:// or gs:// URI."
             )
+    if isinstance(job, TrainJob):
+        try:
+            tempfile.NamedTemporaryFile(dir=job.staging).close()
+        except OSError as error:
+            if is_machine_fault(error):
+                raise
+            raise WorkerError(
+                f"output: the node {socket.gethostname()} cannot write to {job.staging} ({error.strerror})."
+            ) from None
 
 
 def _lora_of(job: Job) -> LoraSpec | None:

@@ -83,8 +83,7 @@ class Exam:
 
     def take(self, pool: Pool, result: Path, staging: Path, folder: Path) -> dict[str, Any]:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
-        engine, layout = answering(self._config)
-        pool.start(layout)
+        engine, _ = answering(self._config)
         papers = [paper for paper in (self._test, self._regression) if paper]
         # One model answers everything before the other, so that each is loaded once.
         replies = {
@@ -104,7 +103,7 @@ class Exam:
             **compare(marks["base"], marks["adapter"]),
             "max_new_tokens": self._test.max_new_tokens,
             "engine": engine.name,
-            "workers": layout.world,
+            "workers": len(pool.seats),
         }
         if self._regression is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
@@ -133,9 +132,11 @@ class Exam:
             model = ModelSpec(result, dtype=model.dtype, trust_remote_code=model.trust_remote_code)
         elif side == "adapter":
             adapter = result
+        engine, layout = answering(config)
+        pool.start(layout)
         job = AnswerJob(
             model=model,
-            engine=answering(config)[0],
+            engine=engine,
             adapter=adapter,
             prompts=link_or_copy(paper.split.tokens, (staging / paper.file).with_suffix(".arrow")),
             stop_tokens=template.stop_tokens,

@@ -2,10 +2,11 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
-from orchestrator.cli import data, importing, report, results, submit, training
+from orchestrator.cli import data, diagnosis, importing, report, results, submit, training
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.extras import naming_missing_extras
 
@@ -15,9 +16,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_PANELS = {
+_PANELS: dict[str, dict[str, Callable[..., None]]] = {
     "Prepare": {"data": data.data, "plan": training.plan, "import": importing.import_config},
     "Train": {"train": training.train, "sweep": training.sweep, "submit": submit.submit},
+    "Check a cluster": {"doctor": diagnosis.doctor, "netbench": diagnosis.netbench},
     "Use the result": {
         "runs": results.runs,
         "report": report.report,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=1e-4."),

@@ -8,7 +8,7 @@ import typer
 
 def report(
     runs: Annotated[
-        list[Path],
+        list[str],
         typer.Argument(metavar="RUN...", help="A run's or a sweep's folder; several are compared."),
     ],
     to: Annotated[
@@ -21,6 +21,9 @@ def report(
 ) -> None:
     """Draw a run or a sweep as one HTML file, or compare runs."""
     from orchestrator.report.command import make_report
+    from orchestrator.storage.copies import local_run, place_here
     from orchestrator.terminal import Terminal
 
-    Terminal().say(str(make_report(runs, to, share=share)))
+    if len(runs) == 1:
+        to = to or place_here(runs[0], "report-shared.html" if share else "report.html")
+    Terminal().say(str(make_report([local_run(run) for run in runs], to, share=share)))

@@ -29,9 +29,15 @@ def chat(
 
     terminal = Terminal(to_stderr=True)
     from orchestrator.chat.command import chat_with_run
+    from orchestrator.storage.copies import local_run
 
     chat_with_run(
-        run, overrides or (), terminal, with_base=base, system=system, max_new_tokens=max_new_tokens
+        local_run(run),
+        overrides or (),
+        terminal,
+        with_base=base,
+        system=system,
+        max_new_tokens=max_new_tokens,
     )
 
 
@@ -48,23 +54,30 @@ def export(
 
     terminal = Terminal()
     from orchestrator.export.command import export_run
+    from orchestrator.storage.copies import local_run, place_here
 
-    export_run(run, overrides or (), terminal, merge=merge, to=to)
+    to = to or place_here(run, "merged" if merge else "export")
+    export_run(local_run(run), overrides or (), terminal, merge=merge, to=to)
 
 
 def runs(
     output: Annotated[
-        Path, typer.Argument(metavar="[OUTPUT]", help="The folder that holds them.")
-    ] = Path("runs"),
+        str, typer.Argument(metavar="[OUTPUT]", help="The folder or URI that holds them.")
+    ] = "runs",
     as_json: AsJson = False,
 ) -> None:
     """List runs and sweeps, with status, best loss and blind score."""
     from orchestrator.run.listing import list_runs, show_runs
+    from orchestrator.storage.copies import local_records
     from orchestrator.terminal import Terminal
 
     terminal = Terminal(to_stderr=as_json)
-    found = list_runs(output, terminal)
+    found = list_runs(folder := local_records(output), terminal)
+    if folder != Path(output):
+        found = [
+            run | {"path": run["path"].replace(str(folder), output.rstrip("/"))} for run in found
+        ]
     if as_json:
         print_json(found)
     else:
-        show_runs(found, output, terminal)
+        show_runs(found, folder, terminal)

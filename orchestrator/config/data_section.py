@@ -35,6 +35,8 @@ class Columns(Section):
 class Source(Section):
     path: Path | None = None
     """A file, a folder or a glob."""
+    uri: Annotated[str, Field(pattern=r"^(s3|gs)://")] | None = None
+    """The same on an object store. A URI that is given as `path` lands here."""
     hub: Name | None = None
     """A dataset's id on the Hugging Face hub."""
     subset: Name | None = None
@@ -49,10 +51,10 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _names_one_place(self) -> Self:
-        if (self.path is None) == (self.hub is None):
+        if [self.path, self.uri, self.hub].count(None) != 2:
             raise ValueError("needs either `path` or `hub` in each source")
         for key in ("subset", "split", "revision"):
-            if self.path and getattr(self, key):
+            if not self.hub and getattr(self, key):
                 raise ValueError(f"takes `{key}` only with `hub`; with `path`, name the files")
         return self
 

@@ -18,13 +18,16 @@ from orchestrator.config.rules import Conflict, settled
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.text_files import read_small_text
+from trainers.stores import is_uri
 
-SOURCE_KEYS = ("data.train", "data.validation", "data.test")
+SOURCE_KEYS = ("data.train", "data.validation", "data.test", "blind_test.regression")
+URI_KEYS = ("output", "model.path", *SOURCE_KEYS)
 FILE_KEYS = ("output", *SOURCE_KEYS)
 TEMPLATE_SUFFIXES = (".jinja", ".j2")
 # What pydantic adds to the place of an error.
 MARKERS = ("[key]", "[path]", "[source]")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+BUCKET_AND_PATH = re.compile(r"[\w.-]+(/[^/\0=]+|/[^/\0?]+)*/?")
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 COMMAND_LINE = "override"
 
@@ -52,11 +55,12 @@ def load(
         tree["parallel"] = {"engine": "auto"}
     _anchor_paths(tree, folder)
     for key, value in parse_overrides(overrides).items():
-        layer: dict[str, Any] = {}
-        assign(layer, key, value)
-        _anchor_paths(layer, Path.cwd())
+        if key.endswith(".path") and key.startswith(SOURCE_KEYS) and is_uri(value):
+            _open_source(tree, key)
+            assign(tree, key, None)
+            key = f"{key.removesuffix('path')}uri"
         _open_source(tree, key)
-        assign(tree, key, lookup(layer, key))
+        assign(tree, key, _anchored(key, value, Path.cwd()))
         origins = {k: origin for k, origin in origins.items() if not k.startswith(f"{key}.")}
         origins[key] = COMMAND_LINE
         if key in RIVALS and value is not None and origins.get(RIVALS[key]) != COMMAND_LINE:
@@ -110,11 +114,17 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         if isinstance(value, list):
             return [anchored(key, inner) for inner in value]
         if isinstance(value, dict) and key in SOURCE_KEYS and "path" in value:
-            return {**value, "path": anchored(key, value["path"])}
+            place = anchored(key, value["path"])
+            return (
+                {**value, "path": None, **place}
+                if is_uri(value["path"])
+                else {**value, "path": place}
+            )
         if not isinstance(value, str):
             return value
         if "://" in value or "\0" in value:
-            raise InputError(f"{key}: should be a local or mounted path; URIs are not supported.")
+            _check_uri(key, value)
+            return {"uri": value.rstrip("/")} if key in SOURCE_KEYS else value.rstrip("/")
         return os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111
 
     for key in FILE_KEYS:
@@ -134,6 +144,27 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     if isinstance(file := lookup(tree, "parallel.deepspeed"), str):
         content = read_deepspeed_json(Path(anchored("parallel.deepspeed", file)))
         assign(tree, "parallel.deepspeed", content)
+    if isinstance(space := lookup(tree, "sweep.space"), dict):
+        for key, values in space.items():
+            if isinstance(key, str) and isinstance(values, list):
+                space[key] = [_anchored(key, value, folder) for value in values]
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    layer: dict[str, Any] = {}
+    assign(layer, key, value)
+    _anchor_paths(layer, folder)
+    return lookup(layer, key)
+
+
+def _check_uri(key: str, uri: str) -> None:
+    if key not in URI_KEYS:
+        raise InputError(f"{key}: should be a local or mounted path.")
+    if not (is_uri(uri) and BUCKET_AND_PATH.fullmatch(uri.partition("://")[2])):
+        raise InputError(
+            f"{key}: should be a path, s3://BUCKET/PATH or gs://BUCKET/PATH. "
+            "Credentials and the endpoint come from the environment."
+        )
 
 
 def _origin(key: str, origins: dict[str, str]) -> str:

@@ -41,6 +41,7 @@ def settled(config: Config) -> Config:
             fewest = parallel.pp * math.lcm(parallel.tp * parallel.cp, parallel.etp * parallel.ep)
             parallel = parallel.model_copy(update={"workers": fewest})
     config = config.model_copy(update={"train": train, "parallel": parallel})
+    _check_elastic(config.parallel)
     _check_offload(config)
     _check_quantization(config)
     return config
@@ -96,6 +97,15 @@ def _check_megatron(config: Config) -> None:
         raise Conflict(f"parallel.megatron.{name}", f"is decided by raysft; {remedy}.")
     if not isinstance(config.parallel.megatron.get("megatron_extra_kwargs", {}), dict):
         raise Conflict("parallel.megatron.megatron_extra_kwargs", "should be a mapping.")
+
+
+def _check_elastic(parallel: ParallelSection) -> None:
+    if parallel.max_workers is None:
+        return
+    if parallel.max_workers < parallel.workers:
+        raise Conflict("parallel.workers", "the fewest comes first, as in [2, 16].")
+    if parallel.hybrid:
+        raise Conflict("parallel.hybrid", "needs equal nodes, so give parallel.workers one number.")
 
 
 def _check_offload(config: Config) -> None:

@@ -25,6 +25,7 @@ from orchestrator.config.values import (
     Whole,
 )
 from orchestrator.config.yaml_text import typed
+from trainers.stores import is_uri
 
 DEFAULT_EPOCHS = 3
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
@@ -32,8 +33,18 @@ URL_PASSWORD = re.compile(r"://[^/\s]+@")
 REDACTED = "<redacted>"
 
 
-def _auto_engine(value: Any) -> Any:
-    return {"engine": "auto"} if value == "auto" else value
+def _spelled_out(parallel: Any) -> Any:
+    if isinstance(parallel, dict) and isinstance(workers := parallel.get("workers"), list):
+        if len(workers) != 2:
+            raise ValueError("takes `workers` as a number, or as [MIN, MAX]")
+        return {**parallel, "workers": workers[0], "max_workers": workers[1]}
+    return {"engine": "auto"} if parallel == "auto" else parallel
+
+
+def _location(value: Any) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise ValueError("should be a folder or a URI")
+    return str(value).rstrip("/") if is_uri(value) else Path(value)
 
 
 def _folder_name(name: str) -> str:
@@ -50,11 +61,11 @@ def _variable_name(name: str) -> str:
 
 class ModelSection(Section):
     path: Name
-    """A hub id or a folder."""
+    """A hub id, a folder, or an `s3://` or `gs://` URI."""
     revision: str | None = None
     """A hub branch, tag or commit. The commit is recorded, and a resume keeps to it."""
     template: str | None = None
-    """A Jinja file, in place of the model's own chat template."""
+    """A Jinja file or the name of an ms-swift template, in place of the model's own."""
     template_args: OpenMapping = {}
     """Passed to the template, in training and generation alike: `{enable_thinking: false}`."""
     trust_remote_code: bool = False
@@ -109,6 +120,8 @@ class TrainSection(Section):
     """Steps between validations, each with a checkpoint. By default a fifth of the run, at most 500."""
     patience: Count | None = 3
     """Stop after this many validations without a new best; `null` turns that off."""
+    save_minutes: Positive | None = 15
+    """A checkpoint is also taken when the last is this old; `null` turns that off."""
     keep_checkpoints: Count = 2
     """The newest that are kept, beside the best."""
     router: bool = False
@@ -121,7 +134,9 @@ class ParallelSection(Section):
     engine: Literal["ddp", "deepspeed", "fsdp", "megatron", "auto"] = "ddp"
     """`auto`, or just `parallel: auto`, takes the first layout that `raysft plan` proposes."""
     workers: Ranks = 1
-    """One for each GPU; on CPU, any number. Megatron's default is the fewest for its layout."""
+    """One for each GPU; on CPU, any number; `[2, 16]` is elastic. Megatron's default is the fewest."""
+    max_workers: Ranks | None = None
+    """The most that an elastic run grows to. `workers: [MIN, MAX]` sets both."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs when the cluster has any."""
     labels: dict[str, str] = {}
@@ -129,9 +144,11 @@ class ParallelSection(Section):
     accelerator: Name | None = None
     """Only nodes with this GPU, by Ray's name for it, such as `H100`."""
     wait_minutes: Positive = 30
-    """How long to wait for nodes that are busy or yet to start."""
+    """How long to wait for nodes that are busy or yet to start, and for a store that is down."""
     retries: Annotated[Whole, Field(ge=0)] = 3
-    """Times in a row that lost workers are replaced without the run getting any further."""
+    """Faults of the machine that are tried again, counted since the last checkpoint."""
+    hang_minutes: Positive = 5
+    """A rank that stands still this long is taken for lost."""
     check_memory: bool = True
     """Refuse a run whose estimate is over a tenth more than its GPUs hold."""
     zero: Annotated[Whole, Field(ge=1, le=3)] | None = None
@@ -169,8 +186,8 @@ class ParallelSection(Section):
 class Config(Section):
     name: Annotated[str, AfterValidator(_folder_name)] = "run"
     """The run lives in `<output>/<name>`. By default, the config file's name."""
-    output: Path = Path("runs")
-    """A folder that all workers can reach."""
+    output: Annotated[Path | str, BeforeValidator(_location)] = Path("runs")
+    """A folder that all workers can reach, or an `s3://` or `gs://` URI."""
     seed: Annotated[Whole, Field(ge=0)] = 42
     """Decides batch order, the held-out rows, the adapter's first values and dropout."""
     model: ModelSection
@@ -178,10 +195,12 @@ class Config(Section):
     lora: LoraSection | None = LoraSection()
     """`null` trains all weights."""
     train: TrainSection = TrainSection()
-    parallel: Annotated[ParallelSection, BeforeValidator(_auto_engine)] = ParallelSection()
+    parallel: Annotated[ParallelSection, BeforeValidator(_spelled_out)] = ParallelSection()
     blind_test: BlindTestSection = BlindTestSection()
     sweep: SweepSection | None = None
     tracking: TrackingSection = TrackingSection()
+    network: Literal["auto", "tcp", "rdma"] = "auto"
+    """Between nodes. `tcp` turns RDMA off; `rdma` warns if NCCL takes sockets all the same."""
     env: Annotated[
         dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)
     ] = {}

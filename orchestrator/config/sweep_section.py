@@ -38,7 +38,8 @@ def _range(key: str, value: dict[str, Any]) -> Dimension:
     kind = next(kind for kind in RANGES if kind in value)
     bound = Whole if kind == "randint" else Positive if kind == "loguniform" else Number
     try:
-        low, high = TypeAdapter(tuple[bound, bound]).validate_python(value[kind])  # type: ignore[valid-type]
+        pair: TypeAdapter[tuple[float, float]] = TypeAdapter(tuple[bound, bound])  # type: ignore[valid-type]
+        low, high = pair.validate_python(value[kind])
     except ValidationError:
         low = high = 0
     if len(value) > 1 or not low < high:

@@ -14,6 +14,7 @@ from orchestrator.data.reading import DATA_SUFFIXES, read_records, suffix_of
 from orchestrator.data.records import Record
 from orchestrator.data.schemas import Layout
 from orchestrator.errors import InputError
+from orchestrator.storage.copies import local_data
 from orchestrator.terminal import Terminal
 
 DESCRIPTIONS = re.compile(r"(dataset_(info|infos|dict)|state)\.json|(readme|licen[cs]e)\b.*", re.I)
@@ -44,8 +45,8 @@ def find_files(split: str, sources: list[Source], terminal: Terminal) -> list[Da
     files = []
     for index, source in enumerate(sources):
         try:
-            if source.path:
-                paths = _local_paths(source.path, split, terminal)
+            if path := local_data(source.uri) if source.uri else source.path:
+                paths = _local_paths(path, split, terminal)
             else:
                 from orchestrator.data.hub import hub_paths
 

@@ -1,5 +1,6 @@
 """The checks that `plan` and `train` share."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 
 from orchestrator.config.schema import Config
@@ -32,6 +33,21 @@ def check_layout(
                 "runs. Set it to true to allow that, or use another engine."
             )
     return layout, missing_software(config, shape, on_gpu=on_gpu)
+
+
+def elastic_layouts(config: Config, shape: ModelShape) -> list[Layout]:
+    """The legal ones above the smallest, up to one row of a step for each replica."""
+    parallel, layouts = config.parallel, []
+    step = megatron_rules.layout_of(config, shape).replica
+    for workers in range(parallel.workers + step, (parallel.max_workers or 0) + 1, step):
+        with suppress(InputError):
+            layouts.append(megatron_rules.layout_of(with_workers(config, workers), shape))
+    return [layout for layout in layouts if layout.dense_dp <= config.train.global_batch]
+
+
+def with_workers(config: Config, workers: int) -> Config:
+    parallel = config.parallel.model_copy(update={"workers": workers})
+    return config.model_copy(update={"parallel": parallel})
 
 
 def missing_software(

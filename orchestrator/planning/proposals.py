@@ -18,7 +18,15 @@ from orchestrator.terminal import Terminal
 
 MOST_PROPOSALS, MOST_WORKERS = 5, 1024
 ESTIMATE_ERROR = 0.1
-PLACEMENT_KEYS = ("device", "labels", "accelerator", "wait_minutes", "retries", "check_memory")
+PLACEMENT_KEYS = (
+    "device",
+    "labels",
+    "accelerator",
+    "wait_minutes",
+    "retries",
+    "hang_minutes",
+    "check_memory",
+)
 LAYOUT_KEYS = ("engine", "zero", "hybrid", "workers", "tp", "pp", "ep", "mtp")
 
 
@@ -89,6 +97,8 @@ def with_layout(config: Config, choice: dict[str, Any]) -> Config:
     kept = {key: getattr(config.parallel, key) for key in PLACEMENT_KEYS}
     if choice["engine"] == "megatron":
         kept |= {"mtp": config.parallel.mtp, "megatron": config.parallel.megatron}
+    if (most := config.parallel.max_workers) and not choice.get("hybrid"):
+        kept["max_workers"] = max(most, choice["workers"])
     return load(config, {"parallel": {**kept, **choice}})
 
 

@@ -5,98 +5,36 @@ actor also owns the group's controller, so the group ends when the actor or the 
 """
 
 import asyncio
-import os
+import time
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from trainers.job import Job
+from orchestrator.pool.hosting import host_group
+from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat
+from orchestrator.pool.pulse import PULSE_SECONDS, HangWatch, Pulse
+from trainers.events import Outcome, Ready
 
-
-@dataclass(frozen=True)
-class GroupShape:
-    nodes: list[str]
-    """One for each worker."""
-    block: int
-    """Neighbouring ranks that must share a node."""
-    resources: dict[str, float]
-    """For each worker."""
-    storage: str
-    threads: int | None = None
-    """For each worker. By default, the node's cores are shared out among this group."""
-
-    @property
-    def workers(self) -> int:
-        return len(self.nodes)
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Where one worker landed."""
-
-    rank: int
-    node_id: str
-    host: str
-    port: int | None
-    placement_group: Any
-    hardware: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Seated:
-    seats: list[Seat]
-
-
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    message: str
-    traceback: str
-
-
-@dataclass(frozen=True)
-class GroupEnded:
-    error: str | None
+MOST_NAMED = 8
 
 
 class Exchange:
     def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
         self._shape, self._env = shape, env
         self._seats: list[Seat] = []
-        self._jobs: list[Job | None] = []
+        self._jobs: list[Assignment | None] = []
         self._paused_job = -1
         self._events: list[Any] = []
         self._changed = asyncio.Condition()
+        self._watch: HangWatch | None = None
 
     async def host(self, myself: Any) -> None:
         """Runs the group until it ends."""
         try:
-            await asyncio.to_thread(self._fit, myself)
+            await asyncio.to_thread(host_group, myself, self._shape)
         except Exception as error:
             await self.post([GroupEnded(str(error))])
         else:
             await self.post([GroupEnded(None)])
-
-    def _fit(self, myself: Any) -> None:
-        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-        from ray.train import RunConfig, ScalingConfig
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-        from orchestrator.pool.serving import SharedGpus, serve
-
-        shape = self._shape
-        DataParallelTrainer(
-            serve,
-            train_loop_config={"exchange": myself, "shape": shape},
-            backend_config=SharedGpus(),
-            scaling_config=ScalingConfig(
-                num_workers=shape.workers,
-                use_gpu="GPU" in shape.resources,
-                resources_per_worker=shape.resources,
-                label_selector=[{"ray.io/node-id": node} for node in shape.nodes],
-            ),
-            run_config=RunConfig(storage_path=shape.storage),
-        ).fit()
 
     async def environment(self) -> dict[str, str]:
         """Handed over here because Ray shows a run's config and runtime_env in its dashboard."""
@@ -107,18 +45,36 @@ class Exchange:
             self._seats.append(seat)
             if len(self._seats) == self._shape.workers:
                 self._seats.sort(key=lambda other: other.rank)
-                self._events.append(Seated(self._seats))
+                self._watch = HangWatch(
+                    len(self._seats), self._shape.hang_seconds, time.monotonic()
+                )
+                self._watching = asyncio.create_task(self._watch_for_hangs(self._watch))
                 self._changed.notify_all()
             await self._changed.wait_for(lambda: len(self._seats) == self._shape.workers)
         return self._seats
 
-    async def submit(self, job: Job | None) -> None:
+    async def beat(self, rank: int, pulse: Pulse) -> None:
+        assert self._watch is not None
+        self._watch.hear(rank, pulse, time.monotonic())
+
+    async def _watch_for_hangs(self, watch: HangWatch) -> None:
+        """Here, and not in the driver, which may itself be kept waiting by a disk."""
+        while (verdict := watch.verdict(time.monotonic())) is None:
+            await asyncio.sleep(PULSE_SECONDS)
+        ranks, state = verdict
+        named = ", ".join(f"{r} on {self._seats[r].hardware['host']}" for r in ranks[:MOST_NAMED])
+        message = (
+            f"Rank {named} {state} for {self._shape.hang_seconds:g} s (parallel.hang_minutes)."
+        )
+        await self.post([Failure(None, message, watch.stacks(), transient=True)])
+
+    async def submit(self, job: Assignment | None) -> None:
         """None sends the workers home."""
         async with self._changed:
             self._jobs.append(job)
             self._changed.notify_all()
 
-    async def job(self, number: int) -> Job | None:
+    async def job(self, number: int) -> Assignment | None:
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._jobs) > number)
         return self._jobs[number]
@@ -135,6 +91,11 @@ class Exchange:
         return self._paused_job
 
     async def post(self, events: list[Any]) -> None:
+        for event in events:
+            if self._watch and (isinstance(event, Ready | Outcome) or self._watch.expects_movement):
+                self._watch.expect_movement(
+                    None if isinstance(event, Outcome) else time.monotonic()
+                )
         async with self._changed:
             self._events += events
             self._changed.notify_all()

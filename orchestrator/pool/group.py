@@ -11,9 +11,10 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from orchestrator.errors import RunFailed, WorkersLost, first_line
-from orchestrator.pool.exchange import Exchange, Failure, GroupEnded, GroupShape, Seat, Seated
-from trainers.events import Outcome, Report
-from trainers.job import Job
+from orchestrator.pool.exchange import Exchange
+from orchestrator.pool.inventory import draining_nodes
+from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat, Seated
+from trainers.events import Outcome
 
 POLL_SECONDS, STOP_SECONDS = 1.0, 20.0
 # A rank that fails stays connected, so a broken connection means that a process is gone.
@@ -29,86 +30,107 @@ WORKER_DIED = "A worker died: it was killed, perhaps for lack of memory, or its 
 class WorkerGroup:
     def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
         self.seats: list[Seat] = []
+        self.transports: list[str] = []
+        self._shape = shape
         self._unread: deque[Any] = deque()
-        self._resources = shape.resources
         self._jobs = 0
         self._busy = False
         self._ended = False
         self._older_groups = set(ray.util.placement_group_table())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=2 * shape.workers + 100)
+        actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=4 * shape.workers + 100)
         self._exchange = actor(Exchange).remote(shape, env)
         self._exchange.host.remote(self._exchange)
 
-    def wait_until_seated(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not self.seats and time.monotonic() < deadline:
-            if isinstance(event := self._next(POLL_SECONDS), Seated):
-                self.seats = event.seats
+    @property
+    def draining(self) -> bool:
+        """Whether one of its nodes has been given notice."""
+        return bool(draining_nodes() & set(self._shape.nodes))
+
+    def is_seated(self) -> bool:
+        """Waits a moment. True once all workers have landed and have reached each other."""
+        if isinstance(event := self._next(), Seated):
+            self.seats, self.transports = event.seats, event.transports
+        elif not set(self._shape.nodes) <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}:
+            # Ray Train would wait for that node for ever.
+            raise WorkersLost("A node was lost while its workers were starting.")
         return bool(self.seats)
 
-    def run(self, job: Job, report: Report, pause_asked: Callable[[], bool]) -> Outcome:
-        number, told = self._jobs, False
+    def run(
+        self, task: Assignment, report: Callable[[Any], None], pause_due: Callable[[], bool]
+    ) -> Outcome:
+        number, told, looked = self._jobs, False, 0.0
         self._jobs += 1
         self._busy = True
-        self._exchange.submit.remote(job)
-        while not isinstance(event := self._next(POLL_SECONDS), Outcome):
+        self._exchange.submit.remote(task)
+        while not isinstance(event := self._next(), Outcome):
             if event is not None:
                 report(event)
-            if not told and (told := pause_asked()):
-                self._exchange.pause.remote(number)
+            if not told and time.monotonic() - looked > POLL_SECONDS / 2:
+                looked = time.monotonic()
+                if told := pause_due():
+                    self._exchange.pause.remote(number)
         self._busy = False
         return event
 
-    def stop(self) -> None:
+    def release(self) -> None:
+        """Gives the nodes back at once. `wait_for_end` must follow."""
+        with suppress(RayError):
+            if not self.seats:
+                ray.kill(self._exchange)
+                self._ended = True
+                self._remove_unused_reservation()
+            elif self._busy:
+                ray.util.remove_placement_group(self.seats[0].placement_group)
+            else:
+                self._exchange.submit.remote(None)
+                self._wait(STOP_SECONDS)
+
+    def wait_for_end(self) -> None:
         """Lets Ray Train end the group, so that it leaves no actor or placement group behind."""
         with suppress(RayError):
-            if self.seats and not self._ended:
-                if self._busy:
-                    ray.util.remove_placement_group(self.seats[0].placement_group)
-                else:
-                    self._exchange.submit.remote(None)
-                self._wait_for_end(STOP_SECONDS)
+            self._wait(STOP_SECONDS)
             ray.kill(self._exchange)
-            if not self.seats:
-                self._remove_unused_reservation()
+        for seat in self.seats[:1]:
+            ray.util.remove_placement_group(seat.placement_group)
 
     def _remove_unused_reservation(self) -> None:
         """Ray Train's, which would otherwise take the nodes as soon as they were free."""
-        job = ray.get_runtime_context().get_job_id()
+        job, resources = ray.get_runtime_context().get_job_id(), self._shape.resources.keys()
         for key, group in ray.util.placement_group_table().items():
-            like_ours = any(self._resources.keys() <= b.keys() for b in group["bundles"].values())
+            like_ours = any(resources <= bundle.keys() for bundle in group["bundles"].values())
             if key.endswith(job) and key not in self._older_groups and like_ours:
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
-    def _next(self, seconds: float) -> Any:
+    def _next(self) -> Any:
         try:
-            event = self._receive(seconds)
+            event = self._receive()
         except RayError as error:
             raise WorkersLost(
                 f"The connection to the workers was lost: {first_line(error)}"
             ) from error
         if isinstance(event, Failure):
-            if any(sign in event.message for sign in BROKEN_CONNECTION):
-                raise WorkersLost(WORKER_DIED, event.traceback)
-            where = f"Rank {event.rank}: " if len(self.seats) > 1 else ""
-            raise RunFailed(where + event.message, event.traceback)
+            if any(sign in event.message for sign in BROKEN_CONNECTION) and not event.transient:
+                raise WorkersLost(WORKER_DIED, event.details)
+            named = event.rank is not None and self._shape.workers > 1
+            message = f"Rank {event.rank}: {event.message}" if named else event.message
+            raise (WorkersLost if event.transient else RunFailed)(message, event.details)
         if isinstance(event, GroupEnded):
             message = _explain_end(event.error or "")
             raise (WorkersLost if message == WORKER_DIED else RunFailed)(message, event.error)
         return event
 
-    def _receive(self, seconds: float) -> Any:
+    def _receive(self) -> Any:
         if not self._unread:
-            self._unread += ray.get(self._exchange.take.remote(seconds))
+            self._unread += ray.get(self._exchange.take.remote(POLL_SECONDS))
         event = self._unread.popleft() if self._unread else None
         self._ended |= isinstance(event, GroupEnded)
         return event
 
-    def _wait_for_end(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._ended and time.monotonic() < deadline:
-            self._receive(POLL_SECONDS)
+            self._receive()
 
 
 def _explain_end(error: str) -> str:
@@ -117,7 +139,7 @@ def _explain_end(error: str) -> str:
             "Ray killed a worker because its node ran out of host memory. Try a lower data.max_length, "
             "train.micro_batch=1, train.recompute=true, model.quantize=nf4, or parallel.engine=fsdp."
         )
-    if "died" in error or "health check" in error:
+    if any(sign in error for sign in ("died", "health check", "unavailable", "preempt")):
         return WORKER_DIED
     cause = (error.strip().splitlines() or ["no cause was given"])[-1]
     return f"The worker group ended: {cause}"

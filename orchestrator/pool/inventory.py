@@ -1,6 +1,6 @@
 """The nodes that a cluster has, and those that its autoscaler could add.
 
-Ray has no public way to ask for the second; its private one is used here and nowhere else.
+Ray has no public way to ask for the second, or for drains; its private ones are used only here.
 """
 
 import math
@@ -47,6 +47,12 @@ def take_inventory() -> Inventory:
     # A cluster without an autoscaler reports each of its nodes as a type of one.
     grows = sum(kind.count for kind in types) > len(live)
     return Inventory(live, types if grows else [], not types and KUBERAY_AUTOSCALING in os.environ)
+
+
+def draining_nodes() -> set[str]:
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
 
 
 def _autoscaler_types() -> list[NodeKind]:

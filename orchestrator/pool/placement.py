@@ -132,7 +132,8 @@ def _supply(inventory: Inventory, request: Request) -> float:
 
 def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wanted) -> list[str]:
     """Each rank's node. A pending group is also what makes the autoscaler add nodes."""
-    group, others = _reserve(request, 1), []
+    group = reserve(request, 1)
+    others: list[Any] = []
     notice = time.monotonic() + FIRST_NOTICE_SECONDS
     try:
         while not group.wait(1):
@@ -141,7 +142,7 @@ def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wa
             if others and others[0].wait(0):  # It took the nodes that we are waiting for.
                 ray.util.remove_placement_group(others[0])
             elif count > 1 and not others:
-                others.append(_reserve(request, count - 1))
+                others.append(reserve(request, count - 1))
             if time.monotonic() >= min(notice, deadline):
                 free = ray.available_resources().get(request.resource, 0)
                 state = f"{request.describe()}; {free:g} {request.resource}s are free"
@@ -158,7 +159,7 @@ def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wa
             ray.util.remove_placement_group(reserved)
 
 
-def _reserve(request: Request, groups: int) -> Any:
+def reserve(request: Request, groups: int) -> Any:
     count = groups * request.workers // request.block
     amount = round(request.amount * request.block, 4)
     return ray.util.placement_group(

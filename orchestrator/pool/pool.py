@@ -1,9 +1,10 @@
 """The one primitive that runs everything: `Pool.run(job, report, from_checkpoint, until_step)`."""
 
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,30 +16,53 @@ from orchestrator.planning.cluster_file import hardware_of
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.cluster import connected
-from orchestrator.pool.exchange import GroupShape
+from orchestrator.pool.elastic import Growth, size_available
+from orchestrator.pool.ferry import DriverFerry
+from orchestrator.pool.group import WorkerGroup
+from orchestrator.pool.inventory import Inventory, take_inventory
+from orchestrator.pool.messages import Assignment, GroupShape, Uploaded
+from orchestrator.pool.placement import (
+    Unwanted,
+    Wanted,
+    find_nodes,
+    make_request,
+    selected_labels,
+)
+from orchestrator.storage.mirror import Mirror
 from orchestrator.terminal import Terminal
+from trainers import transport
 from trainers.events import Outcome, Report
 from trainers.job import Job, TrainJob
 
 # Long enough for cold imports from a network disk. After it, another job has probably taken the
 # nodes between our finding them and Ray Train's asking for them.
 SEATING_SECONDS = 180
+FINDING_SECONDS = 5
 
 
 class Pool:
     """Ray starts when it is first needed. Workers, and the base that they hold, stay for the next job."""
 
     def __init__(
-        self, config: Config, model: Model, scratch: Path, terminal: Terminal, groups: int = 1
+        self,
+        config: Config,
+        model: Model,
+        terminal: Terminal,
+        groups: int = 1,
+        mirror: Mirror | None = None,
     ) -> None:
         """`groups` is how many pools will share the cluster's CPUs."""
-        self._config, self._model, self._scratch, self._terminal = config, model, scratch, terminal
-        self._groups = groups
-        self._pausing = False
+        self._config, self._model, self._terminal = config, model, terminal
+        self._groups, self._mirror = groups, mirror
         self._exits = ExitStack()
         self._private: bool | None = None
-        self._group: Any = None
+        self._group: WorkerGroup | None = None
+        self._ending: list[threading.Thread] = []
         self._layout: Layout | None = None
+        self._choices: Sequence[Layout] = ()
+        self._pausing = False
+        self.moving: str | None = None
+        """Why the last job was paused for other workers to go on with it."""
 
     def __enter__(self) -> Self:
         return self
@@ -49,23 +73,41 @@ class Pool:
     def close(self) -> None:
         with self._exits:
             if not self._private:
-                self._stop_group()
+                self.release()
+            for thread in self._ending:
+                thread.join()
 
     def survey(self) -> Hardware | None:
         """The cluster's GPUs, as far as they are known without holding one."""
-        from orchestrator.pool.placement import selected_labels
-
         inventory = self._inventory().selected(selected_labels(self._config.parallel))
         if self._config.parallel.device == "cpu":
             return None
         return hardware_of(inventory.addable) or hardware_of(inventory.live)
 
+    def check(self, layout: Layout) -> None:
+        """Refuses a layout that the cluster can never supply."""
+        make_request(layout, self._config.parallel, self._inventory())
+
+    def cpu_nodes(self, layout: Layout) -> int:
+        """How many nodes could train this layout on their CPUs; 0 if it will take GPUs."""
+        request = make_request(layout, self._config.parallel, inventory := self._inventory())
+        nodes = [n for n in inventory.selected(request.labels).live if n.resources.get("CPU")]
+        return max(1, len(nodes)) if request.resource == "CPU" else 0
+
+    @property
+    def ready(self) -> bool:
+        """Whether workers are in place and can take another job."""
+        return self._layout is not None
+
     @property
     def seats(self) -> list[dict[str, Any]]:
-        group = self._group.seats[0].placement_group.id.hex()[:8]
+        assert self._group is not None
+        shared = {
+            "group": self._group.seats[0].placement_group.id.hex()[:8],
+            "transports": self._group.transports,
+        }
         return [
-            {"rank": seat.rank, "node": seat.node_id, "group": group, **seat.hardware}
-            for seat in self._group.seats
+            {"rank": s.rank, "node": s.node_id, **shared, **s.hardware} for s in self._group.seats
         ]
 
     @property
@@ -79,73 +121,30 @@ class Pool:
         per_node = max(Counter(seat["node"] for seat in seats).values())
         return Hardware(memory, per_node, on_gpu=seats[0]["gpu"])
 
-    def cpu_nodes(self, layout: Layout) -> int:
-        """How many nodes could train this layout on their CPUs; 0 if it will take GPUs."""
-        from orchestrator.pool.placement import make_request
-
-        request = make_request(layout, self._config.parallel, inventory := self._inventory())
-        nodes = [
-            node for node in inventory.selected(request.labels).live if node.resources.get("CPU")
-        ]
-        return max(1, len(nodes)) if request.resource == "CPU" else 0
-
-    def check(self, layout: Layout) -> None:
-        """Refuses a layout that the cluster can never supply."""
-        from orchestrator.pool.placement import make_request
-
-        make_request(layout, self._config.parallel, self._inventory())
-
-    @property
-    def ready(self) -> bool:
-        """Whether workers are in place and can take another job."""
-        return self._layout is not None
-
     def pause(self) -> None:
         """From any thread: this training job, and any later one, saves after its step and ends."""
         self._pausing = True
 
-    def start(self, layout: Layout, wanted: Callable[[], int] = lambda: 1) -> None:
-        """Returns once workers are in place for this layout."""
-        if layout == self._layout:
+    def start(self, layout: Layout, *larger: Layout, wanted: Wanted = lambda: 1) -> None:
+        """Returns once workers are in place: for the largest of these that the cluster has now."""
+        if self._layout == layout or (self._layout and layout in self._choices[:1]):
             return
-        from orchestrator.pool.group import WorkerGroup
-        from orchestrator.pool.placement import Unwanted, find_nodes, make_request
-
+        self.release()
+        self._began, self._choices = time.monotonic(), (layout, *larger)
         parallel = self._config.parallel
-        self._stop_group()
-        request = make_request(layout, parallel, self._inventory(), self._groups)
-        shared_cpus = request.resource == "CPU" and self._groups > 1
-        threads = max(1, int(request.amount)) if shared_cpus else None
+        self._least = make_request(layout, parallel, self._inventory(), self._groups)
         if self._private:
             self._model.download_weights(self._terminal)
         deadline = time.monotonic() + 60 * parallel.wait_minutes
-        while self._layout is None:
-            nodes = find_nodes(request, deadline, self._terminal, wanted)
-            shape = GroupShape(
-                nodes,
-                request.block,
-                {request.resource: request.amount},
-                str(self._scratch / "ray"),
-                threads,
-            )
-            self._group = WorkerGroup(shape, self._config.env)
-            if any(
-                self._group.wait_until_seated(1) or not wanted() for _ in range(SEATING_SECONDS)
-            ):
-                if not self._group.seats:
-                    raise Unwanted
-                self._layout = layout
-                break
-            self._stop_group()
+        while not self._seat(nodes := self._find_nodes(deadline, wanted), wanted):
+            self.release()
             if time.monotonic() > deadline:
                 raise RunFailed(
-                    f"Ray Train did not start {request.describe()} within parallel.wait_minutes."
+                    f"Ray Train did not start {self._least.describe()} within parallel.wait_minutes."
                 )
             self._terminal.say("The workers did not start; looking for nodes again.")
-        if request.resource == "GPU" and not all(seat["gpu"] for seat in self.seats):
-            self._terminal.warn(
-                "Ray gave the workers GPUs that torch cannot use, so they train on CPU."
-            )
+        self._layout = next(choice for choice in self._choices if choice.world == len(nodes))
+        self._warn_of_shortfalls()
 
     def run(
         self,
@@ -154,22 +153,95 @@ class Pool:
         from_checkpoint: Path | None = None,
         until_step: int | None = None,
     ) -> Outcome:
+        group, layout, growth = self._group, self._layout, None
+        assert group is not None and layout is not None
+        self._layout = self.moving = None  # After a failure the ranks are out of step.
         if isinstance(job, TrainJob):
             job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
-        layout, self._layout = self._layout, None  # After a failure the ranks are out of step.
-        outcome: Outcome = self._group.run(job, report, lambda: self._pausing)
-        if not job.engine.megatron:  # Its workers can run nothing else.
+        nodes = len({seat.node_id for seat in group.seats})
+        ferry = DriverFerry(job, self._mirror, nodes) if self._mirror else None
+        if isinstance(job, TrainJob) and layout != self._choices[-1]:
+            held = replace(self._least, workers=layout.world)
+            growth = Growth(held, self._sizes, job.steps, self._began)
+
+        def receive(event: Any) -> None:
+            if ferry and isinstance(event, Uploaded) and (event := ferry.receive(event)) is None:
+                return
+            if growth:
+                growth.note(event)
+            report(event)
+
+        def pause_due() -> bool:
+            if group.draining:
+                self.moving = "a node is being drained"
+            elif growth and growth.due():
+                self.moving = "more nodes have joined"
+            return self._pausing or self.moving is not None
+
+        try:
+            outcome = group.run(Assignment(job, ferry.route if ferry else None), receive, pause_due)
+        finally:
+            if growth:
+                growth.release()
+        if outcome.ending != "paused" and not group.draining:
+            self.moving = None
+        if not (self.moving or job.engine.megatron):  # Megatron's workers can run nothing else.
             self._layout = layout
         return outcome
 
-    def _inventory(self) -> Any:
+    @property
+    def _sizes(self) -> list[int]:
+        return [choice.world for choice in self._choices]
+
+    def _find_nodes(self, deadline: float, wanted: Wanted) -> list[str]:
+        least = self._least
+        while (
+            len(self._choices) > 1 and (size := size_available(least, self._sizes)) > least.workers
+        ):
+            with suppress(RunFailed):  # One of the nodes has gone since they were counted.
+                soon = time.monotonic() + FINDING_SECONDS
+                return find_nodes(replace(least, workers=size), soon, self._terminal, wanted)
+        return find_nodes(least, deadline, self._terminal, wanted)
+
+    def _seat(self, nodes: list[str], wanted: Wanted) -> bool:
+        config, request = self._config, self._least
+        shared_cpus = request.resource == "CPU" and self._groups > 1
+        shape = GroupShape(
+            nodes,
+            request.block,
+            {request.resource: request.amount},
+            max(1, int(request.amount)) if shared_cpus else None,
+            60 * config.parallel.hang_minutes,
+        )
+        self._group = WorkerGroup(shape, transport.SETTINGS[config.network] | config.env)
+        deadline = time.monotonic() + SEATING_SECONDS
+        while not self._group.is_seated():
+            if not wanted():
+                raise Unwanted
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _warn_of_shortfalls(self) -> None:
+        seats = self.seats
+        if self._least.resource == "GPU" and not all(seat["gpu"] for seat in seats):
+            self._terminal.warn(
+                "Ray gave the workers GPUs that torch cannot use, so they train on CPU."
+            )
+        wants_rdma = self._config.network == "rdma" and len({seat["node"] for seat in seats}) > 1
+        if wants_rdma and (lack := transport.lack_of_rdma(seats[0]["transports"])):
+            self._terminal.warn(lack)
+
+    def _inventory(self) -> Inventory:
         if self._private is None:
             self._private = self._exits.enter_context(connected(verbose=self._terminal.verbose))
-        from orchestrator.pool.inventory import take_inventory
-
         return take_inventory()
 
-    def _stop_group(self) -> None:
+    def release(self) -> None:
+        """Gives the workers' nodes back. The next `start` finds new ones."""
         if self._group is not None:
-            self._group.stop()
+            self._group.release()
+            # Ray Train takes its time over a node that is gone, and the next group need not wait.
+            self._ending.append(threading.Thread(target=self._group.wait_for_end, daemon=True))
+            self._ending[-1].start()
         self._group = self._layout = None

@@ -1,16 +1,17 @@
 """One driver's work on a run: train or resume, deliver the best step, test it blind."""
 
-import traceback
-import uuid
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from orchestrator.blind.exam import Exam
 from orchestrator.config.schema import Config
 from orchestrator.data.preparation import PreparedData
-from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.model import Model
+from orchestrator.planning.checks import elastic_layouts, with_workers
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import refuse_what_cannot_fit
@@ -18,17 +19,18 @@ from orchestrator.planning.shape import ModelShape
 from orchestrator.pool.pool import Pool
 from orchestrator.report import write_report
 from orchestrator.run.display import show_inputs
+from orchestrator.run.endings import explain_divergence, explain_error
 from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
 from orchestrator.run.folder import RunFolder
+from orchestrator.run.history import History
 from orchestrator.run.journal import Journal
-from orchestrator.run.record import now
+from orchestrator.run.recovery import Retries
+from orchestrator.run.termination import pausing_on_sigterm
 from orchestrator.terminal import Terminal
 from orchestrator.tracking import check_tracking, tracked
-from trainers.events import Outcome
+from trainers.events import Ending
 from trainers.job import TrainJob
 from trainers.schedule import Cadence
-
-MOST_ROWS_NAMED = 16
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Attempt:
     folder: RunFolder
     record: dict[str, Any]
     terminal: Terminal
+    _tracked: bool = False
 
     def run(self, pool: Pool, until_step: int | None) -> None:
         check_tracking(self.config)
@@ -61,59 +64,59 @@ class Attempt:
                 write_report(self.folder.path, self.terminal)
 
     def _run(self, pool: Pool, until_step: int | None) -> None:
-        record, folder = self.record, self.folder
-        self._journal = Journal(self.config, folder, record, self.terminal)
-        self._stage = "training"
-        for earlier in record["attempts"]:
-            earlier["status"] = earlier["status"].replace("running", "killed")
-        record["attempts"].append(
-            {
-                "id": uuid.uuid4().hex[:12],
-                "started": now(),
-                "status": "running",
-                "from_step": 0,
-                "parallel": record["config"]["parallel"],
-            }
-        )
-        try:
-            status = self._work(pool, until_step)
-        except KeyboardInterrupt:
-            self._end("interrupted")
-            self.terminal.say("Interrupted. The same command goes on from the last checkpoint.")
-            raise
-        except Exception as error:
-            raise self._failed(error) from error
+        self._history = History(self.record)
+        self._journal = Journal(self.config, self.folder, self.record, self._history, self.terminal)
+        # A trial is tried again by its sweep, which may have other workers free.
+        retries = Retries(0 if self.record.get("trial") else self.config.parallel.retries)
+        self._tries, self._stage, status, pause = 0, "training", None, 0.0
+        while status is None:
+            self._history.begin()
+            try:
+                time.sleep(pause)
+                status, pause = self._work(pool, until_step), 0.0
+            except KeyboardInterrupt:
+                self._end("interrupted")
+                self.terminal.say("Interrupted. The same command goes on from the last checkpoint.")
+                raise
+            except Exception as error:
+                saved = max(self.folder.checkpoint_steps(), default=0)
+                if (wait := retries.pause_after(error, saved)) is None:
+                    raise self._failed(error) from error
+                pause, cause = wait, explain_error(error)
+                pool.release()
+                self._note_restart("failed", *cause)
+                self.terminal.say(f"{cause[0]} Trying again{f' in {pause:g} s' if pause else ''}.")
+            if status == "paused" and pool.moving and not self.record.get("trial"):
+                self._note_restart("moved", f"{pool.moving.capitalize()}.")
+                self.terminal.say(f"Saved step {self.record['last_step']}, as {pool.moving}.")
+                status = None
         self._end(status)
 
     def _work(self, pool: Pool, until_step: int | None) -> str:
         record, folder, job, journal = self.record, self.folder, self.job, self._journal
+        self._tries += 1
         if not folder.record_file.exists():
             journal.write()
-        show_inputs(record, self.terminal)
+        if self._tries == 1:
+            show_inputs(record, self.terminal)
+        else:
+            folder.renew_staging()
         self._store_inputs()
         checkpoint = ending = None
-        if state := folder.rewind(self.terminal):
+        before, state = folder.read_metrics(), folder.rewind(self.terminal)
+        self._history.resume(state.progress.step if state else 0, before)
+        if state:
             progress = state.progress
-            record["last_step"] = record["attempts"][-1]["from_step"] = progress.step
             checkpoint = folder.checkpoint(progress.step)
             ending = Cadence(job.steps, job.eval_every, job.patience).ending(progress)
             journal.deliver_best(progress)
             self.terminal.say(f"Resuming from step {progress.step}.")
         journal.write()
-        if not record.get("trial"):
+        if not (record.get("trial") or self._tracked):
             self._trackers.enter_context(tracked(self.config, folder.path, self.terminal))
-        if ending is None:
-            plan = self._place(pool)
-            sized = replace(job, micro_batch=plan.micro_batch, recompute=plan.work.recompute)
-            outcome = pool.run(sized, journal, checkpoint, until_step)
-            journal.close_bar()
-            record["performance"]["peak_memory_gib"] = outcome.peak_memory_bytes / 2**30
-            ending = outcome.ending
-            if ending == "paused":
-                return ending
-            if ending == "diverged":
-                record["ending"] = ending
-                raise RunFailed(self._explain_divergence(outcome))
+            self._tracked = True
+        if ending is None and (ending := self._train(pool, checkpoint, until_step)) == "paused":
+            return ending
         record["ending"] = ending
         if ending == "early_stopped":
             self.terminal.say(
@@ -130,6 +133,23 @@ class Attempt:
             record["blind_test"] = self.exam.take(pool, result, folder.staging, folder.path)
         return "finished"
 
+    def _train(self, pool: Pool, checkpoint: Path | None, until_step: int | None) -> Ending:
+        plan = self._place(pool)
+        job = replace(
+            self.job,
+            staging=self.folder.staging,
+            micro_batch=plan.micro_batch,
+            recompute=plan.work.recompute,
+        )
+        with pausing_on_sigterm(pool.pause):
+            outcome = pool.run(job, self._journal, checkpoint, until_step)
+        self._journal.close_bar()
+        self.record["performance"]["peak_memory_gib"] = outcome.peak_memory_bytes / 2**30
+        if outcome.ending == "diverged":
+            self.record["ending"] = outcome.ending
+            raise RunFailed(explain_divergence(outcome, self.data.train))
+        return outcome.ending
+
     def _place(self, pool: Pool) -> Plan:
         """Memory is checked before a GPU is held if the cluster names its cards, and again after."""
         config, length = self.config, self.data.longest
@@ -142,11 +162,16 @@ class Attempt:
                 raise InputError(
                     str(error).replace("parallel.workers", "blind_test.workers")
                 ) from None
-        pool.start(self.layout)
+        larger = elastic_layouts(config, self.shape)
+        if (most := (larger or [self.layout])[-1].world) < (config.parallel.max_workers or 0):
+            self.terminal.warn(
+                f"The run grows to {most} workers at most: the layout and train.global_batch allow no more."
+            )
+        pool.start(self.layout, *larger)
+        self._history.current["workers"] = workers = len(pool.seats)
         hardware = replace(pool.hardware, per_node=known.per_node) if known else pool.hardware
-        refuse_what_cannot_fit(
-            plan := make_plan(config, self.shape, hardware, length), self.terminal
-        )
+        plan = make_plan(with_workers(config, workers), self.shape, hardware, length)
+        refuse_what_cannot_fit(plan, self.terminal)
         self.record["hardware"], self.record["plan"] = pool.seats, plan.summary()
         self.record["performance"]["predicted_memory_gib"] = plan.peak_bytes / 2**30
         return plan
@@ -161,29 +186,18 @@ class Attempt:
             self.model.template.tokenizer.save_pretrained(draft := folder.staging / "tokenizer")
             publish_folder(draft, folder.tokenizer, folder.staging)
 
-    def _explain_divergence(self, outcome: Outcome) -> str:
-        rows = [self.data.train.locate(row) for row in outcome.suspect_rows[:MOST_ROWS_NAMED]]
-        what = "loss or its gradient" if rows else "validation loss"
-        more = ", ..." if len(outcome.suspect_rows) > len(rows) else ""
-        named = f" That step's rows: {', '.join(rows)}{more}." if rows else ""
-        if outcome.step == 0:
-            remedy = (
-                "The untrained model gives that: check its weights, and try another model.dtype."
-            )
-        else:
-            remedy = "Under another name, try a lower train.lr, a longer train.warmup, or another model.dtype."
-        return f"The {what} is NaN or infinite at step {outcome.step}.{named} {remedy}"
+    def _note_restart(self, status: str, cause: str, details: str | None = None) -> None:
+        self._journal.close_bar()
+        self._history.end(status, cause)
+        with suppress(OSError):  # The disk may be the cause.
+            self._journal.write()
+            if details:
+                write_atomically(self.folder.path / "error.log", details)
 
     def _failed(self, error: Exception) -> Exception:
         """Records the failure, and gives the error to show."""
         record, folder = self.record, self.folder
-        if isinstance(error, RunFailed | InputError):
-            message, details = str(error), getattr(error, "details", None)
-        else:
-            message, details = (
-                f"{type(error).__name__}: {first_line(error)}",
-                traceback.format_exc(),
-            )
+        message, details = explain_error(error)
         record["error"] = {"stage": self._stage, "message": message}
         lines = [message]
         with suppress(OSError):  # The disk may be the cause.
@@ -203,9 +217,5 @@ class Attempt:
     def _end(self, status: str) -> None:
         self._journal.close_bar()
         self.record["status"] = status
-        self.record["attempts"][-1] |= {
-            "status": status,
-            "ended": now(),
-            "error": self.record["error"],
-        }
+        self._history.end(status, self.record["error"] and self.record["error"]["message"])
         self._journal.write()

@@ -1,6 +1,7 @@
 """`raysft eval`: the blind test again, on another file or with other settings."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.pool.pool import Pool
 from orchestrator.run.files import write_json
 from orchestrator.run.result import open_result
+from orchestrator.storage.mirror import Mirror
+from orchestrator.storage.output import opened
 from orchestrator.terminal import Terminal
+from trainers.stores import is_uri
 
-SCORES_FORMAT = 1
+SCORES_FORMAT, STORE_MINUTES = 1, 5
 CHANGEABLE = (
     "data.test",
     "data.skip_bad_rows",
@@ -29,7 +33,18 @@ CHANGEABLE = (
 
 
 def evaluate_run(
-    path: Path, overrides: Sequence[str] | Mapping[str, Any], terminal: Terminal
+    run: str | PathLike[str], overrides: Sequence[str] | Mapping[str, Any], terminal: Terminal
+) -> dict[str, Any]:
+    location = str(run).rstrip("/") if is_uri(run) else Path(run)
+    with opened(location, STORE_MINUTES, terminal) as (path, mirror):
+        return _evaluate(path, mirror, overrides, terminal)
+
+
+def _evaluate(
+    path: Path,
+    mirror: Mirror | None,
+    overrides: Sequence[str] | Mapping[str, Any],
+    terminal: Terminal,
 ) -> dict[str, Any]:
     result = open_result(path, overrides, "eval", CHANGEABLE)
     folder, record, config = result.folder, result.record, result.config
@@ -50,14 +65,14 @@ def evaluate_run(
     settings = config.recorded()["blind_test"]
     digest = key_of(test.key, settings, config.model.dtype, record["best"])[:8]
     destination = folder.path / "evals" / f"{test.sources[0].stem}-{digest}"
-    with folder.locked(), Pool(config, model, folder.staging, terminal) as pool:
+    with folder.locked(), Pool(config, model, terminal, mirror=mirror) as pool:
         destination.mkdir(parents=True, exist_ok=True)
         scores = {
             "format": SCORES_FORMAT,
             **exam.take(pool, result.weights, folder.staging, destination),
             "data": test.summary(),
             "settings": settings,
-            "predictions": str(destination / PREDICTIONS_FILE),
+            "predictions": terminal.spelled(str(destination / PREDICTIONS_FILE)),
         }
         write_json(destination / "scores.json", scores)
     show_blind_test(scores, terminal)

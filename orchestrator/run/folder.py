@@ -85,6 +85,12 @@ class RunFolder:
             shutil.rmtree(self.staging.parent, ignore_errors=True)
             lock.release()
 
+    def renew_staging(self) -> None:
+        """Workers that were given up for lost may still write into the old one."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging = self.staging.with_name(uuid.uuid4().hex[:12])
+        self.staging.mkdir(parents=True)
+
     def tokens(self, split: str) -> Path:
         return self.path / "tokens" / f"{split}.arrow"
 

@@ -10,8 +10,9 @@ from trainers.megatron_arguments import SPEED_ONLY
 
 # These change the speed, the place or the test, and never the curve.
 FREE_KEYS = (
-    "name", "output", "parallel", "env", "tracking", "sweep", "blind_test", "data.test", "data.skip_bad_rows",
-    "train.micro_batch", "train.recompute", "train.keep_checkpoints", "model.trust_remote_code",
+    "name", "output", "parallel", "env", "tracking", "sweep", "network", "blind_test", "data.test",
+    "data.skip_bad_rows", "train.micro_batch", "train.recompute", "train.keep_checkpoints",
+    "train.save_minutes", "model.trust_remote_code",
 )  # fmt: skip
 # These are compared by what they point at, so that files may move.
 POINTER_KEYS = ("model.path", "model.template", "data.train", "data.validation")

@@ -92,6 +92,7 @@ def train_job(
         eval_every=train.eval_every
         or min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL),
         patience=train.patience,
+        save_seconds=train.save_minutes and 60 * train.save_minutes,
         train_router=train.router,
         router_balance=train.router_balance,
         label=config.name,

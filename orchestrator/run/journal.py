@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.run.display import show_setup, show_validation
 from orchestrator.run.folder import RunFolder
+from orchestrator.run.history import History
 from orchestrator.run.record import speed
 from orchestrator.terminal import Advance, Terminal
 from trainers.events import Event, Measured, Notice, Ready, Saved
@@ -14,10 +15,15 @@ from trainers.schedule import Progress
 
 class Journal:
     def __init__(
-        self, config: Config, folder: RunFolder, record: dict[str, Any], terminal: Terminal
+        self,
+        config: Config,
+        folder: RunFolder,
+        record: dict[str, Any],
+        history: History,
+        terminal: Terminal,
     ) -> None:
         self._config, self._folder, self._record, self._terminal = config, folder, record, terminal
-        self._bar = ExitStack()
+        self._history, self._bar = history, ExitStack()
         self._advance: Advance | None = None
 
     def __call__(self, event: Event) -> None:
@@ -65,5 +71,6 @@ class Journal:
     def write(self) -> None:
         record = self._record
         record["warnings"] = list(dict.fromkeys(record["warnings"] + self._terminal.warnings))
-        record["performance"] |= speed(self._folder.read_metrics())
+        record["performance"] |= speed(metrics := self._folder.read_metrics())
+        self._history.update(metrics)
         self._folder.write_record(record)

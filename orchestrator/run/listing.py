@@ -89,7 +89,7 @@ def _has_driver(folder: Path) -> bool:
         with (folder / ".lock").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
-        return False
+        return (folder / ".lease").exists()  # A run on an object store.
     except OSError:  # Held; or there is no telling, and the record's word stands.
         return True
     return False

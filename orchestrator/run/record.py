@@ -66,6 +66,8 @@ def new_record(config: Config, model: Model, data: PreparedData, job: TrainJob) 
         "setup": None,
         "performance": {},
         "attempts": [],
+        "steps_lost": 0,
+        "useful_share": 0.0,
     }
 
 

@@ -125,7 +125,7 @@ def _run_twice(config: Config, terminal: Terminal) -> dict[str, Any]:
             terminal.say("Resuming in new workers, then answering ...")
             record = train_run(config, muted)
         except (RunFailed, InputError) as error:
-            log = config.output / config.name / "error.log"
+            log = Path(config.output, config.name, "error.log")
             details = (
                 f"\n{log.read_text()}"
                 if terminal.verbose and log.exists()
@@ -144,7 +144,7 @@ def _sample(split: Split, stem: Path, count: int, *, for_test: bool) -> list[dic
     """Sources that hold the first rows, and the longest."""
     tokens = TokenFile(split.tokens)
     longest = int(np.cumsum(tokens.starts_row)[tokens.lengths.argmax()]) - 1
-    sources = []
+    sources: list[dict[str, Any]] = []
     for file, record in split.records([*range(min(count - 1, tokens.rows)), longest]):
         row, layout = record.value(), file.layout
         if for_test and split.name != "test":

@@ -31,6 +31,7 @@ def small_layout(config: Config, layout: Layout) -> tuple[dict[str, Any], list[s
         "device": "cpu",
         "labels": {},
         "accelerator": None,
+        "max_workers": None,
     }
     parallel["workers"] = min(given.workers, 2)
     if given.engine == "megatron":

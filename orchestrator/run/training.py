@@ -13,13 +13,27 @@ from orchestrator.run.identity import changed_contents, changed_keys, refuse_cha
 from orchestrator.run.inputs import Checker, Inputs, with_chosen_layout
 from orchestrator.run.jobs import train_job
 from orchestrator.run.record import new_record
+from orchestrator.storage.mirror import Mirror
+from orchestrator.storage.output import lasting_output, opened, run_location
 from orchestrator.terminal import Terminal
+from orchestrator.tracking import check_tracking
 
 CARRIED_OVER = ("attempts", "warnings", "hardware", "plan", "setup", "performance")
 
 
 def train_run(config: Config, terminal: Terminal, until_step: int | None = None) -> dict[str, Any]:
-    folder = RunFolder(config.output / config.name)
+    config = config.model_copy(update={"output": lasting_output(config, terminal)})
+    with opened(run_location(config), config.parallel.wait_minutes, terminal) as (path, mirror):
+        return _train(config, RunFolder(path), mirror, terminal, until_step)
+
+
+def _train(
+    config: Config,
+    folder: RunFolder,
+    mirror: Mirror | None,
+    terminal: Terminal,
+    until_step: int | None,
+) -> dict[str, Any]:
     if folder.sweep_file.exists():
         raise InputError(
             f"{folder.path} holds a sweep. `raysft sweep` goes on with it; to train, choose another name."
@@ -27,7 +41,7 @@ def train_run(config: Config, terminal: Terminal, until_step: int | None = None)
     if config.sweep:
         terminal.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
     inputs = Checker(terminal).check(config, begun_run(folder, config))
-    with Pool(inputs.config, inputs.model, folder.staging, terminal) as pool:
+    with Pool(inputs.config, inputs.model, terminal, mirror=mirror) as pool:
         inputs = with_chosen_layout(inputs, pool, terminal)
         attempt = new_attempt(inputs, folder, terminal)
         with folder.locked():
@@ -41,6 +55,7 @@ def train_run(config: Config, terminal: Terminal, until_step: int | None = None)
 
 
 def new_attempt(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Attempt:
+    check_tracking(inputs.config)
     config, model, data, layout = inputs.config, inputs.model, inputs.data, inputs.layout
     job = train_job(config, model, data, inputs.lora, layout, folder, terminal)
     answers = TrainingAnswers.of(data.train)

@@ -4,14 +4,19 @@ from contextlib import closing, suppress
 from typing import Any
 
 from orchestrator.config.schema import Config
+from orchestrator.config.sweep_section import SweepSection
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.planning.proposals import layout_keys
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
+from orchestrator.report import write_report
 from orchestrator.run.identity import changed_keys, refuse_changes
 from orchestrator.run.inputs import Inputs, with_chosen_layout
 from orchestrator.run.training import show_result
+from orchestrator.storage.mirror import Mirror
+from orchestrator.storage.output import lasting_output, opened, run_location
 from orchestrator.terminal import Terminal
+from orchestrator.tracking import check_tracking, tracked
 from orchestrator.tuning import display
 from orchestrator.tuning.ledger import Ledger, SweepFolder, Trial
 from orchestrator.tuning.slots import Demand, Slots
@@ -20,24 +25,22 @@ from orchestrator.tuning.trials import Trials
 from orchestrator.tuning.tuner import Tuner
 from orchestrator.tuning.winner import BEST_CONFIG, crown
 
-# The others, `minutes` and `concurrent`, may change while a sweep is under way.
+# The other two may change while a sweep is under way.
 FIXED_KEYS = tuple(
-    f"sweep.{key}"
-    for key in [
-        "space",
-        "search",
-        "trials",
-        "alpha_per_rank",
-        "prune",
-        "scheduler",
-        "reduction",
-        "first_rung",
-    ]
+    f"sweep.{key}" for key in SweepSection.model_fields.keys() - {"minutes", "concurrent"}
 )
 
 
 def run_sweep(config: Config, space: Space, terminal: Terminal) -> dict[str, Any]:
-    folder = SweepFolder(config.output / config.name)
+    check_tracking(config)
+    config = config.model_copy(update={"output": lasting_output(config, terminal)})
+    with opened(run_location(config), config.parallel.wait_minutes, terminal) as (path, mirror):
+        return _sweep(config, space, SweepFolder(path), mirror, terminal)
+
+
+def _sweep(
+    config: Config, space: Space, folder: SweepFolder, mirror: Mirror | None, terminal: Terminal
+) -> dict[str, Any]:
     folder.read_sweep()  # A run's folder is refused before its lock is touched.
     with folder.locked():
         stored = _begun_sweep(folder, config)
@@ -62,10 +65,15 @@ def run_sweep(config: Config, space: Space, terminal: Terminal) -> dict[str, Any
             terminal.warn(
                 "The trials' validation tokens differ, so their losses are not strictly comparable."
             )
+        if config.parallel.max_workers:
+            terminal.warn(
+                "Each trial takes the fewest of parallel.workers; more nodes run more trials."
+            )
         display.show_start(space, ledger, terminal)
         try:
             ledger.write()
-            record = _search(config, space, ledger, trials, checked, terminal)
+            with tracked(config, folder.path, terminal):
+                record = _search(config, space, ledger, trials, checked, mirror, terminal)
             ledger.status = "finished"
         except KeyboardInterrupt:
             ledger.status = "interrupted"
@@ -85,6 +93,7 @@ def run_sweep(config: Config, space: Space, terminal: Terminal) -> dict[str, Any
             ledger.warnings = list(dict.fromkeys(ledger.warnings + terminal.warnings))
             with suppress(OSError):  # The disk may be the cause.
                 ledger.write()
+            write_report(folder.path, terminal)
     _show_winner(space, ledger, record, terminal)
     return ledger.document()
 
@@ -95,6 +104,7 @@ def _search(
     ledger: Ledger,
     trials: Trials,
     checked: list[Inputs],
+    mirror: Mirror | None,
     terminal: Terminal,
 ) -> dict[str, Any]:
     def demand() -> Demand:
@@ -102,10 +112,9 @@ def _search(
         statuses = [trial.status for trial in ledger.trials if not trial.finished]
         return Demand(unborn + len(statuses) - statuses.count("paused"), unborn + len(statuses))
 
-    scratch = ledger.folder.staging
     with connected(verbose=terminal.verbose) as private:
         largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
-        with Pool(largest.config, largest.model, scratch, terminal) as pool:
+        with Pool(largest.config, largest.model, terminal) as pool:
             if largest.config.parallel.engine == "auto":
                 largest = with_chosen_layout(largest, pool, terminal)
                 chosen = layout_keys(largest.config)
@@ -117,7 +126,11 @@ def _search(
             for inputs in checked:
                 inputs.model.download_weights(terminal)
         most = min(space.size, space.settings.concurrent or cpu_nodes or space.size)
-        with closing(Slots(most, most if cpu_nodes else 1, demand, scratch, terminal)) as slots:
+
+        def new_pool(inputs: Inputs, terminal: Terminal) -> Pool:
+            return Pool(inputs.config, inputs.model, terminal, most if cpu_nodes else 1, mirror)
+
+        with closing(Slots(most, demand, new_pool, terminal)) as slots:
             if demand().later:
                 with display.watching(space, ledger, trials.refresh, terminal) as show:
                     Tuner(space, ledger, trials, slots, config.seed, show).run()

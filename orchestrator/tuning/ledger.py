@@ -71,7 +71,7 @@ class Trial:
 class Ledger:
     def __init__(self, config: Config, folder: SweepFolder, stored: dict[str, Any] | None) -> None:
         stored = stored or {}
-        self.folder, self._config = folder, config
+        self.folder, self.config = folder, config
         self.trials = [Trial(**trial) for trial in stored.get("trials", [])]
         self.rungs: list[int] = stored.get("rungs", [])
         self.hints: list[str] = []
@@ -105,7 +105,7 @@ class Ledger:
         return RunFolder(self.folder.path / trial.folder)
 
     def document(self) -> dict[str, Any]:
-        config, best = self._config.recorded(), self.best
+        config, best = self.config.recorded(), self.best
         document = {
             "format": SWEEP_FORMAT,
             "name": config["name"],

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, RunFailed, WorkersLost
@@ -48,13 +47,11 @@ class Slots:
     def __init__(
         self,
         most: int,
-        cpu_groups: int,
         demand: Callable[[], Demand],
-        scratch: Path,
+        new_pool: Callable[[Inputs, Terminal], Pool],
         terminal: Terminal,
     ) -> None:
-        self._most, self._cpu_groups, self._demand = most, cpu_groups, demand
-        self._scratch, self._terminal = scratch, terminal
+        self._most, self._demand, self._new_pool, self._terminal = most, demand, new_pool, terminal
         self._changed = threading.Condition()
         self._waiting: list[Order] = []
         self._pools: dict[Pool, tuple[Any, ...]] = {}
@@ -133,9 +130,9 @@ class Slots:
         inputs = order.inputs
         # While another group works, waiting for one more is no news.
         terminal = self._terminal.muted() if self._pools else self._terminal
-        pool = Pool(inputs.config, inputs.model, self._scratch, terminal, self._cpu_groups)
+        pool = self._new_pool(inputs, terminal)
         try:
-            pool.start(inputs.layout, lambda: self._wanted(order.kind))
+            pool.start(inputs.layout, wanted=lambda: self._wanted(order.kind))
         except BaseException:
             pool.close()
             raise

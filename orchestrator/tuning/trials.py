@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.config.loading import load
-from orchestrator.errors import InputError, RunFailed, WorkersLost
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.pool import Pool
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.files import link_or_copy
 from orchestrator.run.identity import changed_contents, refuse_changes
 from orchestrator.run.inputs import Checker, Inputs
+from orchestrator.run.recovery import is_transient
 from orchestrator.run.training import begun_run, new_attempt, take_over
 from orchestrator.terminal import Terminal
 from orchestrator.tuning.ledger import Ledger, Trial
@@ -33,7 +34,11 @@ class Trials:
     def inputs(self, trial: Trial) -> Inputs:
         """With the test set, which only the winner will see."""
         folder = self._ledger.folder_of(trial)
-        place = {"output": folder.path.parent, "name": folder.path.name}
+        place = {
+            "output": folder.path.parent,
+            "name": folder.path.name,
+            "parallel.max_workers": None,
+        }
         config = load(self._space.config_of(trial.params), {**place, **self.chosen_layout})
         with self._checking:
             return self._checker.check(config, begun_run(folder, config))
@@ -82,7 +87,7 @@ class Trials:
                 record = self._records.get(trial.number, {})
                 losses = 1 if trial.steps > before[1] else losses + 1
                 retries = record.get("config", {}).get("parallel", {}).get("retries", 0)
-                if isinstance(error.__cause__, WorkersLost) and losses <= retries:
+                if is_transient(error.__cause__) and losses <= retries:
                     self._terminal.say(
                         f"Trial {trial.number} lost its workers, and waits for new ones."
                     )

@@ -28,7 +28,7 @@ def crown(
             link_or_copy(file, home.staging / folder.name / file.relative_to(folder))
         publish_folder(home.staging / folder.name, home.path / folder.name, home.staging)
     write_atomically(home.metrics_file, source.metrics_file.read_text())
-    config = load(inputs.config, {"output": home.path.parent, "name": home.path.name})
+    config = load(inputs.config, {"output": ledger.config.output, "name": ledger.config.name})
     write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
 
     attempt = new_attempt(inputs, home, terminal)
@@ -52,7 +52,7 @@ def crown(
 
 def _as_yaml(config: Config, trial: Trial, commit: str | None) -> str:
     whole = config.recorded()
-    tree = config.model_dump(mode="json", exclude_defaults=True) | {
+    tree: dict[str, Any] = config.model_dump(mode="json", exclude_defaults=True) | {
         "name": f"{config.name[:190]}-best"
     }
     for key in (*trial.params, "output"):

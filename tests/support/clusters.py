@@ -1,28 +1,49 @@
 """A real Ray cluster of logical nodes, on loopback."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 from orchestrator.pool.local_ray import private_environment
 
+RAYS_OWN = ("TrainStateActor", "_StatsActor", "_AutoscalingCoordinatorActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
 
 
 class Nodes:
     def __init__(self, cluster):
-        self._cluster, self._added = cluster, 0
+        self._cluster, self._added, self.by_id = cluster, 0, {}
 
     def add(self, gpus, **labels):
         self._added += 1
         address = f"127.0.0.{1 + self._added}"  # Ray Train tells nodes apart by address.
-        return self._cluster.add_node(
+        node = self._cluster.add_node(
             num_gpus=gpus, node_ip_address=address, labels=labels, **SMALL
         )
+        self.by_id[node.node_id] = node
+        return node
 
     def remove(self, node):
+        """Without a word to the others, as when a machine is switched off."""
+        del self.by_id[node.node_id]
+        raylet = node.all_processes["raylet"][0].process
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(raylet.pid)
+            for process in [parent, *parent.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         self._cluster.remove_node(node, allow_graceful=False)
+
+    def drain(self, node):
+        """The notice that a cloud gives before it takes a spot machine back."""
+        from ray._raylet import GcsClient
+        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+        deadline = int(1000 * (time.time() + 120))
+        client = GcsClient(self._cluster.address)
+        assert client.drain_node(node.node_id, DRAIN_NODE_REASON_PREEMPTION, "spot", deadline)[0]
 
 
 @contextmanager
@@ -57,7 +78,7 @@ def assert_nothing_left():
             if g["state"] != "REMOVED"
         ]
         alive = [actor["ActorClassName"] for actor in actors().values() if actor["State"] != "DEAD"]
-        return groups + [name for name in alive if name not in ("TrainStateActor", "_StatsActor")]
+        return groups + [name for name in alive if name not in RAYS_OWN]
 
     deadline = time.monotonic() + 60
     while left() and time.monotonic() < deadline:

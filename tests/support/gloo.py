@@ -112,7 +112,8 @@ def end_groups():
 class GlooPool:
     """Stands in for `Pool`."""
 
-    def __init__(self, *_, local_size=None):
+    def __init__(self, *_, local_size=None, mirror=None):
+        self.moving = None
         self._local_size = local_size
         self.hardware = Hardware(4, on_gpu=False)
 
@@ -128,8 +129,16 @@ class GlooPool:
     def check(self, layout):
         pass
 
+    def pause(self):
+        raise NotImplementedError
+
+    def release(self):
+        pass
+
     def start(self, layout):
-        self.seats = [{"rank": rank, "gpu": False} for rank in range(layout.world)]
+        self.seats = [
+            {"rank": rank, "gpu": False, "transports": []} for rank in range(layout.world)
+        ]
 
     def run(self, job, report, from_checkpoint=None, until_step=None):
         if isinstance(job, TrainJob):

@@ -54,12 +54,12 @@ class Command:
                     found.append(process)
         return found
 
-    def wait_until(self, condition, seconds=240):
+    def wait_until(self, condition, seconds=240, pause=0.005):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert self.process.poll() is None, "the command ended first"
             assert time.monotonic() < deadline
-            time.sleep(0.005)
+            time.sleep(pause)
         return found
 
     def finish(self):

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -149,17 +148,11 @@ def test_it_calls_no_outside_address(make_config, tmp_path):
     } == set()
 
 
-def test_a_killed_worker_fails_the_run_with_a_record(make_config, tmp_path):
-    config = make_config(*LONG, "parallel.workers=2")
+def test_with_no_retries_a_killed_worker_fails_the_run_with_a_record(make_config, tmp_path):
+    config = make_config(*LONG, "parallel={workers: 2, retries: 0}")
     with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
         command.wait_until(has_checkpoint(config, 20))
-        workers = []
-        for process in command.family():
-            with suppress(psutil.Error):
-                workers += [process] * any(
-                    m.path.endswith("train.arrow") for m in process.memory_maps()
-                )
-        workers[-1].kill()
+        os.kill(Run(config.output / "run").record["hardware"][-1]["pid"], signal.SIGKILL)
         assert command.finish() == 1
     record = Run(config.output / "run").record
     assert (record["status"], "A worker died" in record["error"]["message"]) == ("failed", True)

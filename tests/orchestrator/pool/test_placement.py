@@ -8,10 +8,10 @@ from orchestrator import InputError, RunFailed, train
 from orchestrator.config.schema import ParallelSection
 from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.planning.layout import Layout
-from orchestrator.pool.exchange import GroupShape
 from orchestrator.pool.inventory import Inventory
+from orchestrator.pool.messages import GroupShape
 from orchestrator.pool.placement import make_request
-from orchestrator.pool.serving import check_landing
+from orchestrator.pool.seating import check_landing
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
@@ -139,7 +139,7 @@ def test_nodes_that_the_autoscaler_may_add_count():
 
 @pytest.mark.parametrize("landed", ["aaab", "abab", "aacc"])
 def test_workers_refuse_a_landing_that_splits_a_group(landed):
-    shape = GroupShape(list("aabb"), 2, {}, "")
+    shape = GroupShape(list("aabb"), 2, {})
     check_landing(list("bbaa"), shape)
     with pytest.raises(WorkerError, match="did not land as planned"):
         check_landing(list(landed), shape)

@@ -1,0 +1,89 @@
+"""The commands that check a cluster."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator import api
+from orchestrator.cli.options import AsJson, Overrides, Verbose, print_json
+from orchestrator.errors import InputError, RunFailed
+
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+
+NETWORKS = ("auto", "tcp", "rdma")
+OptionalConfig = Annotated[
+    Path | None,
+    typer.Argument(metavar="[CONFIG]", help="Its output, labels, network and env are used."),
+]
+
+
+def doctor(
+    config: OptionalConfig = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check each node: GPUs, versions, memory, disk, storage, RDMA, and a small collective."""
+    from orchestrator.terminal import Terminal
+
+    loaded, terminal = _loaded(config, overrides), Terminal(verbose=verbose, to_stderr=as_json)
+    from orchestrator.diagnosis.display import show_examination
+    from orchestrator.diagnosis.doctor import examine
+
+    found = examine(loaded, terminal)
+    if as_json:
+        print_json(found)
+    else:
+        show_examination(found, terminal)
+    if found["problems"]:
+        raise RunFailed("\n".join(found["problems"]))
+
+
+def netbench(
+    config: OptionalConfig = None,
+    overrides: Overrides = None,
+    workers: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Worker counts to compare.")
+    ] = None,
+    network: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="auto, tcp or rdma.")
+    ] = None,
+    train: Annotated[bool, typer.Option("--train", help="Time CONFIG's step instead.")] = False,
+    largest: Annotated[
+        int, typer.Option(min=1, max=8192, metavar="MIB", help="The largest message.")
+    ] = 64,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure all-reduce and all-to-all, within nodes and across them."""
+    from orchestrator.terminal import Terminal
+
+    loaded, terminal = _loaded(config, overrides), Terminal(verbose=verbose, to_stderr=as_json)
+    networks = [
+        name.strip() for name in (network or (loaded.network if loaded else "auto")).split(",")
+    ]
+    counts = [count.strip() for count in workers.split(",")] if workers else []
+    if not set(networks) <= set(NETWORKS):
+        raise InputError(f"--network takes {', '.join(NETWORKS)}, as in --network tcp,rdma.")
+    if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
+        raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
+    if train and loaded is None:
+        raise InputError("--train times a config. Name one.")
+    from orchestrator.diagnosis import display
+    from orchestrator.diagnosis.netbench import measure_links, measure_training
+
+    sizes = [int(count) for count in counts]
+    if train and loaded:
+        lines = measure_training(loaded, sizes, networks, terminal)
+    else:
+        lines = measure_links(loaded, sizes, networks, largest, terminal)
+    if as_json:
+        print_json({"training" if train else "collectives": lines, "warnings": terminal.warnings})
+    else:
+        (display.show_scaling if train else display.show_links)(lines, terminal)
+
+
+def _loaded(config: Path | None, overrides: list[str] | None) -> "Config | None":
+    return None if config is None else api.load_config(config, overrides or ())

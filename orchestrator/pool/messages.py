@@ -1,0 +1,79 @@
+"""What passes between the driver and a worker group, besides the trainers' own events."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainers.job import Job, LinkJob
+
+
+@dataclass(frozen=True)
+class GroupShape:
+    nodes: list[str]
+    """One for each worker."""
+    block: int
+    """Neighbouring ranks that must share a node."""
+    resources: dict[str, float]
+    """For each worker."""
+    threads: int | None = None
+    """For each worker. By default, the node's cores are shared out among this group."""
+    hang_seconds: float = 300
+
+    @property
+    def workers(self) -> int:
+        return len(self.nodes)
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the driver has in `path`, the workers find at `uri`."""
+
+    path: Path
+    uri: str
+    patience: float
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: Job | LinkJob
+    route: Route | None = None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one worker landed."""
+
+    rank: int
+    node_id: str
+    host: str
+    port: int | None
+    placement_group: Any
+    hardware: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Seated:
+    seats: list[Seat]
+    transports: list[str]
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """One node's part of a checkpoint."""
+
+    step: int
+    sizes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int | None
+    message: str
+    details: str
+    transient: bool = False
+    """The machine's fault, and not the job's."""
+
+
+@dataclass(frozen=True)
+class GroupEnded:
+    error: str | None

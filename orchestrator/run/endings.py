@@ -1,0 +1,30 @@
+"""What to tell the user about a run that ended badly."""
+
+import traceback
+
+from orchestrator.data.splits import Split
+from orchestrator.errors import InputError, RunFailed, first_line
+from trainers.events import Outcome
+from trainers.stores import StoreDown, StoreRefused
+
+MOST_ROWS_NAMED = 16
+
+
+def explain_divergence(outcome: Outcome, train: Split) -> str:
+    rows = [train.locate(row) for row in outcome.suspect_rows[:MOST_ROWS_NAMED]]
+    what = "loss or its gradient" if rows else "validation loss"
+    more = ", ..." if len(outcome.suspect_rows) > len(rows) else ""
+    named = f" That step's rows: {', '.join(rows)}{more}." if rows else ""
+    if outcome.step == 0:
+        remedy = "The untrained model gives that: check its weights, and try another model.dtype."
+    else:
+        remedy = "Under another name, try a lower train.lr, a longer train.warmup, or another model.dtype."
+    return f"The {what} is NaN or infinite at step {outcome.step}.{named} {remedy}"
+
+
+def explain_error(error: Exception) -> tuple[str, str | None]:
+    """A message, and details for error.log."""
+    if isinstance(error, RunFailed | InputError | StoreDown | StoreRefused):
+        return str(error), getattr(error, "details", None)
+    details = "".join(traceback.format_exception(error))
+    return f"{type(error).__name__}: {first_line(error)}", details

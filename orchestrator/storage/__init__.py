@@ -1,0 +1,1 @@
+"""Runs and data on an object store."""

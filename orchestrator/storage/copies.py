@@ -1,0 +1,80 @@
+"""Local copies of what is at a URI, for reading."""
+
+import fnmatch
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.storage.mirror import is_hidden
+from trainers.stores import Entry, Store, StoreDown, StoreRefused, cached_copy, is_uri
+
+PATIENCE_SECONDS = 20
+RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease)")
+ONLY_FOR_RESUMING = re.compile(
+    r"(trials/\d+/)?(checkpoints|tokens)/|trials/\d+/(adapter|model|tokenizer)/"
+)
+
+
+@contextmanager
+def store_at(uri: str) -> Iterator[Store]:
+    """For input, whose failures are the user's to mend."""
+    try:
+        yield Store(uri, PATIENCE_SECONDS)
+    except (StoreDown, StoreRefused, OSError) as error:
+        raise InputError(str(error)) from None
+
+
+def download_run(uri: str, to: Path) -> None:
+    """Its results and records, without what only a resume needs."""
+    with store_at(uri) as store:
+        for name in _run_files(store):
+            store.download(name, to / name)
+
+
+def local_run(location: str | Path) -> Path:
+    """The folder itself, or a cached copy of the run at a URI."""
+    if not is_uri(location):
+        return Path(location)
+    with store_at(str(location)) as store:
+        return cached_copy(store, files := _run_files(store), files)
+
+
+def place_here(run: str, ending: str) -> Path | None:
+    """What would be written into a run's folder is written here, if the run is at a URI."""
+    return Path(f"{run.rstrip('/').rpartition('/')[2]}-{ending}") if is_uri(run) else None
+
+
+def local_records(output: str) -> Path:
+    """The folder itself, or a copy of just the records of the runs below a URI."""
+    if not is_uri(output):
+        return Path(output)
+    with store_at(output) as store:
+        records = {n: e for n, e in store.listing().items() if RECORDS.fullmatch(n)}
+        folder = cached_copy(store, records, records)
+    return folder
+
+
+def local_data(uri: str) -> Path:
+    """A cached copy of a file, a folder or what a glob matches."""
+    scheme, _, rest = uri.partition("://")
+    parts = rest.split("/")
+    fixed = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+    with store_at(f"{scheme}://{'/'.join(parts[:fixed])}") as store:
+        pattern = "/".join(parts[fixed:])
+        if not pattern and (entry := store.entry("")):
+            parent = Store(uri.rpartition("/")[0], PATIENCE_SECONDS)
+            return cached_copy(parent, {parts[-1]: entry}, parts[-1:]) / parts[-1]
+        wanted = pattern.replace("**/", "*") or "*"
+        files = {n: e for n, e in store.listing().items() if fnmatch.fnmatchcase(n, wanted)}
+        if not files:
+            raise InputError(f"{uri}: no such file or folder.")
+        return cached_copy(store, files, files) / pattern
+
+
+def _run_files(store: Store) -> dict[str, Entry]:
+    files = store.listing()
+    if not {"record.json", "sweep.json"} & files.keys():
+        raise InputError(f"{store.uri} is not a run: it has no record.json. Name <output>/<name>.")
+    return {n: e for n, e in files.items() if not is_hidden(n) and not ONLY_FOR_RESUMING.match(n)}

@@ -1,0 +1,144 @@
+"""Keeps a run on an object store equal to the driver's own copy, from a thread.
+
+A store has no rename. So files go up in an order in which every prefix is a run that resumes: metrics,
+tensors, each checkpoint's state.json, the record; and only then is anything deleted.
+"""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.errors import RunFailed
+from orchestrator.storage.lease import Lease
+from orchestrator.terminal import Terminal
+from trainers.checkpoint_state import STATE_FILE
+from trainers.stores import Store, StoreDown, StoreRefused
+
+ROUND_SECONDS = 2.0
+GROWING = "metrics.jsonl"
+ORDER = {GROWING: 0, STATE_FILE: 2, "record.json": 3, "sweep.json": 4}
+Version = tuple[int, int, int]
+
+
+def is_hidden(name: str) -> bool:
+    return any(part.startswith(".") for part in name.split("/"))
+
+
+class Mirror:
+    def __init__(
+        self, uri: str, path: Path, lease: Lease, patience: float, terminal: Terminal
+    ) -> None:
+        self.path, self.store = path, Store(uri, patience)
+        self._hasty, self._lease, self._terminal = Store(uri, patience=0), lease, terminal
+        self._sent: dict[str, Version | None] = {}
+        self._pushing, self._closed = threading.Lock(), threading.Event()
+        self._pull()
+        threading.Thread(target=self._keep_pushing, daemon=True).start()
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.path).as_posix()
+
+    def flush(self) -> None:
+        """Returns once the store holds what the copy holds now. An outage is waited out."""
+        deadline = time.monotonic() + self.store.patience
+        while True:
+            try:
+                return self._push()
+            except StoreDown:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(ROUND_SECONDS)
+
+    def confirm(self) -> None:
+        with suppress(StoreDown):
+            self._lease.confirm()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.flush()
+        self._drop_staging(self.store.listing())
+
+    def _pull(self) -> None:
+        names = self.store.listing()
+        self._drop_staging(names)
+        for name in (name for name in names if not is_hidden(name)):
+            folder, found, rest = name.partition("checkpoints/")
+            # Without its state.json, a checkpoint was still going up, or was being deleted.
+            if not found or f"{folder}{found}{rest.split('/')[0]}/{STATE_FILE}" in names:
+                self.store.download(name, self.path / name)
+            self._sent[name] = None
+        self._sent |= self._versions()
+
+    def _drop_staging(self, names: Iterable[str]) -> None:
+        for folder in {name.partition(".staging/")[0] for name in names if ".staging/" in name}:
+            self.store.delete_folder(f"{folder}.staging")
+
+    def _keep_pushing(self) -> None:
+        while not self._closed.wait(ROUND_SECONDS):
+            try:
+                self._push()
+            except StoreDown:
+                self._terminal.warn(
+                    f"{self.store.uri} did not answer for a while; uploads were tried again."
+                )
+            except (
+                StoreRefused,
+                RunFailed,
+                OSError,
+            ) as error:  # `flush` raises it in the run's thread.
+                self._terminal.warn(f"An upload failed: {error}")
+
+    def _push(self) -> None:
+        with self._pushing, self._snapshot() as (held, versions):
+            changed = [
+                name for name, version in versions.items() if self._sent.get(name) != version
+            ]
+            for name in sorted(changed, key=lambda name: ORDER.get(name.rpartition("/")[2], 1)):
+                self._lease.confirm()
+                self._sent[name] = None
+                self._hasty.upload(held / name, name)
+                self._sent[name] = versions[name]
+            gone = self._sent.keys() - versions.keys()
+            for name in sorted(gone, key=lambda name: not name.endswith(STATE_FILE)):
+                self._lease.confirm()
+                self._hasty.delete(name)
+                del self._sent[name]
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[tuple[Path, dict[str, Version]]]:
+        """Links to the files that have changed, since training goes on and prunes its checkpoints."""
+        held = self.path.with_name(f".{self.path.name}.snapshot")
+        while True:
+            shutil.rmtree(held, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                versions = self._versions()
+                for name in (name for name in versions if self._sent.get(name) != versions[name]):
+                    (held / name).parent.mkdir(parents=True, exist_ok=True)
+                    if name.endswith(GROWING):
+                        shutil.copyfile(self.path / name, held / name)
+                    else:
+                        (held / name).hardlink_to(self.path / name)
+                if _identities(self._versions()) == _identities(versions):
+                    break
+        try:
+            yield held, versions
+        finally:
+            shutil.rmtree(held, ignore_errors=True)
+
+    def _versions(self) -> dict[str, Version]:
+        versions = {}
+        for folder, inner, files in os.walk(self.path):
+            inner[:] = [name for name in inner if not is_hidden(name)]
+            for path in (Path(folder, name) for name in files if not is_hidden(name)):
+                state = path.stat()
+                versions[self.name_of(path)] = state.st_ino, state.st_size, state.st_mtime_ns
+        return versions
+
+
+def _identities(versions: dict[str, Version]) -> dict[str, int]:
+    """Equal unless a file was added, removed or replaced; appending does not count."""
+    return {name: version[0] for name, version in versions.items()}
