@@ -46,7 +46,8 @@ def _in_columns(sides: Sequence[str], console: Console) -> Iterator[Show]:
     answers = dict.fromkeys(sides, "")
 
     def table() -> Table:
-        columns = Table(box=box.MINIMAL, expand=True, show_edge=False)
+        # Room is left for the echo of Ctrl-C, which would wrap and leave a stale line behind.
+        columns = Table(box=box.MINIMAL, width=console.width - 3, show_edge=False)
         for side in sides:
             columns.add_column(side, ratio=1, overflow="fold")
         columns.add_row(*(Text(printable(answers[side])) for side in sides))
