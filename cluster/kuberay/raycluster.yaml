@@ -1,5 +1,17 @@
 # A standing cluster for `raysft submit`, whose GPU pods scale from zero.
 # It is in no queue: Kueue would admit it at its first size, with no GPUs.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: raysft-node-types, namespace: raysft}
+data:
+  # KubeRay doesn't tell a job which pods could be added. This does, so keep it like the groups below.
+  ray_bootstrap_config.yaml: |
+    available_node_types:
+      gpu:
+        max_workers: 4
+        resources: {CPU: 64, GPU: 8}
+        labels: {ray.io/accelerator-type: H100}
+---
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata: {name: raysft, namespace: raysft}
@@ -32,10 +44,14 @@ spec:
             volumeMounts:
               - &shared-mount {name: shared, mountPath: /shared}
               - &cache-mount {name: cache, mountPath: /cache}
+              - name: node-types
+                mountPath: /root/ray_bootstrap_config.yaml
+                subPath: ray_bootstrap_config.yaml
         volumes:
           - &shared {name: shared, persistentVolumeClaim: {claimName: shared}}
           # On the node, so that the next pod finds the models that this one downloaded.
           - &cache {name: cache, hostPath: {path: /var/cache/raysft, type: DirectoryOrCreate}}
+          - {name: node-types, configMap: {name: raysft-node-types}}
   workerGroupSpecs:
     - groupName: gpu
       replicas: 0

@@ -19,8 +19,8 @@ available_node_types:
     max_workers: 0
   worker:
     node_config: {}
-    # In bytes: 4 GiB, and 100 MiB. Ray schedules by these figures and does not enforce the first.
-    resources: {CPU: 1, memory: 4294967296, object_store_memory: 104857600}
+    # The object store is 100 MiB. This provider refuses a `memory` resource.
+    resources: {CPU: 1, object_store_memory: 104857600}
     min_workers: 0
     max_workers: 2
 

@@ -23,8 +23,11 @@ import yaml
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
+from ray._raylet import GCS_AUTOSCALER_CLUSTER_CONFIG_KEY, GCS_AUTOSCALER_STATE_NAMESPACE
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
+from orchestrator.planning.cluster_file import read_cluster_file
 from orchestrator.pool.local_ray import LOOPBACK, OBJECT_STORE_BYTES, private_environment
 
 # Taken now, because private_environment switches it off.
@@ -83,9 +86,24 @@ def cluster(config: dict[str, Any], port: int) -> Iterator[Node]:
             with mock.patch.object(Node, "start_api_server", start_dashboard):
                 head = Node(settings, head=True, shutdown_at_exit=False, spawn_reaper=False)
             write_ray_address(head.gcs_address, str(folder))
+            publish_node_types(head, config_file)
             yield head
         finally:
             end_ray_processes()
+
+
+def publish_node_types(head: Node, config_file: Path) -> None:
+    """Jobs learn from this what can be added. `ray up` tells them by a file in the user's home."""
+    types = ClusterConfig()
+    for kind in read_cluster_file(config_file):
+        resources = {name: int(amount) for name, amount in kind.resources.items()}
+        types.node_group_configs.add(resources=resources, max_count=int(kind.count))
+    head.get_gcs_client().internal_kv_put(
+        GCS_AUTOSCALER_CLUSTER_CONFIG_KEY.encode(),
+        types.SerializeToString(),
+        overwrite=True,
+        namespace=GCS_AUTOSCALER_STATE_NAMESPACE.encode(),
+    )
 
 
 def end_ray_processes() -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from orchestrator import InputError
 from orchestrator.planning.cluster_file import hardware_of, read_cluster_file
@@ -49,3 +50,10 @@ def test_a_mistake_is_placed_by_its_line_in_the_whole_file(tmp_path):
         read_cluster_file(file)
     with pytest.raises(InputError, match="nor a RayCluster"):
         read_cluster_file(CLUSTER / "kuberay" / "queue.yaml")
+
+
+def test_the_node_types_that_kuberays_head_is_given_are_its_groups(tmp_path):
+    source = CLUSTER / "kuberay" / "raycluster.yaml"
+    ((name, text),) = next(yaml.safe_load_all(source.read_text()))["data"].items()
+    (file := tmp_path / name).write_text(text)
+    assert hardware_of(read_cluster_file(file)) == hardware_of(read_cluster_file(source))

@@ -177,3 +177,16 @@ def test_a_huge_file_is_refused_unread(ship):
         file.truncate(2**36)
     with pytest.raises(InputError, match=r"64\.0 GiB  data\.train"):
         ship("data.train=huge.jsonl")
+
+
+def test_uris_are_left_to_the_cluster_and_elastic_sizes_arrive(ship):
+    overrides = (
+        "data.train=['s3://bucket/a/*.jsonl', {path: 'gs://bucket/b.jsonl', rows: 3}]",
+        "model.path=s3://bucket/model",
+        "output=gs://bucket/runs",
+        "parallel.workers=[2, 8]",
+        "sweep.space={train.lr: [1e-4, 1e-3], data.train: ['s3://bucket/c', 's3://bucket/d']}",
+    )
+    folder = ship(*overrides)
+    assert uploaded(folder) == []
+    assert load_config(folder / "job.yaml") == load_config("job.yaml", overrides)
