@@ -1,6 +1,6 @@
 """Runs an autoscaling Ray cluster on this machine until Ctrl-C, to try `raysft submit` on.
 
-It keeps to loopback, wants a token, calls nobody, and leaves any other Ray on the machine alone.
+It listens on loopback only, wants a token, and leaves any other Ray on the machine alone.
 Ray has no public switches for that, so this uses its private names.
 """
 

@@ -38,6 +38,19 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def outside_calls(trace):
+    """But for torch's TCPStore, whose clients ask the resolver for the name of their server."""
+    greeting = re.escape(r'"\0\316\367\205<')
+    store_clients = set(re.findall(rf"(?m)^(\d+) +sendto\(\d+, {greeting}", trace))
+    calls = re.findall(r'(?m)^(\d+) .*port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', trace)
+    assert len(calls) > 10
+    return {
+        (host, port)
+        for thread, port, host in calls
+        if (thread not in store_clients if port == "53" else not is_loopback(host))
+    }
+
+
 def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -165,6 +178,4 @@ def test_nodes_come_up_from_zero_the_run_is_fetched_and_they_go(
     assert not cluster.token_file.parent.exists()
 
     assert len(listening) > 10 and all(map(is_loopback, listening))
-    calls = re.findall(r'port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', cluster.trace.read_text())
-    assert len(calls) > 10
-    assert {(host, port) for port, host in calls if not is_loopback(host) or port == "53"} == set()
+    assert outside_calls(cluster.trace.read_text()) == set()

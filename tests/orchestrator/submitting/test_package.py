@@ -71,7 +71,10 @@ def test_files_folders_globs_and_sources_give_the_same_rows_there(ship, laptop):
     folder = ship(*overrides)
     here, there = load_config("job.yaml", overrides), load_config(folder / "job.yaml")
     for split in ("train", "test"):
-        ours, theirs = (find_files(split, c.data.sources(split), Terminal()) for c in (here, there))
+        ours, theirs = (
+            find_files(split, c.data.with_defaults(getattr(c.data, split)), Terminal())
+            for c in (here, there)
+        )
         assert [file.identity() for file in ours] == [file.identity() for file in theirs]
         assert all(file.path.is_relative_to(folder) for file in theirs)
     assert len(uploaded(folder)) == 8
