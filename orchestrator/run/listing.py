@@ -30,8 +30,9 @@ def list_runs(output: Path, terminal: Terminal) -> list[dict[str, Any]]:
     runs = []
     for folder in folders:
         path = folder.absolute()
-        run = {"name": path.resolve().name if folder == output else path.name, "path": str(path)}
-        run |= {"status": "unreadable", **dict.fromkeys(FIELDS)}
+        name = path.resolve().name if folder == output else path.name
+        run: dict[str, Any] = {"name": name, "path": str(path), "status": "unreadable"}
+        run |= dict.fromkeys(FIELDS)
         try:
             found = _describe(folder)
             if found["status"] == "running" and not _has_driver(folder):
