@@ -1,7 +1,7 @@
 """A record of any schema becomes one conversation, or one piece of plain text."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from orchestrator.data.messages import Message, messages_of, tools_of
 from orchestrator.data.schemas import AUTO, Layout, recognise
@@ -145,7 +145,7 @@ def _exchange(
     return messages, untrained | {i for i in given if messages[i]["role"] == "assistant"}
 
 
-def _holds_turns(value: Any) -> bool:
+def _holds_turns(value: Any) -> TypeGuard[list[Any]]:
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
     names = by_plain_name(value[0]).keys()

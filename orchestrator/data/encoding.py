@@ -62,7 +62,8 @@ class Encoder:
     def encode(self, chunk: Chunk) -> Encoded:
         counts = Counts(rows=len(chunk))
         sequences: list[TokenSequence] = []
-        origins, rows = [], []
+        origins: list[tuple[int, int, int]] = []
+        rows: list[dict[str, Any]] = []
         for file, record in chunk:
             try:
                 kept, found = self._row(record, self.layouts[file], counts)

@@ -52,7 +52,7 @@ def held_groups(groups: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     for group in shuffled(len(sizes), seed, HOLD_OUT_STREAM):
         if sizes[group] < 2 * wanted and len(chosen) + 1 < len(sizes):
             chosen.append(group)
-            if (wanted := wanted - sizes[group]) <= 0:
+            if (wanted := wanted - int(sizes[group])) <= 0:
                 break
     return np.isin(members, chosen or [sizes.argmin()])
 

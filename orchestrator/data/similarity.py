@@ -103,4 +103,5 @@ def _candidates(
         same = (signatures[hits] == others[nearest[hits]]).sum(axis=1)
         better = same > agreeing[hits]
         best[hits[better]], agreeing[hits[better]] = nearest[hits[better]], same[better]
-    return ((index, best[index]) for index in np.flatnonzero(agreeing >= FEWEST_AGREEING))
+    likely = np.flatnonzero(agreeing >= FEWEST_AGREEING)
+    return zip(likely.tolist(), best[likely].tolist(), strict=True)

@@ -32,7 +32,7 @@ def carry_sharding(job: Job, settings: Settings, deepspeed: str = "deepspeed") -
         if "deepspeed_config_file" in inner:
             sharers = _carry_deepspeed(job, inner, "deepspeed_config_file")
         else:
-            devices = [inner.choice(f"offload_{part}_device") for part in ("optimizer", "param")]
+            devices = inner.choice("offload_optimizer_device"), inner.choice("offload_param_device")
             nvme = inner.text("offload_optimizer_nvme_path") or inner.text(
                 "offload_param_nvme_path"
             )

@@ -94,7 +94,8 @@ def _columns(settings: Settings) -> dict[str, str]:
 
 def _registered(job: Job) -> dict[str, dict[str, Any]]:
     """The sources that `custom_dataset_info` gives a name."""
-    settings, sources = job.settings, {}
+    settings = job.settings
+    sources: dict[str, dict[str, Any]] = {}
     for file in settings.items("custom_dataset_info"):
         path = job.places.require(settings, "custom_dataset_info", file)
         entries = read_json(path)

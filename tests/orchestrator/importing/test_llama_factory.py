@@ -157,11 +157,15 @@ def test_deepspeed_json(imported, project):
         ("deepspeed --include a:0,1@b:0,1 src/train.py", 4, "ddp"),
         ("accelerate launch --config_file fsdp.yaml src/train.py", 16, "fsdp"),
         ("accelerate launch --num_processes 2 --config_file fsdp.yaml src/train.py", 2, "fsdp"),
+        ("accelerate launch --config_file zero.yaml src/train.py", 5, "deepspeed"),
     ],
 )
 def test_launchers(imported, project, command, workers, engine):
     (project / "sft.yaml").write_text(LEAST + "learning_rate: 1\ngradient_accumulation_steps: 3")
     (project / "fsdp.yaml").write_text("distributed_type: FSDP\nnum_machines: 2\nnum_processes: 16")
+    (project / "zero.yaml").write_text(
+        "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3, offload_param_device: cpu}"
+    )
     config = imported(f"{command} sft.yaml learning_rate=2e-4", "run.sh", workers=5).config
     assert (config.parallel.workers, config.parallel.engine) == (workers, engine)
     assert (config.train.global_batch, config.train.lr) == (8 * 3 * workers, 2e-4)
