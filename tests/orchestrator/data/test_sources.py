@@ -134,7 +134,7 @@ def test_test_rows_of_any_format_become_questions(prepare, make_config, tmp_path
         ({"data.train": [{"path": "a", "weight": 1}, "b"]}, "on every source or on none"),
         ({"data.train": {"path": "a", "hub": "b"}}, "either `path` or `hub`"),
         ({"data.test": {"path": "a", "weight": 1}}, "data.test takes no `weight`"),
-        ({"data.train": {"path": "s3://bucket/a"}}, "URIs are not supported"),
+        ({"data.train": {"path": "ftp://bucket/a"}}, "data.train.*s3://"),
         ({"data.train": ["a", "b"], "data.train.rows": 1}, "several sources"),
     ],
 )
