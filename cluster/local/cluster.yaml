@@ -5,7 +5,7 @@ idle_timeout_minutes: 1
 
 provider:
   type: external
-  module: ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider
+  module: local_nodes.LocalNodes
   use_node_id_as_ip: true
   disable_node_updaters: true
   disable_launch_config_check: true

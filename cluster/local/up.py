@@ -50,9 +50,11 @@ def cluster(config: dict[str, Any], port: int) -> Iterator[Node]:
         config_file = folder / "ray_bootstrap_config.yaml"
         config_file.write_text(yaml.safe_dump(config))
         os.environ.pop("RAY_ADDRESS", None)
+        modules = [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parent)]
         os.environ.update(
             # Jobs call `python`, which should be this one.
             PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            PYTHONPATH=os.pathsep.join(filter(None, modules)),  # For the node provider.
             RAY_FAKE_CLUSTER="1",
             RAY_enable_autoscaler_v2="1",
             RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,
@@ -122,7 +124,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         config = yaml.safe_load(arguments.file.read_text())
-        is_local = config["provider"]["module"].endswith(".FakeMultiNodeProvider")
+        is_local = config["provider"]["module"] == "local_nodes.LocalNodes"
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         is_local = False
     if not is_local:
