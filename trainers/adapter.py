@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from trainers.anatomy import is_within
 from trainers.expert_lora import use_factored_forward
 from trainers.job import LoraSpec, ModelSpec
+from trainers.lora_linear import use_fused_forward
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 NAME = "default"
@@ -43,6 +44,7 @@ class Adapter:
             if isinstance(module, LoraLayer) and spec.dropout:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
         use_factored_forward(model, NAME)
+        use_fused_forward(model, NAME)
 
         self.parameters = {
             _file_key(name): parameter

@@ -1,4 +1,4 @@
-"""Attention over a packed row, in which no sequence sees another."""
+"""Attention over a packed row, in which a run of tokens sees only itself and its ancestors."""
 
 from functools import cache
 from typing import Any
@@ -9,6 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from trainers.batches import Batch
+from trainers.tree_attention import TreeAttention
 
 PACKED_ATTENTION = "raysft_packed"
 WINDOWS_SEEN = "_raysft_window"
@@ -38,27 +39,31 @@ def packed_attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     plain = softcap is None and s_aux is None
     width = query.shape[3]
-    if (
-        plain
-        and not dropout
-        and value.shape[3] == width
-        and has_varlen(query.device, query.dtype, width)
-    ):
+    fused = plain and not dropout and value.shape[3] == width
+    if sliding_window is not None and sliding_window >= max(packing.lengths):
+        sliding_window = None
+    if fused and query.is_cpu and query.dtype == torch.float32 and sliding_window is None:
+        return TreeAttention.apply(query, key, value, packing, scaling).transpose(1, 2), None
+    if packing.key_slots is not None:
+        key, value = (tensor.index_select(2, packing.key_slots) for tensor in (key, value))
+    if fused and has_varlen(query.device, query.dtype, width):
         return _varlen(query, key, value, packing, scaling, sliding_window), None
 
     if query.is_cuda or not plain:  # Only CPU's fused kernel takes grouped heads in every dtype.
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    queries, seen = query.split(list(map(len, packing.runs)), 2), [run.end for run in packing.runs]
     outputs = []
-    for q, k, v in zip(*(t.split(packing.lengths, 2) for t in (query, key, value)), strict=True):
-        windowed = sliding_window is not None and q.shape[2] > sliding_window
-        mask = _visible(q, sliding_window) if windowed or not plain else None
-        if mask is not None and not plain:
-            output = _capped_or_sunk(q, k, v, mask, dropout, scaling, softcap, s_aux)
-        else:
+    for q, k, v in zip(queries, key.split(seen, 2), value.split(seen, 2), strict=True):
+        if plain:
+            square = q.shape[2] == k.shape[2] <= (sliding_window or k.shape[2])
+            mask = None if square else _visible(q, k, sliding_window)
             output = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scaling, enable_gqa=True
+                q, k, v, mask, dropout, is_causal=square, scale=scaling, enable_gqa=True
             )
+        else:
+            mask = _visible(q, k, sliding_window)
+            output = _capped_or_sunk(q, k, v, mask, dropout, scaling, softcap, s_aux)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1), None
 
@@ -68,13 +73,16 @@ def has_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Whether the variable-length flash kernel runs here. Trying it shuts no vendor out."""
     if device.type == "cpu" or dtype == torch.float32:
         return False
-    tokens = torch.zeros(8, 1, width, device=device, dtype=dtype)
-    bounds = torch.tensor([0, 8], device=device, dtype=torch.int32)
+    keys = torch.zeros(8, 1, width, device=device, dtype=dtype)
+    values = keys + torch.arange(8, device=device, dtype=dtype)[:, None, None]
+    bounds = [torch.tensor([0, length], device=device, dtype=torch.int32) for length in (2, 8)]
     try:
-        varlen_attn(tokens, tokens, tokens, bounds, bounds, 8, 8, window_size=(-1, 0))
+        means = varlen_attn(keys[:2], keys, values, *bounds, 2, 8, window_size=(-1, 0))
     except RuntimeError:
         return False
-    return True
+    # Fewer queries than keys must be taken for the last ones: they see 7 values, and 8.
+    assert isinstance(means, torch.Tensor)
+    return bool((means[:, 0, 0].float().cpu() - torch.tensor([3, 3.5])).abs().max() < 0.1)
 
 
 def _varlen(
@@ -85,16 +93,15 @@ def _varlen(
     scaling: float | None,
     window: int | None,
 ) -> torch.Tensor:
-    longest = max(packing.lengths)
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     output = varlen_attn(
         q,
         k,
         v,
-        packing.bounds,
-        packing.bounds,
-        longest,
-        longest,
+        packing.run_bounds,
+        packing.key_bounds,
+        max(map(len, packing.runs)),
+        max(packing.lengths),
         scale=scaling,
         # The kernel counts the tokens before the query; transformers counts the query too.
         window_size=(-1 if window is None else window - 1, 0),
@@ -104,10 +111,11 @@ def _varlen(
     return output[None]
 
 
-def _visible(query: torch.Tensor, window: int | None) -> torch.Tensor:
-    length = query.shape[2]
-    causal = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
-    return causal if window is None else causal.triu(1 - window)
+def _visible(query: torch.Tensor, key: torch.Tensor, window: int | None) -> torch.Tensor:
+    """For one run, whose queries are the last of its keys."""
+    shape, before = (query.shape[2], key.shape[2]), key.shape[2] - query.shape[2]
+    causal = torch.ones(shape, dtype=torch.bool, device=query.device).tril(before)
+    return causal if window is None else causal.triu(before + 1 - window)
 
 
 def _capped_or_sunk(

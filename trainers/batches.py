@@ -1,19 +1,24 @@
 """Turns sequences into the tensors of one micro-batch, packed or padded."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from trainers.order import MicroBatchLimit, deal
+from trainers.dealing import Costs, deal, packed_batches, padded_batches
+from trainers.order import MicroBatchLimit
+from trainers.prefixes import PrefixTree
 from trainers.ranks import Ranks
 from trainers.tokens import TokenFile, TokenSequence
 
 
 # Not a dataclass: DDP and FSDP walk into those and copy them.
 class Batch:
-    """Packed: one row that holds the sequences end to end. Padded: a row each, padded at its end."""
+    """Packed: one row that holds runs of tokens end to end. Padded: a row each, padded at its end.
+
+    A run is a whole sequence; or, if `shared`, a piece of one, which stands once for all that share it.
+    """
 
     def __init__(
         self,
@@ -21,34 +26,51 @@ class Batch:
         device: torch.device,
         *,
         packed: bool,
+        shared: bool = False,
         filler: bool = False,
         least_width: int = 0,
     ) -> None:
         def put(array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
-            return torch.tensor(array, dtype=dtype).to(device, non_blocking=True)
+            tensor = torch.tensor(array, dtype=dtype)
+            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
+                device, non_blocking=True
+            )
 
-        self.packed = packed
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
-        count, longest = len(sequences), max(least_width, *self.lengths)
-        bounds = np.cumsum([0, *self.lengths])
-        positions = np.concatenate([np.arange(length) for length in self.lengths])
-        owners = np.repeat(np.arange(count), self.lengths)
-        slots = np.arange(bounds[-1]) if packed else owners * longest + positions
-        input_ids = np.concatenate([sequence.input_ids for sequence in sequences])
-        labelled = np.concatenate([sequence.labelled for sequence in sequences])
-        grid = np.zeros((1, bounds[-1]) if packed else (count, longest), dtype=np.int64)
-        grid.flat[slots] = input_ids
+        tree = _tree(sequences, shared)
+        longest = max(least_width, *self.lengths)
+        edges = np.cumsum([0, *(len(run) if packed else longest for run in tree.runs)])
 
+        def slots_of(runs: Sequence[int]) -> np.ndarray:
+            return np.concatenate([edges[run] + np.arange(len(tree.runs[run])) for run in runs])
+
+        slots = np.concatenate([slots_of(path) for path in tree.paths])
+        input_ids = np.concatenate([sequence.input_ids for sequence in sequences])
+        grid = np.zeros((1, edges[-1]) if packed else (len(sequences), longest), dtype=np.int64)
+        grid.flat[slots] = input_ids
         self.input_ids = put(grid)
-        self.position_ids = put(positions[None]) if packed else None
-        self.bounds = put(bounds, torch.int32)
+
+        # These three count each sequence's tokens, shared or not.
+        self.bounds = put(np.cumsum([0, *self.lengths]), torch.int32)
         self.real_slots = put(slots)
-        self.owners = put(owners)
+        self.owners = put(np.repeat(np.arange(len(sequences)), self.lengths))
+        labelled = np.flatnonzero(np.concatenate([sequence.labelled for sequence in sequences]))
         # The token before a labelled one predicts it.
-        self.scored_slots = put(slots[labelled] - 1)
+        self.scored_slots = put(slots[labelled - 1])
         self.targets = put(input_ids[labelled])
+
+        positions = np.concatenate([np.arange(run.start, run.end) for run in tree.runs])
+        self.position_ids = put(positions[None]) if packed else None
+        self.runs, self.edges = tree.runs, edges.tolist()
+        self.run_bounds = put(edges, torch.int32)
+        self.key_bounds = put(np.cumsum([0, *(run.end for run in tree.runs)]), torch.int32)
+        self.key_slots = None
+        """For each run in turn, its ancestors' slots and its own. None if no run has ancestors."""
+        if any(run.ancestors for run in tree.runs):
+            keys = [slots_of([*run.ancestors, own]) for own, run in enumerate(tree.runs)]
+            self.key_slots = put(np.concatenate(keys))
 
 
 @dataclass(frozen=True)
@@ -62,25 +84,35 @@ class Dealer:
     """An interleaved pipeline takes its batches in rounds of this many."""
     least_width: int = 0
     """Of a padded batch."""
+    shared: bool = False
+    costs: Costs = field(default_factory=Costs)
 
     def batches(self, file: TokenFile, indices: Sequence[int]) -> Iterator["DealtBatch"]:
         """This rank's share of these sequences: at least one batch, a filler if need be."""
-        lengths = file.lengths[list(indices)].tolist()
-        hands = deal(lengths, self.ranks.size, self.limit, padded=not self.packed)
+        sequences = [file.sequence(index).head(file.lengths[index]) for index in indices]
+        tree, lengths = _tree(sequences, self.shared), [len(sequence) for sequence in sequences]
+        labelled = file.labelled_counts[list(indices)].tolist()
+        hands = [
+            packed_batches(hand, tree, self.limit)
+            if self.packed
+            else padded_batches(hand, lengths, self.limit)
+            for hand in deal(tree, labelled, self.ranks.size, self.costs)
+        ]
         mine = hands[self.ranks.rank]
         count = max(1, *map(len, hands if self.lockstep else [mine]))
         count += -count % self.multiple
         for turn in range(count):
-            chosen = [indices[i] for i in mine[turn]] if turn < len(mine) else []
-            sequences = [file.sequence(i).head(file.lengths[i]) for i in chosen]
+            chosen = mine[turn] if turn < len(mine) else []
             batch = Batch(
-                sequences or [_filler(file)],
+                [sequences[i] for i in chosen] or [_filler(file)],
                 self.ranks.device,
                 packed=self.packed,
-                filler=not sequences,
+                shared=self.shared,
+                filler=not chosen,
                 least_width=self.least_width,
             )
-            yield DealtBatch(batch, int(file.starts_row[chosen].sum()), turn == count - 1)
+            rows = int(file.starts_row[[indices[i] for i in chosen]].sum())
+            yield DealtBatch(batch, rows, turn == count - 1)
 
 
 @dataclass(frozen=True)
@@ -88,6 +120,12 @@ class DealtBatch:
     batch: Batch
     rows: int
     last: bool
+
+
+def _tree(sequences: Sequence[TokenSequence], shared: bool) -> PrefixTree:
+    if shared:
+        return PrefixTree.of([sequence.input_ids for sequence in sequences])
+    return PrefixTree.unshared([len(sequence) for sequence in sequences])
 
 
 def _filler(file: TokenFile) -> TokenSequence:

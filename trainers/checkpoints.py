@@ -17,7 +17,14 @@ from trainers.engines.base import MOMENTS, Engine, Moment
 from trainers.job import TrainJob
 from trainers.model_files import folder_with_weights
 from trainers.schedule import Progress
-from trainers.tensor_files import Pending, read_folder, write_file, write_shards
+from trainers.tensor_files import (
+    LARGEST_FILE,
+    Pending,
+    copies_of,
+    read_folder,
+    save_tensors,
+    write_shards,
+)
 
 MASTER = "master"
 
@@ -38,30 +45,40 @@ class Checkpoints:
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._weight_dtype = engine.dtype if adapter is None else torch.float32
 
-    def save(self, progress: Progress) -> Path:
-        ranks = self._engine.ranks
-        folder = self._job.staging / f"step-{progress.step}"
+    def save(self, progress: Progress) -> Callable[[], Path]:
+        """Gives what is left to do, which needs neither the model nor the other ranks."""
+        ranks, folder = self._engine.ranks, self._job.staging / f"step-{progress.step}"
+        state = CheckpointState(replace(progress), self._job.seed, self._engine.loss_scale, {})
         weights = {
             name: self._pending(p, None, self._weight_dtype) for name, p in self._parameters.items()
         }
         weights |= {name: Pending(b.nbytes, b.detach) for name, b in self._buffers.items()}
+        optimizer = self._optimizer_tensors() if progress.step else {}
+        held: dict[Path, dict[str, torch.Tensor]] = {}
         if self._adapter is None:
             write_shards(folder / WEIGHTS_FOLDER, "model", weights, ranks)
         else:
-            write_file(folder / WEIGHTS_FOLDER / WEIGHTS_FILE, weights, ranks)
-        if progress.step:
-            write_shards(folder / OPTIMIZER_FOLDER, "state", self._optimizer_tensors(), ranks)
-        ranks.gather(None)  # Every rank's files are complete.
-        if ranks.rank == 0:
-            if self._adapter is None:
-                self._write_model_config(folder / WEIGHTS_FOLDER)
-            else:
-                self._adapter.write_config(folder / WEIGHTS_FOLDER, self._job.model)
-            scale = self._engine.loss_scale
-            CheckpointState(replace(progress), self._job.seed, scale, file_sizes(folder)).write(
-                folder
-            )
-        return folder
+            held[folder / WEIGHTS_FOLDER / WEIGHTS_FILE] = copies_of(weights, ranks)
+        if self._adapter is None or sum(p.size for p in optimizer.values()) > LARGEST_FILE:
+            if optimizer:
+                write_shards(folder / OPTIMIZER_FOLDER, "state", optimizer, ranks)
+            ranks.gather(None)  # Every rank's files are complete.
+        elif optimizer:
+            held[folder / OPTIMIZER_FOLDER / "state.safetensors"] = copies_of(optimizer, ranks)
+        if ranks.rank != 0:
+            return lambda: folder
+        if self._adapter is None:
+            self._write_model_config(folder / WEIGHTS_FOLDER)
+        else:
+            self._adapter.write_config(folder / WEIGHTS_FOLDER, self._job.model)
+
+        def finish() -> Path:
+            while held:
+                save_tensors(*held.popitem())
+            replace(state, file_sizes=file_sizes(folder)).write(folder)
+            return folder
+
+        return finish
 
     def restore(self, folder: Path, idle_step: Callable[[], None]) -> Progress:
         """`idle_step` takes a step with no gradient and no rate: optimizers make their state then."""

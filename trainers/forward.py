@@ -20,6 +20,7 @@ from trainers.routing import RouterWatch
 class StepMode:
     packed: bool
     chunked_logits: bool
+    shared_prefixes: bool = False
 
 
 class Scores(NamedTuple):

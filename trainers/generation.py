@@ -12,6 +12,7 @@ from trainers.engines.base import Engine
 from trainers.events import Answer, Answered, Outcome, Report, WorkerError
 from trainers.forward import mixed_precision
 from trainers.job import AnswerJob
+from trainers.prompt_prefix import PromptPrefix
 from trainers.tensor_files import read_folder
 from trainers.tokens import TokenFile
 
@@ -29,12 +30,16 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
 
     file = TokenFile(job.prompts)
     prompts = [file.sequence(row).prompt() for row in range(file.rows)]
+    with torch.no_grad(), mixed_precision(ranks.device, engine.dtype):
+        prefix = PromptPrefix(prompts, engine)
     longest_first = sorted(range(file.rows), key=lambda row: -len(prompts[row]))
     for start in range(0, file.rows, job.batch * ranks.size):
         rows = longest_first[start : start + job.batch * ranks.size][ranks.rank :: ranks.size]
         answers = []
         if rows or engine.lockstep:
-            outputs = _decode([prompts[row] for row in rows or longest_first[-1:]], job, engine)
+            outputs = _decode(
+                [prompts[row] for row in rows or longest_first[-1:]], prefix, job, engine
+            )
             answers = [_answer(row, out, job) for row, out in zip(rows, outputs, strict=False)]
         report(Answered([answer for share in ranks.gather(answers) for answer in share]))
     return Outcome("completed")
@@ -51,14 +56,17 @@ def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> None:
 
 
 @torch.no_grad()
-def _decode(prompts: list[np.ndarray], job: AnswerJob, engine: Engine) -> list[list[int]]:
+def _decode(
+    prompts: list[np.ndarray], prefix: PromptPrefix, job: AnswerJob, engine: Engine
+) -> list[list[int]]:
     device = engine.ranks.device
     width = max(map(len, prompts))
     input_ids = torch.full((len(prompts), width), job.stop_tokens[0])
     attention_mask = torch.zeros_like(input_ids)
     for index, prompt in enumerate(prompts):
-        input_ids[index, -len(prompt) :] = torch.tensor(prompt)
-        attention_mask[index, -len(prompt) :] = 1
+        slots = np.r_[: prefix.length, prefix.length + width - len(prompt) : width]
+        input_ids[index, slots] = torch.tensor(prompt, dtype=torch.long)
+        attention_mask[index, slots] = 1
     with mixed_precision(device, engine.dtype):
         outputs = engine.model.generate(
             input_ids=input_ids.to(device),
@@ -69,6 +77,7 @@ def _decode(prompts: list[np.ndarray], job: AnswerJob, engine: Engine) -> list[l
             eos_token_id=list(job.stop_tokens),
             pad_token_id=job.stop_tokens[0],
             synced_gpus=engine.lockstep and engine.ranks.size > 1,
+            **prefix.options(len(prompts)),
         )
     tokens: list[list[int]] = outputs[:, width:].tolist()
     return tokens

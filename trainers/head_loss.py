@@ -52,7 +52,8 @@ class HeadLoss(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(len(targets), dtype=torch.float32)
         correct = targets.new_zeros(())
-        rows = max(1, LOGITS_PER_CHUNK // len(weight))
+        chunks = -(-len(targets) // max(1, LOGITS_PER_CHUNK // len(weight)))
+        rows = -(-len(targets) // chunks)
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             wanted = targets[chunk, None]
@@ -66,7 +67,8 @@ class HeadLoss(torch.autograd.Function):
             elif shaping.scale != 1:
                 logits.mul_(shaping.scale)
             correct += (logits.argmax(1, keepdim=True) == wanted).sum()
-            log_probs = logits.log_softmax(1)
+            # On CPU a second tensor of this size would be mapped afresh, page by page.
+            log_probs = torch.log_softmax(logits, 1, out=logits if logits.is_cpu else None)
             losses[chunk] = -log_probs.gather(1, wanted)[:, 0]
             if not differentiate:
                 continue

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config,
 from trainers.anatomy import anatomy_of
 from trainers.events import WorkerError
 from trainers.job import ModelSpec
-from trainers.memory_use import return_freed_tensors
+from trainers.memory_use import keep_freed_tensors, return_freed_tensors
 from trainers.model_files import folder_with_weights
 from trainers.quantization import nf4_config, steady_nf4_layers
 
@@ -80,6 +80,8 @@ def load_model(
         steady_nf4_layers(model, device)
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False
+    if cut is None and device.type == "cpu":
+        keep_freed_tensors()
     model.requires_grad_(False)
     return model
 

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -45,7 +47,7 @@ class StepResult:
     loss_sum: float
     correct: float
     grad_norm: float
-    extra: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 class Stepper(Protocol):
@@ -56,7 +58,8 @@ class Stepper(Protocol):
     def score(self, file: TokenFile, indices: range) -> torch.Tensor:
         """This rank's part of: summed loss, right tokens, rows, labelled tokens."""
 
-    def save(self, progress: Progress) -> Path: ...
+    def save(self, progress: Progress) -> Callable[[], Path]:
+        """Gives the rest of the saving, which may run beside the next steps."""
 
     def restore(self, folder: Path) -> Progress: ...
 
@@ -68,6 +71,8 @@ class Loop:
         self._validation = TokenFile(job.validation_tokens)
         self._cadence = Cadence(job.steps, job.eval_every, job.patience, job.until_step)
         self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def run(self, pause_asked: PauseAsked) -> Outcome:
         job = self._job
@@ -91,6 +96,8 @@ class Loop:
         return self._outcome(ending, progress.step)
 
     def _outcome(self, ending: Ending, step: int, rows: tuple[int, ...] = ()) -> Outcome:
+        self._wait_for_save()
+        self._writer.shutdown()
         return Outcome(ending, step, max(self._ranks.gather(peak_bytes(self._ranks.device))), rows)
 
     def _validate_and_save(self, progress: Progress, overdue: bool = False) -> bool:
@@ -103,9 +110,19 @@ class Loop:
             progress.record_validation(metrics["val_loss"])
             self._report(Measured(metrics))
         if overdue or self._cadence.saves(progress.step):
-            self._report(Saved(progress.step, self._stepper.save(progress)))
+            self._wait_for_save()
+            step, finish = progress.step, self._stepper.save(progress)
+            self._writing = self._writer.submit(lambda: self._report(Saved(step, finish())))
             self._saved_at = time.monotonic()
+        elif self._writing and self._writing.done():
+            self._wait_for_save()
         return True
+
+    def _wait_for_save(self) -> None:
+        """Raises what went wrong in it."""
+        if self._writing:
+            self._writing.result()
+        self._writing = None
 
     def _step(self, number: int, rows: list[int]) -> dict[str, Any]:
         started = time.perf_counter()
@@ -124,6 +141,7 @@ class Loop:
             "tokens": step.tokens,
             "labelled_tokens": step.labelled,
             **result.extra,
+            "memory_gib": peak_bytes(self._ranks.device) / 2**30,
             "step_seconds": time.perf_counter() - started,
         }
 

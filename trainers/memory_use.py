@@ -8,13 +8,25 @@ import sys
 import psutil
 import torch
 
-M_MMAP_THRESHOLD = -3
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -2, -3, -4
 
 
 def return_freed_tensors() -> None:
     """glibc learns to keep blocks of up to 32 MiB, and shards strewn among them pin them all."""
+    _tune_malloc(
+        {M_MMAP_THRESHOLD: 2**20, M_MMAP_MAX: 2**16, M_TRIM_THRESHOLD: 2**17, M_TOP_PAD: 2**17}
+    )
+
+
+def keep_freed_tensors() -> None:
+    """Otherwise each step on CPU gives its activations back to the system, and faults them in again."""
+    _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1, M_TOP_PAD: 2**26})
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def capacity_bytes(device: torch.device) -> int:

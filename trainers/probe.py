@@ -14,9 +14,10 @@ from trainers.forward import StepMode, live_head, mixed_precision, scoring
 from trainers.ranks import Ranks
 from trainers.tokens import TokenSequence
 
-PROBE_LENGTHS = (11, 29, 18)
+PROBE_LENGTHS, PROBE_SHARED = (11, 29, 24), 12
 # Mean difference in a token's loss. Half precision differs this much between kernels alone.
 FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-4, 0.15
+UNSHARED = "Shared prefixes are computed for each row, which is slower: sharing changes this model's losses."
 
 
 @torch.no_grad()
@@ -25,23 +26,26 @@ def choose_mode(
 ) -> tuple[StepMode, str | None]:
     """The mode, and what it gives up and why if it is not the fastest."""
     model.eval()
-    sequences = [
-        TokenSequence(np.resize(np.roll(sample, -length), length), np.arange(length) > 0)
-        for length in PROBE_LENGTHS
-    ]
+    rows = [np.resize(np.roll(sample, -length), length) for length in PROBE_LENGTHS]
+    rows[2][:PROBE_SHARED] = rows[1][:PROBE_SHARED]
+    rows[0][0] = 0 if rows[1][0] else 1  # The poisoned row shares nothing, and is packed first.
+    sequences = [TokenSequence(row, np.arange(len(row)) > 0) for row in rows]
     expected = torch.cat([_plain_losses(model, s, dtype, ranks.device) for s in sequences[1:]])
-    tolerance = FLOAT32_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
 
     def agrees(mode: StepMode) -> bool:
-        batch = Batch(sequences, ranks.device, packed=mode.packed)
-        with scoring(model, mode, dtype), _first_poisoned(model) if mode.packed else nullcontext():
+        batch = Batch(sequences, ranks.device, packed=mode.packed, shared=mode.shared_prefixes)
+        poison = (
+            _poisoned(model, batch.real_slots[: PROBE_LENGTHS[0]]) if mode.packed else nullcontext()
+        )
+        with scoring(model, mode, dtype), poison:
             losses = model(batch).token_losses[-len(expected) :]
-        return all(ranks.gather(bool((losses - expected).abs().mean() <= tolerance)))
+        return all(ranks.gather(bool((losses - expected).abs().mean() <= tolerance_of(dtype))))
 
     if live_head(model) is not None:
-        if model.is_backend_compatible() and agrees(fast := StepMode(True, True)):
+        packed = [StepMode(True, True, True), StepMode(True, True)] * model.is_backend_compatible()
+        if fast := next(filter(agrees, packed), None):
             if _windows_honoured(model, longest):
-                return fast, None
+                return fast, None if fast.shared_prefixes else UNSHARED
             cause = "this model limits attention to a window that packing cannot see"
         else:
             cause = "packed rows don't give this model's plain losses"
@@ -51,6 +55,10 @@ def choose_mode(
         "Rows are padded and all logits are computed, which is slower and takes more memory: "
         "this model's logits are not those of its head alone."
     )
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    return FLOAT32_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
 
 
 def _plain_losses(
@@ -63,12 +71,12 @@ def _plain_losses(
 
 
 @contextmanager
-def _first_poisoned(model: PreTrainedModel) -> Iterator[None]:
-    """Makes the first sequence NaN, so that a leak shows at any precision, however faint."""
+def _poisoned(model: PreTrainedModel, slots: torch.Tensor) -> Iterator[None]:
+    """Makes one sequence NaN, so that a leak shows at any precision, however faint."""
 
     def poison(_module: object, _inputs: object, embedded: torch.Tensor) -> torch.Tensor:
         embedded = embedded.clone()
-        embedded[:, : PROBE_LENGTHS[0]] = torch.nan
+        embedded[:, slots] = torch.nan
         return embedded
 
     with model.get_input_embeddings().register_forward_hook(poison):

@@ -1,6 +1,7 @@
 """Steps a transformers model on DDP, DeepSpeed or FSDP2."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from trainers.attention import has_varlen
 from trainers.batches import Dealer
 from trainers.checkpoints import Checkpoints
 from trainers.coverage import coverage
+from trainers.dealing import Costs
 from trainers.engines.base import Engine
 from trainers.events import Notice, Ready, Report
 from trainers.forward import Scores, StepMode, scoring
@@ -40,7 +42,6 @@ class EngineStepper:
         self._model, self._ranks = engine.model, engine.ranks
         self._train = TokenFile(job.train_tokens)
 
-        timed = self._modules_without_collectives(anatomy)
         adapter = self._unfreeze(anatomy, cleanup)
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         covered = coverage(self._model, anatomy)
@@ -58,20 +59,20 @@ class EngineStepper:
             cleanup.callback(self._model.gradient_checkpointing_disable)
         cleanup.enter_context(scoring(self._model, mode, engine.dtype, self._routers))
         # DeepSeek V4 skips its compressors on short rows, and every rank must have the same gradients.
-        rates = getattr(self._model.config.get_text_config(), "compress_rates", None) or {}
-        width = max(rates.values(), default=0)
+        text = self._model.config.get_text_config()
+        rates = getattr(text, "compress_rates", None) or {}
         self._dealer = Dealer(
-            self._ranks, job.micro_batch, mode.packed, engine.lockstep, least_width=width
+            self._ranks,
+            job.micro_batch,
+            mode.packed,
+            engine.lockstep,
+            least_width=max(rates.values(), default=0),
+            shared=mode.shared_prefixes,
+            costs=Costs.of(text.hidden_size, len(anatomy.layers), text.vocab_size),
         )
-        work.watch(timed, cleanup)
+        work.watch(map(self._model.get_submodule, anatomy.layers), cleanup)
         dtype = str(engine.dtype).removeprefix("torch.")
         report(Ready({**covered, "dtype": dtype, **vars(mode)}))
-
-    def _modules_without_collectives(self, anatomy: Anatomy) -> list[torch.nn.Module]:
-        names = anatomy.layers
-        if self._job.engine.zero == 3:  # It gathers before each product. One layer's will do.
-            names = [name for name in anatomy.linears if is_within(name, names[-1:])]
-        return [self._model.get_submodule(name) for name in names]
 
     def _unfreeze(self, anatomy: Anatomy, cleanup: ExitStack) -> Adapter | None:
         job = self._job
@@ -120,11 +121,14 @@ class EngineStepper:
             torch.manual_seed(step.seed)
             totals = self._accumulate(step.indices, 1 / step.labelled, self._balance / step.tokens)
             grad_norm = self._engine.step(step.lr)
-            loss_sum, correct, balance_sum = self._ranks.sum(totals).tolist()
+            loss_sum, correct, balance_sum, computed = self._ranks.sum(totals).tolist()
             # An overflow in float16 lowers the scale. The step is taken again, so no row is lost.
             if not (math.isfinite(loss_sum) and self._engine.loss_scale < scale):
                 break
-        extra = {} if self._routers is None else self._routers.take_load()
+        extra = {
+            "computed_tokens": int(computed),
+            **(self._routers.take_load() if self._routers else {}),
+        }
         if self._job.train_router:
             extra["balance_loss"] = balance_sum / step.tokens
         return StepResult(loss_sum, correct, grad_norm, extra)
@@ -132,9 +136,9 @@ class EngineStepper:
     def _accumulate(
         self, indices: list[int], loss_weight: float, balance_weight: float
     ) -> torch.Tensor:
-        """Returns this rank's sums of loss, right tokens and balancing loss."""
+        """Returns this rank's sums of loss, right tokens, balancing loss and positions computed."""
         self._model.train()
-        totals = torch.zeros(3, dtype=torch.float64, device=self._ranks.device)
+        totals = torch.zeros(4, dtype=torch.float64, device=self._ranks.device)
         for dealt in self._dealer.batches(self._train, indices):
             # Engines average over the ranks, and the weights already cover the global batch.
             share = 0 if dealt.batch.filler else self._ranks.size
@@ -145,9 +149,10 @@ class EngineStepper:
             scores = self._engine.accumulate(dealt.batch, objective, last=dealt.last)
             self._work.tokens += dealt.batch.input_ids.numel()
             if share:
-                totals += torch.stack(
+                totals[:3] += torch.stack(
                     [scores.loss_sum, scores.correct, scores.balance_sum]
                 ).detach()
+                totals[3] += dealt.batch.input_ids.numel()
         return totals
 
     def score(self, file: TokenFile, indices: range) -> torch.Tensor:
@@ -162,7 +167,7 @@ class EngineStepper:
                 labelled += len(dealt.batch.targets)
         return torch.cat([sums, sums.new_tensor([rows, labelled])])
 
-    def save(self, progress: Progress) -> Path:
+    def save(self, progress: Progress) -> Callable[[], Path]:
         return self._checkpoints.save(progress)
 
     def restore(self, folder: Path) -> Progress:

@@ -25,14 +25,16 @@ class Pending:
     gather: Callable[[], torch.Tensor]
 
 
-def write_file(path: Path, tensors: Mapping[str, Pending], ranks: Ranks, writer: int = 0) -> None:
+def copies_of(
+    tensors: Mapping[str, Pending], ranks: Ranks, holder: int = 0
+) -> dict[str, torch.Tensor]:
+    """A collective. Only the holder gets them, in host memory."""
     held = {}
     for name, pending in tensors.items():
         tensor = pending.gather()
-        if ranks.rank == writer:
+        if ranks.rank == holder:
             held[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    if ranks.rank == writer:
-        save_tensors(path, held)
+    return held
 
 
 def save_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
@@ -59,7 +61,9 @@ def write_shards(folder: Path, stem: str, tensors: Mapping[str, Pending], ranks:
     weight_map = {}
     for index, shard in enumerate(shards):
         file_name = f"{stem}-{index + 1:05}-of-{len(shards):05}.safetensors"
-        write_file(folder / file_name, shard, ranks, writer=index % ranks.size)
+        if held := copies_of(shard, ranks, holder=index % ranks.size):
+            save_tensors(folder / file_name, held)
+        del held
         weight_map.update(dict.fromkeys(shard, file_name))
     if ranks.rank == 0:
         listing = {"metadata": {"total_size": total}, "weight_map": weight_map}

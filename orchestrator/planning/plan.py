@@ -15,7 +15,7 @@ from orchestrator.planning.workload import Workload
 from trainers.order import MicroBatchLimit
 
 # More tokens than this at once make a step no faster.
-ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 1024
+ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 4096
 # What is chosen for speed alone must leave this much room for the estimate's error.
 COMFORTABLE_SHARE = 0.85
 MICRO_BATCHES_PER_STAGE = 4

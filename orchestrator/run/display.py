@@ -33,10 +33,11 @@ def show_setup(record: dict[str, Any], terminal: Terminal) -> None:
     setup, hardware, parallel = record["setup"], record["hardware"], record["config"]["parallel"]
     engine = engine_name(parallel)
     device = hardware[0]["device"] if hardware[0]["gpu"] else "CPU"
-    rows = "packed" if setup["packed"] else "padded"
+    rows = "packed rows" if setup["packed"] else "padded rows"
+    rows += ", shared prefixes once" * setup["shared_prefixes"]
     recompute = "on" if setup["recompute"] else "off"
     terminal.say(
-        f"{engine} on {len(hardware)} x {device}, {setup['dtype']}, {rows} rows, recompute {recompute}."
+        f"{engine} on {len(hardware)} x {device}, {setup['dtype']}, {rows}, recompute {recompute}."
     )
 
     def listed(counts: dict[str, int]) -> str:

@@ -27,6 +27,12 @@ def sequences(*lengths):
     return [TokenSequence(np.arange(n) * n % 300, np.arange(n) > 0) for n in lengths]
 
 
+def branching():
+    """Runs of 9, 3, 3 and 4 tokens: the second and third continue the first."""
+    rows = [np.arange(12), np.r_[:9, 50:53], np.arange(60, 64)]
+    return [TokenSequence(row, np.arange(len(row)) > 0) for row in rows]
+
+
 @pytest.mark.parametrize("shaping", [LogitShaping(), LogitShaping(0.25), LogitShaping(2.0, 1.5)])
 def test_chunked_loss_and_gradients_equal_autograd(monkeypatch, shaping):
     monkeypatch.setattr(head_loss, "LOGITS_PER_CHUNK", 4 * 13)
@@ -60,22 +66,29 @@ def test_capped_attention_equals_transformers_eager(tmp_path):
 def test_the_varlen_kernel_is_called_as_flash_attention_defines_it(monkeypatch, window):
     """The kernel needs a GPU, so its documented meaning stands in for it."""
 
-    def kernel(q, k, v, bounds, _bounds, longest, _longest, *, scale, window_size, enable_gqa):
-        assert bounds.dtype == torch.int32
-        assert longest == bounds.diff().max()
-        owner = torch.bucketize(torch.arange(len(q)), bounds, right=True)
-        behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
-        left, right = window_size
-        mask = (owner[:, None] == owner) & (behind >= -right) & ((behind <= left) | (left < 0))
+    def kernel(
+        q, k, v, q_bounds, k_bounds, q_longest, k_longest, *, scale, window_size, enable_gqa
+    ):
+        assert q_bounds.dtype == k_bounds.dtype == torch.int32
+        assert (q_longest, k_longest) == (q_bounds.diff().max(), k_bounds.diff().max())
+
+        def place(bounds):
+            """Each token's sequence, and how far it is from that sequence's end."""
+            owner = torch.bucketize(tokens := torch.arange(bounds[-1]), bounds, right=True)
+            return owner, bounds[owner] - tokens
+
+        (q_owner, q_left), (k_owner, k_left) = place(q_bounds), place(k_bounds)
+        behind, (left, right) = k_left - q_left[:, None], window_size
+        mask = (q_owner[:, None] == k_owner) & (behind >= -right) & ((behind <= left) | (left < 0))
         heads_first = (t.transpose(0, 1) for t in (q, k, v))
         return F.scaled_dot_product_attention(
             *heads_first, mask, scale=scale, enable_gqa=enable_gqa
         ).transpose(0, 1)
 
     torch.manual_seed(0)
-    tensors = [torch.randn(1, heads, 16, 8) for heads in (4, 2, 2)]
+    tensors = [torch.randn(1, heads, 19, 8, dtype=torch.float64) for heads in (4, 2, 2)]
     options = {
-        "packing": Batch(sequences(12, 4), CPU, packed=True),
+        "packing": Batch(branching(), CPU, packed=True, shared=True),
         "scaling": 0.3,
         "sliding_window": window,
     }
@@ -89,22 +102,36 @@ def test_the_varlen_kernel_is_called_as_flash_attention_defines_it(monkeypatch, 
 
 def test_the_real_varlen_kernel_accepts_our_arguments():
     tensors = [
-        torch.empty(1, heads, 16, 8, device="meta", dtype=torch.bfloat16) for heads in (4, 2, 2)
+        torch.empty(1, heads, tokens, 8, device="meta", dtype=torch.bfloat16)
+        for heads, tokens in [(4, 19), (2, 37), (2, 37)]
     ]
-    batch = Batch(sequences(12, 4), torch.device("meta"), packed=True)
-    assert attention._varlen(*tensors, batch, 0.3, 5).shape == (1, 16, 4, 8)
+    batch = Batch(branching(), torch.device("meta"), packed=True, shared=True)
+    assert attention._varlen(*tensors, batch, 0.3, 5).shape == (1, 19, 4, 8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_faintest_leak_between_rows_is_found(tiny_model, dtype):
     model = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=dtype)
-    assert probe(model, dtype=dtype) == (StepMode(True, True), None)
+    assert probe(model, dtype=dtype) == (StepMode(True, True, True), None)
     model.model.layers[0].mlp.register_forward_hook(
         lambda _module, _inputs, out: out + 1e-9 * F.pad(out, (0, 0, 1, -1))
     )
     mode, message = probe(model, dtype=dtype)
     assert mode == StepMode(False, True)
     assert "padded" in message
+
+
+def test_a_model_that_sharing_would_change_is_packed_without_it(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+
+    def add_previous_token(_module, _inputs, options, hidden):
+        """As a short convolution does, which finds each row's start from the positions."""
+        previous = F.pad(hidden, (0, 0, 1, -1))
+        return hidden + previous.where(options["position_ids"][..., None] > 0, 0)
+
+    model.model.layers[0].register_forward_hook(add_previous_token, with_kwargs=True)
+    mode, message = probe(model)
+    assert (mode, "Shared prefixes" in message) == (StepMode(True, True, False), True)
 
 
 def test_logits_treated_in_an_unknown_way_fall_back_to_the_plain_forward(tiny_model):

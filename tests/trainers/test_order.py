@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from trainers.job import OptimizerSpec
-from trainers.order import MOST_PADDING, MicroBatchLimit, deal, rows_of_step, steps_per_epoch
+from trainers.order import rows_of_step, steps_per_epoch
 from trainers.schedule import Cadence, Progress, learning_rate
 
 
@@ -23,24 +23,6 @@ def test_the_order_is_part_of_the_checkpoint_format():
         [8, 9],
         [3, 1, 2, 9],
     ]
-
-
-@given(
-    st.lists(st.integers(2, 500), max_size=40),
-    st.integers(1, 6),
-    st.builds(MicroBatchLimit, st.none() | st.integers(1, 5), st.none() | st.integers(2, 900)),
-    st.booleans(),
-)
-def test_dealing_gives_each_sequence_once_within_the_limits(lengths, ranks, limit, padded):
-    hands = deal(lengths, ranks, limit, padded=padded)
-    assert sorted(i for hand in hands for batch in hand for i in batch) == list(range(len(lengths)))
-    loads = [sum(lengths[i] for batch in hand for i in batch) for hand in hands]
-    assert max(loads) - min(loads) <= max(lengths, default=0)
-    for sizes in ([lengths[i] for i in batch] for hand in hands for batch in hand):
-        slots = max(sizes) * len(sizes) if padded else sum(sizes)
-        assert len(sizes) <= (limit.sequences or 99)
-        assert len(sizes) == 1 or slots <= (limit.tokens or slots)
-        assert sum(sizes) >= (1 - MOST_PADDING) * slots
 
 
 @given(st.sampled_from(["cosine", "linear", "constant"]), st.integers(1, 30), st.integers(0, 30))

@@ -41,15 +41,17 @@ class TorchEngine(Engine):
 
     def step(self, lr: float) -> float:
         gradients = [p.grad for p in self._trained if p.grad is not None]
-        norm = self._whole(nn.utils.get_total_norm(gradients)).item() / self._scale
-        if math.isfinite(norm):
-            factor = min(1.0, self._max_norm / (norm + 1e-6)) / self._scale
-            if factor != 1:
-                torch._foreach_mul_(gradients, factor)
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._optimizer.step()
+        scaled = self._whole(nn.utils.get_total_norm(gradients)).float()
+        # The fused kernel unscales, clips and skips by itself, so the host need not wait to decide.
+        excess = ((scaled / self._scale + 1e-6) / self._max_norm).clamp(min=1)
+        vars(self._optimizer).update(
+            grad_scale=excess * self._scale, found_inf=(~scaled.isfinite()).float()
+        )
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
         self._optimizer.zero_grad()
+        norm: float = scaled.item() / self._scale
         if self.dtype == torch.float16:
             self._steps_at_scale += 1
             if not math.isfinite(norm):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,12 @@ class MegatronStepper:
                     "transformers' model. They are trained, and left out of the adapter."
                 )
                 report(Notice(text, warning=True))
-        chosen = {"dtype": self._dtype, "packed": self._packed, "chunked_logits": False}
+        chosen = {
+            "dtype": self._dtype,
+            "packed": self._packed,
+            "chunked_logits": False,
+            "shared_prefixes": False,
+        }
         report(Ready({**covered, **chosen, "trainable_parameters": sum(trained.values())}))
 
     def _exported(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -124,7 +129,7 @@ class MegatronStepper:
         counts = [sum(item.rows for item in real), sum(len(item.batch.targets) for item in real)]
         return torch.cat([sums, sums.new_tensor(counts)])
 
-    def save(self, progress: Progress) -> Path:
+    def save(self, progress: Progress) -> Callable[[], Path]:
         job, host = self._job, self._host
         folder = job.staging / f"step-{progress.step}"
         with host.weights_in_place():
@@ -142,7 +147,7 @@ class MegatronStepper:
         self._ranks.gather(None)  # Every rank's files are complete.
         if self._ranks.rank == 0:
             CheckpointState(replace(progress), job.seed, 1.0, file_sizes(folder)).write(folder)
-        return folder
+        return lambda: folder
 
     def _write_model_config(self, folder: Path) -> None:
         settings = {k: v for k, v in self._settings.items() if k != "quantization_config"}
