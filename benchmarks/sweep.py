@@ -1,6 +1,6 @@
 """Time from command to winner: `raysft sweep` against a shell loop of `swift sft` over the same grid.
 
-    python benchmarks/sweep.py FOLDER
+    python -m benchmarks.sweep FOLDER
 
 Each part leaves its figures in FOLDER, and is skipped when they are there.
 """
@@ -15,6 +15,7 @@ import time
 from itertools import pairwise, product
 from pathlib import Path
 
+from benchmarks import peers
 from orchestrator import load_config
 from trainers.model_files import download
 
@@ -63,27 +64,14 @@ def ours(folder, *overrides):
 
 
 def swift_run(folder, lr, rank):
-    """At ms-swift's fastest on CPU: no recompute, and one validation and save, at the end."""
-    config = load_config(CONFIG)
-    options = {
-        "model": download(config.model.path, None, weights=True),
-        "model_type": "llama", "template": "chatml", "check_model": "false", "use_cpu": "true",
-        "fp16": "false", "bf16": "false", "torch_dtype": "float32", "gradient_checkpointing": "false",
-        "dataset": CONFIG.parent / "train.jsonl", "val_dataset": CONFIG.parent / "validation.jsonl",
-        "tuner_type": "lora", "target_modules": "all-linear", "lora_dropout": 0,
-        "lora_rank": rank, "lora_alpha": int(config.lora.alpha), "learning_rate": lr,
-        "max_steps": config.train.steps, "warmup_ratio": config.train.warmup,
-        "per_device_train_batch_size": config.train.global_batch, "gradient_accumulation_steps": 1,
-        "per_device_eval_batch_size": config.train.global_batch, "weight_decay": 0, "adam_beta2": 0.999,
-        "eval_steps": config.train.steps, "save_steps": config.train.steps,
-        "dataloader_num_workers": 0, "report_to": "none", "output_dir": folder,
-    }  # fmt: skip
-    command = [Path(sys.executable).with_name("swift"), "sft"]
-    command += [str(part) for name, value in options.items() for part in (f"--{name}", value)]
-    started = time.monotonic()
-    done = subprocess.run(
-        command, env={**os.environ, "USE_HF": "1"}, capture_output=True, text=True
+    """At ms-swift's fastest on CPU, with one validation and save, at the end."""
+    config = load_config(CONFIG, {"train.lr": lr, "lora.rank": rank})
+    best = peers.Recipe(
+        config.train.global_batch, False, {"use_logits_to_keep": True}, peers.KEPT_MEMORY
     )
+    command, env = peers.swift(config, best, folder)
+    started = time.monotonic()
+    done = subprocess.run(command, env=peers.environment(env), capture_output=True, text=True)
     seconds = time.monotonic() - started
     if done.returncode:
         sys.exit(f"swift sft failed:\n{done.stderr[-3000:]}")

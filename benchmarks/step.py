@@ -1,0 +1,195 @@
+"""raysft, ms-swift and LLaMA-Factory in turn, on the same model, rows, batch and cores.
+
+    python -m benchmarks.step FOLDER NAME=FILE ...
+
+Each FILE is a workload, of messages or in Alpaca's form. Each run leaves its figures in FOLDER, and
+is skipped when they are there. On a machine with several GPUs, show it one.
+"""
+
+import json
+import random
+import shutil
+import statistics
+import sys
+import time
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import torch
+import yaml
+from peft import PeftModel
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import peers
+from benchmarks.peers import KEPT_MEMORY, ON_GPU, Recipe
+from benchmarks.watching import watch
+from orchestrator import load_config
+from tests.support import plain
+from tests.support.tiny import read_jsonl, write_jsonl
+from trainers.model_files import download
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUNDS, BATCH, HELD_OUT = 3, 8, 16
+STEPS, BEST_ROWS = (100, BATCH) if ON_GPU else (4, 1)
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+# Each program has a default of its own for a row without one.
+SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+
+
+def raysft(config, entry, folder):
+    (file := folder / "job.yaml").write_text(yaml.safe_dump(config.recorded()))
+    return [sys.executable, "-m", *entry, file], {"RAYSFT_CACHE": str(folder / "cache")}
+
+
+PROGRAMS = {
+    "raysft": (raysft, ["orchestrator", "train"]),
+    "raysft, without Ray": (raysft, ["benchmarks.without_ray"]),
+    "ms-swift, best": (
+        peers.swift,
+        Recipe(BEST_ROWS, False, {"use_logits_to_keep": True}, KEPT_MEMORY),
+    ),
+    "LLaMA-Factory, best": (peers.llama_factory, Recipe(BEST_ROWS, False, {}, KEPT_MEMORY)),
+    "ms-swift, usual": (peers.swift, Recipe()),
+    "LLaMA-Factory, usual": (peers.llama_factory, Recipe()),
+}
+
+
+@cache
+def rows_of(file):
+    rows = json.loads(file.read_text()) if file.suffix == ".json" else read_jsonl(file)
+
+    def turns(row):
+        prompt = "\n".join(filter(None, [row.get("instruction"), row.get("input")]))
+        pair = [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", "content": row.get("output")},
+        ]
+        messages = row.get("messages", pair)
+        return messages if messages[0]["role"] == "system" else [SYSTEM, *messages]
+
+    return [{"messages": turns(row)} for row in random.Random(0).sample(rows, len(rows))]
+
+
+def measure(program, file, seed, folder):
+    """Whole epochs, so that all programs compute the same rows, whatever their order."""
+    rows = rows_of(file)
+    held, train = rows[:HELD_OUT], rows[HELD_OUT:][: min(STEPS, 25) * BATCH]
+    config = load_config(
+        {
+            "output": folder,
+            "seed": seed,
+            "model": {"path": MODEL},
+            # Only raysft validates before it trains, so that gets one row. All are scored afterwards.
+            "data": {
+                "train": write_jsonl(folder / "train.jsonl", train),
+                "validation": write_jsonl(folder / "validation.jsonl", held[:1]),
+            },
+            "train": {
+                "steps": STEPS,
+                "eval_every": STEPS,
+                "lr": 1e-3,
+                "warmup": 0,
+                "schedule": "constant",
+            },
+        }
+    )
+    start, recipe = PROGRAMS[program]
+    figures = watch(*start(config, recipe, folder), folder, STEPS)
+    adapter = max(
+        folder.rglob("adapter_config.json"), key=lambda path: path.parent.name.endswith(str(STEPS))
+    )
+    figures["val_loss"] = held_out_loss(adapter.parent, held)
+    if start is raysft:
+        steps = [line for line in read_jsonl(folder / "run/metrics.jsonl") if "loss" in line]
+        figures["products_per_second"] = products(steps) / STEPS / figures["step_seconds"]
+    return figures
+
+
+@torch.no_grad()
+def held_out_loss(adapter, rows):
+    """With stock PEFT, and one mask for all."""
+    tokenizer, base = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(MODEL),
+    )
+    model = PeftModel.from_pretrained(base.float(), adapter).to(DEVICE).eval()
+    return plain.mean_loss(
+        model, [[t.to(DEVICE) for t in plain.encode(tokenizer, row)] for row in rows]
+    ).item()
+
+
+def products(steps):
+    """Operations in the frozen layers' and the head's products, forward and backward; not attention's."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    layers, head = (
+        sum(p.numel() for p in part.parameters()) for part in (model.model.layers, model.lm_head)
+    )
+    return 4 * sum(
+        layers * line["computed_tokens"] + head * line["labelled_tokens"] for line in steps
+    )
+
+
+def product_rate():
+    """The machine's best of ten, on square matrices."""
+    size = 8192 if ON_GPU else 2048
+    matrix, seconds = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
+    for _ in range(10):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def main(home, workloads):
+    download(MODEL, None, weights=True)
+    for name, file in workloads.items():
+        rounds = {program: [] for program in PROGRAMS}
+        for seed, program in product(range(ROUNDS), PROGRAMS):
+            folder = home / f"{name}-{program.replace(', ', '-').replace(' ', '-')}-{seed}"
+            if not (kept := folder / "figures.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                kept.write_text(json.dumps(measure(program, file, seed, folder)))
+            print(folder.name, kept.read_text(), flush=True)
+            rounds[program].append(json.loads(kept.read_text()))
+        show(name, rounds)
+
+
+def show(name, rounds):
+    def median(program, key):
+        return statistics.median(figures[key] for figures in rounds[program])
+
+    headings = (
+        "",
+        "step",
+        "against raysft",
+        "first step",
+        "peak",
+        "all processes",
+        "validation loss",
+    )
+    table = Table(*headings, title=name)
+    for program, figures in rounds.items():
+        step, losses = median(program, "step_seconds"), sorted(one["val_loss"] for one in figures)
+        table.add_row(
+            program,
+            f"{step:.2f} s",
+            f"{step / median('raysft', 'step_seconds'):.2f}",
+            f"{median(program, 'first_step_seconds'):.1f} s",
+            f"{median(program, 'peak_gib'):.1f} GiB",
+            f"{median(program, 'all_processes_gib'):.1f} GiB",
+            f"{statistics.median(losses):.3f} ({losses[0]:.3f} to {losses[-1]:.3f})",
+        )
+    Console(width=130).print(table)
+    ours, rate = median("raysft", "products_per_second"), product_rate()
+    print(
+        f"raysft's products run at {ours / 1e9:.0f} GFLOP/s, {ours / rate:.0%} of {rate / 1e9:.0f}."
+    )
+
+
+if __name__ == "__main__":
+    pairs = (argument.partition("=") for argument in sys.argv[2:])
+    main(Path(sys.argv[1]).absolute(), {name: Path(file) for name, _, file in pairs})
