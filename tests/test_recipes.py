@@ -6,7 +6,9 @@ import pytest
 
 from orchestrator import InputError, load_config
 from orchestrator.config.reference import reference
+from orchestrator.tuning.space import Space
 from tests.support import plain
+from tests.support.cli import write_config
 from tests.support.tiny import read_jsonl, write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,10 @@ def test_recipe(recipe, tiny_model, data_files, tmp_path, train_on_gloo):
         "blind_test.max_new_tokens": 2,
         **{f"data.{split}": path for split, path in data_files.items()},
     }
+    if published.sweep:  # One of its trials.
+        space = Space(published)
+        published, shrunk["sweep"] = space.config_of(space.corners[-1]), None
+        recipe = write_config(published, tmp_path / recipe.name)
     if published.parallel.engine == "megatron":
         shrunk["parallel"] = {"engine": "megatron", "ep": 2}
     if "v4" in recipe.name:

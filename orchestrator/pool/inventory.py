@@ -13,8 +13,8 @@ import ray
 from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind, read_cluster_file
 
 ACCELERATOR_RESOURCE = "accelerator_type:"
-# Set on a KubeRay head whose autoscaler may be the older one, which tells nothing of its node types.
-KUBERAY_AUTOSCALING = "KUBERAY_GEN_AUTOSCALER_START_CMD"
+# KubeRay sets these in a head's pod, and keeps its worker groups to itself.
+KUBERAY_VARIABLES = {"RAY_CLUSTER_NAME", "KUBERNETES_SERVICE_HOST"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ def take_inventory() -> Inventory:
     types = _autoscaler_types()
     # A cluster without an autoscaler reports each of its nodes as a type of one.
     grows = sum(kind.count for kind in types) > len(live)
-    return Inventory(live, types if grows else [], not types and KUBERAY_AUTOSCALING in os.environ)
+    return Inventory(
+        live, types if grows else [], not types and os.environ.keys() >= KUBERAY_VARIABLES
+    )
 
 
 def draining_nodes() -> set[str]:

@@ -47,6 +47,8 @@ class Seat:
     node_id: str
     host: str
     port: int | None
+    meeting_file: str
+    """In place of the port, for workers on one machine."""
     placement_group: Any
     hardware: dict[str, Any]
 

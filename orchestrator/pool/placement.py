@@ -59,7 +59,11 @@ def make_request(
     """Refuses a shape that this cluster can never supply. CPUs are shared out among `groups`."""
     labels = selected_labels(parallel)
     inventory = everything.selected(labels)
-    has_gpus = any(kind.resources.get("GPU") for kind in everything.kinds)
+    offered = {
+        name for kind in everything.kinds for name, amount in kind.resources.items() if amount
+    }
+    # A head that offers nothing is there to start workers, and those are taken to have GPUs.
+    has_gpus = "GPU" in offered or (everything.unknown_growth and "CPU" not in offered)
     resource = (
         "GPU" if parallel.device == "gpu" or (parallel.device == "auto" and has_gpus) else "CPU"
     )

@@ -51,18 +51,19 @@ def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
     host = ray.util.get_node_ip_address()
     listener = open_listener(host) if rank == 0 else None
     port = listener.getsockname()[1] if listener else None
-    seat = Seat(rank, node_id, host, port, ray.util.get_current_placement_group(), hardware)
+    group = ray.util.get_current_placement_group()
+    stem = f"{runtime.get_temp_dir()}/group-{group.id.hex()}"
+    seat = Seat(rank, node_id, host, port, stem, group, hardware)
     seats = ray.get(exchange.meet.remote(seat))
     check_landing([other.node_id for other in seats], shape)
     if interface := interface_of(host):
         # gloo would go by the host's name, which often resolves to loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     ranks = Ranks(rank, shape.workers, local_size, device)
-    stem = f"{runtime.get_temp_dir()}/group-{seat.placement_group.id.hex()}"
     if hardware["gpu"]:
         transport.log_choices(Path(f"{stem}-nccl-{rank}.log"))
-    if all(other.node_id == node_id for other in seats):
-        join(ranks, file_store(ranks, stem))
+    if len(set(shape.nodes)) == 1 or all(other.host.startswith("127.") for other in seats):
+        join(ranks, file_store(ranks, seats[0].meeting_file))
     else:
         join(ranks, network_store(ranks, seats[0].host, seats[0].port, listener))
     return ranks, seats

@@ -133,7 +133,9 @@ def _search(
         with closing(Slots(most, demand, new_pool, terminal)) as slots:
             if demand().later:
                 with display.watching(space, ledger, trials.refresh, terminal) as show:
-                    Tuner(space, ledger, trials, slots, config.seed, show).run()
+                    Tuner(space, ledger, trials, slots, config.seed, show).run(
+                        verbose=terminal.verbose
+                    )
             if (best := ledger.best) is None:
                 raise RunFailed(_explain_no_winner(ledger))
             _warn_of_ending(ledger, best, terminal)

@@ -112,9 +112,14 @@ class Trials:
         def work(pool: Pool) -> None:
             trial.status = "running"
             known = self._base_validations.get(_base_of(attempt))
-            attempt.job = replace(job, base_validation=known)
+            attempt.job = replace(
+                job, base_validation=known, label=f"{self._ledger.config.name}-{trial.number:03}"
+            )
             self._records[trial.number] = attempt.record
-            attempt.run(pool, until)
+            try:
+                attempt.run(pool, until)
+            finally:  # Before these workers take the next trial.
+                self._note_base_validation(attempt)
 
         with folder.locked():
             finished = take_over(attempt)
@@ -136,7 +141,6 @@ class Trials:
                     slots.run(inputs, work)
             finally:
                 self._note_progress(trial)
-        self._note_base_validation(attempt)
         for warning in muted.warnings:
             if not warning.startswith("No step lowered"):
                 self._terminal.warn(warning)

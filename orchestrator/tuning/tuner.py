@@ -1,6 +1,6 @@
 """Runs Ray Tune over the ledger's trials, and answers its clients from the slots."""
 
-import math
+import logging
 import os
 import threading
 import uuid
@@ -25,6 +25,7 @@ from orchestrator.tuning.space import Space
 from orchestrator.tuning.trials import Trials
 
 CLIENT_RESTARTS = 3
+WORST_LOSS = 1e30  # Infinity would make ASHA's percentiles NaN, and then it prunes nothing.
 ENDED_AT_A_RUNG = ("pruned", "completed", "early_stopped")
 # The least of a node's own resource that can be asked for: it pins a client and starves nobody.
 PIN = 0.0001
@@ -55,7 +56,9 @@ class Tuner(tune.Callback):
         guess = Guesser(space, ledger, seed).guess if space.search == "optuna" else None
         self._search = LedgerSearch(ledger, self._size, guess, self._has_room)
 
-    def run(self) -> None:
+    def run(self, *, verbose: bool) -> None:
+        if not verbose:
+            logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         name = f"raysft-desk-{uuid.uuid4().hex}"
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         desk = ray.remote(num_cpus=0, label_selector=here)(Desk).options(name=name).remote()
@@ -130,7 +133,7 @@ class Tuner(tune.Callback):
         # One that diverged beyond this rung took a place in the next, and must again in a replay.
         ended_here = trial.status in ENDED_AT_A_RUNG and rung == len(trial.rung_losses) - 1
         result = {
-            METRIC: trial.rung_losses[rung] if reached else math.inf,
+            METRIC: trial.rung_losses[rung] if reached else WORST_LOSS,
             "budget": self._space.settings.reduction**rung,
             "done": ended_here or not reached,
         }

@@ -1,9 +1,7 @@
 """The command end to end, on the private Ray that it starts."""
 
-import ipaddress
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,16 +11,12 @@ import pytest
 
 from tests.support import plain
 from tests.support.cli import raysft, write_config
+from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation
 from tests.support.processes import Command
 from tests.support.runs import Run, assert_same_curves
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 LONG = ["train.steps=100000", "train.eval_every=20", "train.patience=null"]
-
-
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def has_checkpoint(config, step):
@@ -112,24 +106,10 @@ def test_it_listens_on_loopback_wants_a_token_and_ends_on_ctrl_c(make_config, tm
 
 
 def test_it_calls_no_outside_address(make_config, tmp_path):
-    """In a network namespace of its own, so that a call that shouldn't be made reaches nothing."""
-    isolated = [
-        "unshare",
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if (
-        not all(map(shutil.which, ["strace", "unshare", "ip"]))
-        or subprocess.run([*isolated, "true"]).returncode
-    ):
-        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+    require_isolation("strace")
     trace = tmp_path / "trace"
     prefix = [
-        *isolated,
+        *ISOLATED,
         "strace",
         "-f",
         "--seccomp-bpf",
@@ -141,11 +121,7 @@ def test_it_calls_no_outside_address(make_config, tmp_path):
     path = write_config(make_config(), tmp_path / "c.yaml")
     with Command("train", path, folder=tmp_path, prefix=prefix) as command:
         assert command.finish() == 0
-    calls = re.findall(r'port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', trace.read_text())
-    assert len(calls) > 10
-    assert {
-        (address, port) for port, address in calls if not is_loopback(address) or port == "53"
-    } == set()
+    assert outside_calls(trace.read_text()) == set()
 
 
 def test_with_no_retries_a_killed_worker_fails_the_run_with_a_record(make_config, tmp_path):

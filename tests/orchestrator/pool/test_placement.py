@@ -137,6 +137,14 @@ def test_nodes_that_the_autoscaler_may_add_count():
         make_request(Layout(24, ep=8), ParallelSection(), Inventory(head, addable))
 
 
+def test_a_pool_of_unknown_nodes_is_asked_for_gpus():
+    at_zero = Inventory([NodeKind({"memory": 8}, 1)], [], unknown_growth=True)
+    assert (
+        make_request(Layout(16, pp=2, ep=8), ParallelSection(), at_zero).describe()
+        == "16 GPUs, in groups of 8 on one node"
+    )
+
+
 @pytest.mark.parametrize("landed", ["aaab", "abab", "aacc"])
 def test_workers_refuse_a_landing_that_splits_a_group(landed):
     shape = GroupShape(list("aabb"), 2, {})

@@ -1,6 +1,5 @@
 """From a folder outside the checkout, through the real Jobs API, to cluster/local."""
 
-import ipaddress
 import json
 import os
 import re
@@ -16,39 +15,12 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation
 from tests.support.processes import Command
 from tests.support.runs import Run
 
 UP = Path(__file__).parents[3] / "cluster" / "local" / "up.py"
 SECRET = "hunter2-of-the-config"
-# A network namespace of its own, so that a call that shouldn't be made reaches nothing.
-ISOLATED = [
-    "unshare",
-    "--net",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
-
-
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def outside_calls(trace):
-    """But for torch's TCPStore, whose clients ask the resolver for the name of their server."""
-    greeting = re.escape(r'"\0\316\367\205<')
-    store_clients = set(re.findall(rf"(?m)^(\d+) +sendto\(\d+, {greeting}", trace))
-    calls = re.findall(r'(?m)^(\d+) .*port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', trace)
-    assert len(calls) > 10
-    return {
-        (host, port)
-        for thread, port, host in calls
-        if (thread not in store_clients if port == "53" else not is_loopback(host))
-    }
 
 
 def wait_for(condition, seconds=240):
@@ -109,9 +81,7 @@ class LocalCluster:
 
 @pytest.fixture
 def cluster(tmp_path):
-    tools = ["strace", "unshare", "nsenter", "ip", "ss"]
-    if not all(map(shutil.which, tools)) or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+    require_isolation("strace", "nsenter", "ss")
     local = LocalCluster(tmp_path)
     try:
         local.wait_until_up()

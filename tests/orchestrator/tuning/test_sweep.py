@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from orchestrator import InputError, RunFailed, load_config, sweep, train
+from orchestrator import InputError, load_config, sweep, train
+from orchestrator.tuning.ledger import Ledger
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
@@ -141,8 +142,8 @@ def test_a_killed_driver_and_a_lost_node_cost_no_finished_work(nodes, make_confi
 
     with Command("sweep", path, folder=tmp_path) as command:
         command.wait_until((folder / "trials/005/checkpoints/step-000000").exists)
-        nodes.add(1, size="spot")
         nodes.remove(spot)
+        nodes.add(1, size="spot")
         assert command.finish() == 0
     assert_nothing_left()
     assert "Traceback" not in command.output
@@ -158,9 +159,20 @@ def test_a_killed_driver_and_a_lost_node_cost_no_finished_work(nodes, make_confi
     assert summary["best"]["number"] == 1 + alone.index(min(finalists, key=min))
 
 
-def test_a_time_budget_delivers_the_best_so_far(nodes, make_config):
-    endless = ["train.steps=1000000", "train.eval_every=5", "train.patience=null"]
-    config = make_config(*endless, GRID, "parallel.labels={size: small}", "sweep.minutes=0.001")
-    with pytest.raises(RunFailed, match=r"Raise sweep\.minutes"):
-        sweep(config)
+def test_a_time_budget_delivers_the_best_so_far(nodes, make_config, monkeypatch):
+    def seconds(ledger):
+        """The hour is over as soon as there is something to deliver."""
+        return 7200.0 * any(trial.best_step for trial in ledger.trials)
+
+    monkeypatch.setattr(Ledger, "seconds", property(seconds))
+    endless = ["train.steps=1000000", "train.eval_every=5", "train.patience=null", "train.warmup=0"]
+    summary = sweep(
+        config := make_config(*endless, GRID, "parallel.labels={size: small}", "sweep.minutes=60")
+    )
     assert_nothing_left()
+    assert {trial["status"] for trial in summary["trials"]} == {"out_of_time"}
+    assert "sweep.minutes cut" in summary["warnings"][-1]
+    winner = Run(config.output / "run")
+    assert plain.delivered_val_loss(winner) == pytest.approx(
+        summary["best"]["best_val_loss"], abs=1e-4
+    )
