@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/raysft train examples/triage/train.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 # The set that GPU users get: Python 3.12, and with it megatron-core 0.19.
 PYTHON_312 ?= python3.12

@@ -22,6 +22,19 @@ pytest.register_assert_rewrite("tests.support")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start Ray go first, so that no process is left with a long one at the end."""
+
+    @cache
+    def starts_ray(path):
+        return any(
+            sign in path.read_text()
+            for sign in ("support.clusters", "support.processes", "--rehearse")
+        )
+
+    items.sort(key=lambda item: not starts_ray(item.path))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["RAYSFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

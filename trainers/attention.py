@@ -77,7 +77,7 @@ def has_varlen(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     values = keys + torch.arange(8, device=device, dtype=dtype)[:, None, None]
     bounds = [torch.tensor([0, length], device=device, dtype=torch.int32) for length in (2, 8)]
     try:
-        means = varlen_attn(keys[:2], keys, values, *bounds, 2, 8, window_size=(-1, 0))
+        means = varlen_attn(keys[:2], keys, values, bounds[0], bounds[1], 2, 8, window_size=(-1, 0))
     except RuntimeError:
         return False
     # Fewer queries than keys must be taken for the last ones: they see 7 values, and 8.

@@ -14,9 +14,10 @@ from torch import nn
 def use_fused_forward(model: nn.Module, adapter: str) -> None:
     """Quantized layers, and those with dropout, keep PEFT's way."""
     for module in model.modules():
-        plain = type(module) is LoraLinear and type(module.base_layer) is nn.Linear
-        if plain and isinstance(module.lora_dropout[adapter], nn.Identity):
-            module.forward = partial(_forward, module, adapter)
+        layer: Any = module
+        plain = type(module) is LoraLinear and type(layer.base_layer) is nn.Linear
+        if plain and isinstance(layer.lora_dropout[adapter], nn.Identity):
+            layer.forward = partial(_forward, layer, adapter)
 
 
 def _forward(layer: LoraLinear, adapter: str, inputs: torch.Tensor) -> torch.Tensor:
