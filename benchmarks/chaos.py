@@ -25,7 +25,7 @@ from tests.support.chaos import Victim
 from tests.support.clusters import ray_cluster
 from tests.support.runs import CURVES, Run
 
-STEPS, BATCH = 600, 48
+STEPS, BATCH = 1000, 48
 # For each run. A node joins before each one that goes, so there are one or two.
 STORMS = {
     "folder-1": ["remove_node", "drain_node", "kill_worker", "kill_during_save", "fill_disk"],

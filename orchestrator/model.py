@@ -140,7 +140,7 @@ def open_model(config: Config, terminal: Terminal, commit: str | None = None) ->
         hub_id = section.path
         folder = _download(hub_id, commit or section.revision, terminal, weights=False)
         revision = folder.name
-    elif not folder.is_dir():
+    elif not os.path.isdir(folder):  # noqa: PTH112 (it also takes a name that is too long)
         raise InputError(
             f"model.path: {folder} is not a folder. Name a model's folder, or a hub id."
         )

@@ -26,6 +26,13 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def amount(parameters: int) -> str:
+    for size, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if parameters >= size:
+            return f"{parameters / size:.1f}{suffix}"
+    return str(parameters)
+
+
 class Terminal:
     def __init__(self, *, verbose: bool = False, to_stderr: bool = False) -> None:
         self.verbose = verbose

@@ -27,10 +27,7 @@ def pytest_collection_modifyitems(items):
 
     @cache
     def starts_ray(path):
-        return any(
-            sign in path.read_text()
-            for sign in ("support.clusters", "support.processes", "--rehearse")
-        )
+        return any(sign in path.read_text() for sign in ("support.clusters", "support.processes"))
 
     items.sort(key=lambda item: not starts_ray(item.path))
 

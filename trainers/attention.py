@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
@@ -45,7 +46,10 @@ def packed_attention(
     if fused and query.is_cpu and query.dtype == torch.float32 and sliding_window is None:
         return TreeAttention.apply(query, key, value, packing, scaling).transpose(1, 2), None
     if packing.key_slots is not None:
-        key, value = (tensor.index_select(2, packing.key_slots) for tensor in (key, value))
+        # Through float32, in which the copies' gradients are then summed.
+        key, value = (
+            t.float().index_select(2, packing.key_slots).to(t.dtype) for t in (key, value)
+        )
     if fused and has_varlen(query.device, query.dtype, width):
         return _varlen(query, key, value, packing, scaling, sliding_window), None
 
@@ -56,10 +60,14 @@ def packed_attention(
     outputs = []
     for q, k, v in zip(queries, key.split(seen, 2), value.split(seen, 2), strict=True):
         if plain:
-            square = q.shape[2] == k.shape[2] <= (sliding_window or k.shape[2])
-            mask = None if square else _visible(q, k, sliding_window)
+            windowed = sliding_window is not None and k.shape[2] > sliding_window
+            mask = (
+                _visible(q, k, sliding_window)
+                if windowed
+                else causal_lower_right(q.shape[2], k.shape[2])
+            )
             output = F.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=square, scale=scaling, enable_gqa=True
+                q, k, v, mask, dropout, scale=scaling, enable_gqa=True
             )
         else:
             mask = _visible(q, k, sliding_window)

@@ -86,16 +86,24 @@ class Dealer:
     """Of a padded batch."""
     shared: bool = False
     costs: Costs = field(default_factory=Costs)
+    long_from: int | None = None
+    """Sequences over this length change the rotary embedding of their whole batch, so go apart."""
 
     def batches(self, file: TokenFile, indices: Sequence[int]) -> Iterator["DealtBatch"]:
         """This rank's share of these sequences: at least one batch, a filler if need be."""
         sequences = [file.sequence(index).head(file.lengths[index]) for index in indices]
         tree, lengths = _tree(sequences, self.shared), [len(sequence) for sequence in sequences]
         labelled = file.labelled_counts[list(indices)].tolist()
+
+        def batches_of(hand: list[int]) -> list[list[int]]:
+            if self.packed:
+                return packed_batches(hand, tree, self.limit)
+            return padded_batches(hand, lengths, self.limit)
+
+        long = {i for i, length in enumerate(lengths) if length > (self.long_from or length)}
         hands = [
-            packed_batches(hand, tree, self.limit)
-            if self.packed
-            else padded_batches(hand, lengths, self.limit)
+            batches_of([i for i in hand if i in long])
+            + batches_of([i for i in hand if i not in long])
             for hand in deal(tree, labelled, self.ranks.size, self.costs)
         ]
         mine = hands[self.ranks.rank]

@@ -7,8 +7,8 @@ from trainers.order import MicroBatchLimit
 from trainers.prefixes import PrefixTree, Run
 
 MOST_PADDING = 0.25
-# A token that is shared is not computed again, but each sequence holds its keys and values.
-SHARED_MEMORY = 1 / 8
+# A token that is shared is not computed again, but each run below it holds its keys and values.
+SHARED_MEMORY = 1 / 4
 
 
 @dataclass(frozen=True)

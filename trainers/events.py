@@ -15,8 +15,13 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """From here to the job's end, a rank that stands still has hung."""
+
+
+@dataclass(frozen=True)
 class Ready:
-    """The model is loaded; `setup` is what the workers really chose."""
+    """Training can begin; `setup` is what the workers really chose."""
 
     setup: dict[str, Any]
 
@@ -61,7 +66,7 @@ class WorkerError(Exception):
     """A failure whose message already says what to do."""
 
 
-Event = Notice | Ready | Measured | Saved | Answered
+Event = Notice | Loaded | Ready | Measured | Saved | Answered
 Report = Callable[[Event], None]
 Monitor = Callable[[str, dict[str, Any]], None]
 """Called on every rank with the job's label and each line of metrics, this rank's own added."""

@@ -5,6 +5,12 @@ from typing import Any
 
 from trainers.job import TrainJob
 
+FUSED_TARGETS = {
+    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
+    "linear_proj": ("o_proj",),
+    "linear_fc1": ("gate_proj", "up_proj"),
+    "linear_fc2": ("down_proj",),
+}
 NEEDS_TRANSFORMER_ENGINE = (
     "Megatron on GPUs needs Transformer Engine on every node: "
     "pip install --no-build-isolation 'transformer_engine[pytorch]'"

@@ -1,14 +1,16 @@
 """Finds a model's files on this node, downloading them when they are not there."""
 
 import json
+import socket
 from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from trainers.events import WorkerError
 from trainers.job import ModelSpec
-from trainers.stores import Store, StoreRefused, cached_copy
+from trainers.stores import Store, StoreDown, StoreRefused, cached_copy
 
 DESCRIPTION_PATTERNS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 # Subfolders hold other formats of the same weights: ONNX, the publisher's own, and so on.
@@ -56,7 +58,15 @@ def folder_with_weights(spec: ModelSpec) -> Path:
     if spec.origin is None or all(file.exists() for file in weight_files(spec.folder)):
         return spec.folder
     if spec.uri is None:
-        return download(spec.origin, spec.revision, weights=True)
+        try:
+            return download(spec.origin, spec.revision, weights=True)
+        except (RepositoryNotFoundError, RevisionNotFoundError):  # Gated ones too.
+            raise WorkerError(
+                f"model.path: the hub does not give {spec.origin} to the node {socket.gethostname()}. "
+                "For a private or gated model, set HF_TOKEN on every node."
+            ) from None
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            raise StoreDown(f"{spec.origin} could not be downloaded: {str(error)[:300]}") from error
     folder = copy_from_store(spec.uri, weights=True)
     if folder.parent.name != spec.folder.parent.name:
         raise WorkerError(f"model.path: {spec.uri} has changed since this command began.")

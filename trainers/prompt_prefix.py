@@ -12,7 +12,7 @@ from trainers.engines.base import Engine
 from trainers.prefixes import LEAST_SHARED, common_length
 from trainers.probe import tolerance_of
 
-PROBE_TOKENS, PROBE_GAP = 4, 3
+PROBE_TOKENS = 4
 
 
 class PromptPrefix:
@@ -33,11 +33,11 @@ class PromptPrefix:
         tokens = torch.tensor(
             prompts[0][None, :length], dtype=torch.long, device=engine.ranks.device
         )
-        self._cache = engine.model(
-            input_ids=tokens, use_cache=True, **self._last_logits()
-        ).past_key_values
+        output = engine.model(input_ids=tokens, use_cache=True, **self._last_logits(1))
+        self._cache = getattr(output, "past_key_values", None)
+        widest_gap = max(map(len, prompts)) - min(map(len, prompts))
         if type(self._cache) is DynamicCache and all(
-            engine.ranks.gather(self._skips_padding(tokens))
+            engine.ranks.gather(self._skips_padding(tokens, widest_gap))
         ):
             self.length = length
 
@@ -49,12 +49,12 @@ class PromptPrefix:
         cache.batch_repeat_interleave(rows)
         return {"past_key_values": cache}
 
-    def _last_logits(self) -> dict[str, int]:
-        return {"logits_to_keep": 1} if self._engine.model._supports_logits_to_keep() else {}
+    def _last_logits(self, count: int) -> dict[str, int]:
+        return {"logits_to_keep": count} if self._engine.model._supports_logits_to_keep() else {}
 
-    def _skips_padding(self, prefix: torch.Tensor) -> bool:
+    def _skips_padding(self, prefix: torch.Tensor, widest_gap: int) -> bool:
         def continued(gap: int) -> torch.Tensor:
-            tokens = torch.cat([prefix[:, :gap], prefix[:, -PROBE_TOKENS:]], 1)
+            tokens = torch.cat([prefix.new_zeros(1, gap), prefix[:, -PROBE_TOKENS:]], 1)
             mask = torch.ones(
                 1, prefix.shape[1] + tokens.shape[1], dtype=torch.long, device=prefix.device
             )
@@ -64,8 +64,9 @@ class PromptPrefix:
                 attention_mask=mask,
                 position_ids=(mask.cumsum(1) - 1)[:, prefix.shape[1] :],
                 past_key_values=copy.deepcopy(self._cache),
+                **self._last_logits(PROBE_TOKENS),
             ).logits
             return logits[0, -PROBE_TOKENS:].float().log_softmax(1)
 
-        difference = (continued(0) - continued(PROBE_GAP)).abs().mean()
+        difference = (continued(0) - continued(widest_gap)).abs().mean()
         return bool(difference <= tolerance_of(self._engine.dtype))

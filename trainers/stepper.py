@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -58,21 +59,35 @@ class EngineStepper:
             self._model.disable_input_require_grads()
             cleanup.callback(self._model.gradient_checkpointing_disable)
         cleanup.enter_context(scoring(self._model, mode, engine.dtype, self._routers))
-        # DeepSeek V4 skips its compressors on short rows, and every rank must have the same gradients.
-        text = self._model.config.get_text_config()
-        rates = getattr(text, "compress_rates", None) or {}
-        self._dealer = Dealer(
-            self._ranks,
-            job.micro_batch,
-            mode.packed,
-            engine.lockstep,
-            least_width=max(rates.values(), default=0),
-            shared=mode.shared_prefixes,
-            costs=Costs.of(text.hidden_size, len(anatomy.layers), text.vocab_size),
-        )
+        self._dealer = self._make_dealer(mode, anatomy)
         work.watch(map(self._model.get_submodule, anatomy.layers), cleanup)
         dtype = str(engine.dtype).removeprefix("torch.")
         report(Ready({**covered, "dtype": dtype, **vars(mode)}))
+
+    def _make_dealer(self, mode: StepMode, anatomy: Anatomy) -> Dealer:
+        text, limit = self._model.config.get_text_config(), self._job.micro_batch
+        if not mode.chunked_logits and limit.sequences is None:  # The plan counted on chunks.
+            limit = replace(limit, sequences=1)
+        if mode.packed and getattr(text, "attn_temperature_tuning", False):
+            # Beyond this, Llama 4 scales attention by a token's place in the packed row.
+            limit = replace(
+                limit, tokens=min(limit.tokens or text.floor_scale, text.floor_scale - 1)
+            )
+        rope = getattr(text, "rope_parameters", None) or {}
+        # DeepSeek V4 skips its compressors on short rows, and every rank must have the same gradients.
+        rates = getattr(text, "compress_rates", None) or {}
+        return Dealer(
+            self._ranks,
+            limit,
+            mode.packed,
+            self._engine.lockstep,
+            least_width=max(rates.values(), default=0),
+            shared=mode.shared_prefixes,
+            costs=Costs.of(text.hidden_size, len(anatomy.layers), text.vocab_size),
+            long_from=rope["original_max_position_embeddings"]
+            if rope.get("rope_type") == "longrope"
+            else None,
+        )
 
     def _unfreeze(self, anatomy: Anatomy, cleanup: ExitStack) -> Adapter | None:
         job = self._job

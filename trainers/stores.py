@@ -140,13 +140,16 @@ class Store:
         return f"{self._root}/{name.strip('/')}".rstrip("/")
 
     def _tried(self, action: Callable[[Any], T]) -> T:
+        from pyarrow import ArrowException
+
         deadline, pause = time.monotonic() + self.patience, 0.5
         while True:
             try:
                 return action(_file_system(self._scheme, self._root.partition("/")[0]))
-            except OSError as error:
-                if error.errno and not isinstance(error, FileNotFoundError):
-                    raise  # This machine's disk, not the store.
+            except (OSError, ArrowException) as error:
+                from_store = isinstance(error, FileNotFoundError) or "google::cloud" in str(error)
+                if getattr(error, "errno", None) and not from_store:
+                    raise  # This machine's disk.
                 cause = str(error).strip().splitlines()[0][-300:]
                 if isinstance(error, FileNotFoundError | PermissionError) or REFUSED.search(cause):
                     raise StoreRefused(

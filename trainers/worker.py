@@ -16,6 +16,7 @@ from trainers.engines import create_engine
 from trainers.engines.base import Engine
 from trainers.events import (
     Event,
+    Loaded,
     Measured,
     Monitor,
     Outcome,
@@ -61,6 +62,8 @@ class Worker:
                 doing = "loading or training"
                 return train_with_megatron(job, self._ranks, report, pause_asked)
             engine = self._engine_for(job)
+            self._ranks.gather(None)  # Another node may still be downloading.
+            report(Loaded())
             # Not a `with`: undoing is collective, and would hang after one rank's exception.
             cleanup = ExitStack()
             if isinstance(job, AnswerJob):

@@ -1,5 +1,6 @@
 """The commands that plan, train and test."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -56,7 +57,7 @@ def plan(
 def evaluate(
     run: RunPath,
     overrides: Overrides = None,
-    test: Annotated[Path | None, typer.Option("--data", help="Another test file.")] = None,
+    test: Annotated[str | None, typer.Option("--data", help="Another test file.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -66,7 +67,7 @@ def evaluate(
     terminal = Terminal(verbose=verbose, to_stderr=as_json)
     from orchestrator.run.evaluation import evaluate_run
 
-    chosen = [] if test is None else [f"data.test={test.absolute()}"]
+    chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
     scores = evaluate_run(run, [*(overrides or ()), *chosen], terminal)
     if as_json:
         print_json(scores)

@@ -15,7 +15,7 @@ from orchestrator.config.data_section import Columns, Source
 from orchestrator.config.deepspeed_json import read_deepspeed_json
 from orchestrator.config.keys import assign, known_keys, lookup, nearest_key
 from orchestrator.config.rules import Conflict, settled
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import URL_PASSWORD, Config
 from orchestrator.errors import InputError
 from orchestrator.text_files import read_small_text
 from trainers.stores import is_uri
@@ -113,6 +113,8 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     def anchored(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(key, inner) for inner in value]
+        if isinstance(value, dict) and key in SOURCE_KEYS and isinstance(value.get("uri"), str):
+            _check_uri(key, value["uri"])
         if isinstance(value, dict) and key in SOURCE_KEYS and "path" in value:
             place = anchored(key, value["path"])
             return (
@@ -207,5 +209,6 @@ def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
         ", unable"
     )[0]
     whole = isinstance(given, dict) or (key in SOURCE_KEYS and kind == "value_error")
-    shown = "" if key.startswith("env") or whole else f", not {str(given)[:80]!r}"
+    secret = key.startswith("env") or URL_PASSWORD.search(str(given))
+    shown = "" if secret or whole else f", not {str(given)[:80]!r}"
     return f"{where}: {key} {problem}{shown}."

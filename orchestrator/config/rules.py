@@ -27,6 +27,12 @@ RESERVED_TEMPLATE_ARGS = {
 
 def settled(config: Config) -> Config:
     """The config with the defaults that depend on other keys filled in."""
+    if "SWANLAB_API_KEY" in config.env:
+        raise Conflict(
+            "env.SWANLAB_API_KEY",
+            "`env` goes to the workers, which need no key. "
+            "Take it out; export the variable where the command runs, or use `swanlab login`.",
+        )
     _check_training(config)
     _check_engine_keys(config)
     train, parallel = config.train, config.parallel

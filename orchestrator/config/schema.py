@@ -28,7 +28,7 @@ from orchestrator.config.yaml_text import typed
 from trainers.stores import is_uri
 
 DEFAULT_EPOCHS = 3
-SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
+SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|(?<!_P)KEY|CREDENTIAL|AUTH", re.IGNORECASE)
 URL_PASSWORD = re.compile(r"://[^/\s]+@")
 REDACTED = "<redacted>"
 
@@ -37,7 +37,11 @@ def _spelled_out(parallel: Any) -> Any:
     if isinstance(parallel, dict) and isinstance(workers := parallel.get("workers"), list):
         if len(workers) != 2:
             raise ValueError("takes `workers` as a number, or as [MIN, MAX]")
-        return {**parallel, "workers": workers[0], "max_workers": workers[1]}
+        return {
+            **parallel,
+            "workers": workers[0],
+            "max_workers": parallel.get("max_workers") or workers[1],
+        }
     return {"engine": "auto"} if parallel == "auto" else parallel
 
 

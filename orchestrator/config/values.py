@@ -37,7 +37,6 @@ Fraction = Annotated[Number, Field(ge=0, lt=1)]
 AutoCount = Annotated[Count | None, BeforeValidator(_auto)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_names)]
-Files = Annotated[list[Path], BeforeValidator(listed), Field(min_length=1)]
 AutoFlag = Annotated[bool | None, BeforeValidator(_auto)]
 OpenMapping = Annotated[dict[str, Any], BeforeValidator(typed)]
 

@@ -63,6 +63,8 @@ def parse(text: str, source: str) -> Document:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}:{line}: holds a control character; remove it.") from None
+    except (ValueError, OverflowError):
+        raise InputError(f"{source}: holds a \\U escape that is no character.") from None
     builder = _Builder(source)
     return Document(None if root is None else builder.build(root, ()), builder.lines)
 

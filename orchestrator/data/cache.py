@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -14,16 +13,11 @@ from orchestrator.data.counts import Counts
 from orchestrator.errors import InputError
 from orchestrator.text_files import open_bytes
 from trainers import tokens
+from trainers.stores import cache_folder
 
 # Raise it when the same input would be prepared differently.
 PREPARATION_VERSION = 2
 TOKENS_FILE, FACTS_FILE, COUNTS_FILE = "tokens.arrow", "facts.arrow", "counts.json"
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("RAYSFT_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raysft"
 
 
 def file_sha256(path: Path) -> str:

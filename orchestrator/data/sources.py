@@ -17,7 +17,9 @@ from orchestrator.errors import InputError
 from orchestrator.storage.copies import local_data
 from orchestrator.terminal import Terminal
 
-DESCRIPTIONS = re.compile(r"(dataset_(info|infos|dict)|state)\.json|(readme|licen[cs]e)\b.*", re.I)
+DESCRIPTIONS = re.compile(
+    r"(dataset_(info|infos|dict)|state)\.json|(readme|licen[cs]e)(\.(md|txt|rst))?", re.I
+)
 SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -46,7 +48,7 @@ def find_files(split: str, sources: list[Source], terminal: Terminal) -> list[Da
     for index, source in enumerate(sources):
         try:
             if path := local_data(source.uri) if source.uri else source.path:
-                paths = _local_paths(path, split, terminal)
+                paths = local_paths(path, split, terminal)
             else:
                 from orchestrator.data.hub import hub_paths
 
@@ -57,6 +59,8 @@ def find_files(split: str, sources: list[Source], terminal: Terminal) -> list[Da
             ]
         except InputError as error:
             raise InputError(f"data.{split}: {error}") from None
+        except OSError as error:
+            raise InputError(f"data.{split}: {error.filename}: {error.strerror}.") from None
     return files
 
 
@@ -82,6 +86,10 @@ def _is_incidental(path: Path) -> bool:
     return hidden or bool(DESCRIPTIONS.fullmatch(path.name))
 
 
+def _is_underscored_data(path: Path) -> bool:
+    return path.name.startswith("_") and is_data(path.with_name(f"x{path.name}"))
+
+
 def split_named_by(path: Path) -> str | None:
     """`data/test-00000.parquet` and `test/a.jsonl` are of the test split."""
     words = set(re.split(r"[^a-z]+", str(path).lower()))
@@ -98,7 +106,7 @@ def without_notes(paths: list[Path]) -> list[Path]:
     return [path for path in paths if suffix_of(path) != ".txt"] or paths
 
 
-def _local_paths(path: Path, split: str, terminal: Terminal) -> list[Path]:
+def local_paths(path: Path, split: str, terminal: Terminal) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -117,7 +125,8 @@ def _local_paths(path: Path, split: str, terminal: Terminal) -> list[Path]:
             f"{path}: {problem}. Relative paths start from the config's folder, and a hub "
             "dataset is written {hub: ID}."
         )
-    found = in_order([match for match in found if not _is_incidental(match)])
+    # A data file that is passed over for its leading underscore is still named below.
+    found = in_order([m for m in found if not _is_incidental(m) or _is_underscored_data(m)])
     chosen = without_notes([match for match in found if is_data(match)])
     if not chosen:
         raise InputError(f"{path} holds no data file ({', '.join(DATA_SUFFIXES)}, or .gz of one).")

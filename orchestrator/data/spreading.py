@@ -86,13 +86,12 @@ def _on_ray(
 
 
 def _quiet_ray_data(stack: ExitStack, terminal: Terminal) -> Any:
-    from unittest import mock
-
     import ray.data
 
     settings = ray.data.DataContext.get_current()
     for name in ("enable_progress_bars", "print_on_execution_start"):
-        stack.enter_context(mock.patch.object(settings, name, terminal.verbose))
+        stack.callback(setattr, settings, name, getattr(settings, name))
+        setattr(settings, name, terminal.verbose)
     if not terminal.verbose:
         logger = logging.getLogger("ray.data")
         stack.callback(logger.setLevel, logger.level)

@@ -8,6 +8,7 @@ import ray
 
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.group import WorkerGroup
+from orchestrator.pool.inventory import free_gpus
 from orchestrator.pool.messages import Assignment, GroupShape
 from orchestrator.pool.pool import SEATING_SECONDS
 from trainers.job import LinkJob
@@ -27,9 +28,12 @@ def time_collectives(
     rounds: int,
     workers: int | None = None,
 ) -> list[dict[str, Any]]:
-    """On every GPU, or on the first `workers` of them. Without GPUs, on two processes of each node."""
+    """On every free GPU, or on the first `workers` of them. Without GPUs, on two processes of each node."""
     nodes = live_nodes(labels)
-    gpus = [node["NodeID"] for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
+    free = free_gpus()
+    gpus = [node["NodeID"] for node in nodes for _ in range(free.get(node["NodeID"], 0))]
+    if not gpus and any(node["Resources"].get("GPU") for node in nodes):
+        raise InputError("Collectives need GPUs, and other jobs hold them all.")
     cpus = [node["NodeID"] for node in nodes if node["Resources"].get("CPU")]
     each = -(-workers // len(cpus)) if workers and cpus else CPU_WORKERS
     seats = (gpus or [node for node in cpus for _ in range(each)])[:workers]

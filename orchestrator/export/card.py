@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from orchestrator.terminal import printable
+from trainers.stores import is_uri
 
 MOST_METRICS = 40
 LOAD_MODEL = """\
@@ -25,7 +26,7 @@ tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
 def model_card(record: dict[str, Any], *, whole: bool, loader: str, notes: list[str]) -> str:
     """`loader` is the transformers class whose names an adapter's tensors have."""
     config, base, best = record["config"], record["model"], record["best"]
-    lora, on_hub = config["lora"], not Path(base["path"]).is_absolute()
+    lora, on_hub = config["lora"], not (is_uri(base["path"]) or Path(base["path"]).is_absolute())
     front = {
         "library_name": "transformers" if whole else "peft",
         "pipeline_tag": "text-generation",

@@ -5,6 +5,7 @@ import math
 from orchestrator.config.yaml_text import typed
 from orchestrator.importing.job import Job
 from orchestrator.importing.workers import count_workers
+from trainers.megatron_arguments import FUSED_TARGETS
 
 AXES = {
     "tensor_model_parallel_size": "tp",
@@ -70,8 +71,6 @@ def _fit_model(job: Job) -> None:
         job.put("model.dtype", "auto")
     if job.get("lora") is None:
         return
-    from orchestrator.planning.megatron_rules import FUSED_TARGETS
-
     fused = job.get("lora.targets")
     job.put("lora.targets", [part for name in fused for part in FUSED_TARGETS.get(name, (name,))])
     if job.config["lora"].pop("modules_to_save", None):

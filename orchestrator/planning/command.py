@@ -7,13 +7,13 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.model import open_model
+from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.checks import check_layout, check_nodes
 from orchestrator.planning.cluster_file import hardware_of, read_cluster_file
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import layout_keys, propose, warn_of_blind_test, with_layout
 from orchestrator.planning.shape import shape_of
-from orchestrator.run.jobs import lora_spec
 from orchestrator.terminal import Terminal
 
 

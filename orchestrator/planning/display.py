@@ -10,8 +10,7 @@ from orchestrator.planning.hardware import GIB
 from orchestrator.planning.pipeline import format_stages
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.proposals import flow_style
-from orchestrator.run.display import amount
-from orchestrator.terminal import Terminal
+from orchestrator.terminal import Terminal, amount
 
 MOST_NODES = 8
 AXIS_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "dp": "data"}

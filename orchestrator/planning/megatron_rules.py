@@ -18,6 +18,7 @@ from orchestrator.planning.pipeline import (
     parse_stages,
 )
 from orchestrator.planning.shape import ModelShape
+from trainers.megatron_arguments import FUSED_TARGETS
 from trainers.model_files import INDEX_FILE, SINGLE_FILE
 
 # Those that both transformers and mcore-bridge 1.6 have. Asking the bridge takes a quarter of a
@@ -42,12 +43,6 @@ GROUPS = {
     "all-linear": ("all-linear",),
     "attention": ATTENTION_TARGETS,
     "experts": ("experts.linear_fc1", "experts.linear_fc2"),
-}
-FUSED_TARGETS = {
-    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
-    "linear_proj": ("o_proj",),
-    "linear_fc1": ("gate_proj", "up_proj"),
-    "linear_fc2": ("down_proj",),
 }
 FIRST_SOUND_CORE = (0, 19)
 

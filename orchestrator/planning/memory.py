@@ -73,6 +73,8 @@ def _transformers(work: Workload) -> Memory:
         held = trained / (sharers if work.full else 1)
         weights += 0 if work.full else trained * FLOAT32
         gradients, optimizer = held * FLOAT32, held * ADAM_MOMENTS
+        if parallel.engine == "ddp" and world > 1 and work.micro_batches > 1:
+            buffers += gradients  # DDP's buckets stand beside them until the last micro-batch.
         if sharers > 1:
             # The root's weights, a layer in use, the next, and the buffer that it arrives in.
             packed = base / shape.parameters if nf4 else size
@@ -167,5 +169,6 @@ def saved_per_token(work: Workload, layer: Layer) -> float:
             elements += 0 if closes and matrix.attention else matrix.inputs
         saved += visits * elements * size
     if not (shape.fused_attention or work.megatron):
-        saved += shape.heads * work.length * (FLOAT32 + size)
+        # Scores before the cap, after it, and as weights; the last also in the compute dtype.
+        saved += shape.heads * work.length * (3 * FLOAT32 + size)
     return saved

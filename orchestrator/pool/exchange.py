@@ -12,7 +12,8 @@ from typing import Any
 from orchestrator.pool.hosting import host_group
 from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat
 from orchestrator.pool.pulse import PULSE_SECONDS, HangWatch, Pulse
-from trainers.events import Outcome, Ready
+from trainers.events import Loaded, Outcome, Ready
+from trainers.job import LinkJob
 
 MOST_NAMED = 8
 
@@ -70,6 +71,8 @@ class Exchange:
 
     async def submit(self, job: Assignment | None) -> None:
         """None sends the workers home."""
+        if self._watch and job and isinstance(job.job, LinkJob):
+            self._watch.expect_movement(time.monotonic())
         async with self._changed:
             self._jobs.append(job)
             self._changed.notify_all()
@@ -92,7 +95,9 @@ class Exchange:
 
     async def post(self, events: list[Any]) -> None:
         for event in events:
-            if self._watch and (isinstance(event, Ready | Outcome) or self._watch.expects_movement):
+            if self._watch and (
+                isinstance(event, Loaded | Ready | Outcome) or self._watch.expects_movement
+            ):
                 self._watch.expect_movement(
                     None if isinstance(event, Outcome) else time.monotonic()
                 )

@@ -1,5 +1,6 @@
 """The driver's end of one worker group."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,10 @@ BROKEN_CONNECTION = (
     "Connection reset",
     "Broken pipe",
     "remote process exited",
+    "Connection was likely closed",
+    "Connection refused",
+    "Connection timed out",
+    "No route to host",
 )
 WORKER_DIED = "A worker died: it was killed, perhaps for lack of memory, or its node was lost."
 
@@ -51,27 +56,52 @@ class WorkerGroup:
         """Waits a moment. True once all workers have landed and have reached each other."""
         if isinstance(event := self._next(), Seated):
             self.seats, self.transports = event.seats, event.transports
-        elif not set(self._shape.nodes) <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}:
-            # Ray Train would wait for that node for ever.
+        elif self._lost_a_node():  # Ray Train would wait for it for ever.
             raise WorkersLost("A node was lost while its workers were starting.")
         return bool(self.seats)
 
     def run(
         self, task: Assignment, report: Callable[[Any], None], pause_due: Callable[[], bool]
     ) -> Outcome:
-        number, told, looked = self._jobs, False, 0.0
+        done = threading.Event()
+        # From a thread, because `report` may spend minutes on a checkpoint, and a notice is short.
+        watch = threading.Thread(
+            target=self._pass_on_pause, args=[self._jobs, pause_due, done], daemon=True
+        )
         self._jobs += 1
         self._busy = True
         self._exchange.submit.remote(task)
-        while not isinstance(event := self._next(), Outcome):
-            if event is not None:
-                report(event)
-            if not told and time.monotonic() - looked > POLL_SECONDS / 2:
-                looked = time.monotonic()
-                if told := pause_due():
-                    self._exchange.pause.remote(number)
+        watch.start()
+        try:
+            while not isinstance(event := self._next(), Outcome):
+                if event is not None:
+                    report(event)
+        finally:
+            done.set()
+            watch.join()
         self._busy = False
         return event
+
+    def is_sound(self) -> bool:
+        """For a group that has stood idle."""
+        try:
+            self._unread += ray.get(self._exchange.take.remote(0))
+        except RayError:
+            return False
+        return not (self._unread or self._lost_a_node() or self.draining)
+
+    def _lost_a_node(self) -> bool:
+        return not set(self._shape.nodes) <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
+
+    def _pass_on_pause(
+        self, job: int, pause_due: Callable[[], bool], done: threading.Event
+    ) -> None:
+        while not done.is_set():
+            with suppress(RayError):
+                if pause_due():
+                    self._exchange.pause.remote(job)
+                    return
+            done.wait(POLL_SECONDS / 2)
 
     def release(self) -> None:
         """Gives the nodes back at once. `wait_for_end` must follow."""

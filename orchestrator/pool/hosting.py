@@ -19,7 +19,7 @@ def host_group(exchange: Any, shape: GroupShape) -> None:
     """Returns when the group has ended."""
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
-    from ray.train import RunConfig, ScalingConfig
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2._internal.callbacks import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import (
         PlacementGroupCleanerCallback,
@@ -52,5 +52,8 @@ def host_group(exchange: Any, shape: GroupShape) -> None:
                 resources_per_worker=shape.resources,
                 label_selector=[{"ray.io/node-id": node} for node in shape.nodes],
             ),
-            run_config=RunConfig(storage_path=storage),
+            # Ray Train would start preempted workers again, pinned to the node that has gone.
+            run_config=RunConfig(
+                storage_path=storage, failure_config=FailureConfig(max_preemption_failures=0)
+            ),
         ).fit()

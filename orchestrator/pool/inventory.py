@@ -1,6 +1,7 @@
 """The nodes that a cluster has, and those that its autoscaler could add.
 
-Ray has no public way to ask for the second, or for drains; its private ones are used only here.
+Ray has no public way to ask for the second, for drains or for each node's free GPUs. Its private
+ones are used only here.
 """
 
 import math
@@ -49,6 +50,13 @@ def take_inventory() -> Inventory:
     return Inventory(
         live, types if grows else [], not types and os.environ.keys() >= KUBERAY_VARIABLES
     )
+
+
+def free_gpus() -> dict[str, int]:
+    """By node."""
+    from ray._private.state import available_resources_per_node
+
+    return {node: int(free.get("GPU", 0)) for node, free in available_resources_per_node().items()}
 
 
 def draining_nodes() -> set[str]:

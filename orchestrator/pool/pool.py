@@ -22,6 +22,7 @@ from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.inventory import Inventory, take_inventory
 from orchestrator.pool.messages import Assignment, GroupShape, Uploaded
 from orchestrator.pool.placement import (
+    Request,
     Unwanted,
     Wanted,
     find_nodes,
@@ -61,6 +62,7 @@ class Pool:
         self._layout: Layout | None = None
         self._choices: Sequence[Layout] = ()
         self._pausing = False
+        self._requests: dict[tuple[Any, ...], Request] = {}
         self.moving: str | None = None
         """Why the last job was paused for other workers to go on with it."""
 
@@ -77,6 +79,12 @@ class Pool:
             for thread in self._ending:
                 thread.join()
 
+    def sibling(self, config: Config, model: Model, terminal: Terminal, groups: int) -> "Pool":
+        """Another pool for the same command."""
+        other = Pool(config, model, terminal, groups, self._mirror)
+        other._requests = self._requests
+        return other
+
     def survey(self) -> Hardware | None:
         """The cluster's GPUs, as far as they are known without holding one."""
         inventory = self._inventory().selected(selected_labels(self._config.parallel))
@@ -86,18 +94,18 @@ class Pool:
 
     def check(self, layout: Layout) -> None:
         """Refuses a layout that the cluster can never supply."""
-        make_request(layout, self._config.parallel, self._inventory())
+        self._request(layout)
 
     def cpu_nodes(self, layout: Layout) -> int:
         """How many nodes could train this layout on their CPUs; 0 if it will take GPUs."""
-        request = make_request(layout, self._config.parallel, inventory := self._inventory())
+        request, inventory = self._request(layout), self._inventory()
         nodes = [n for n in inventory.selected(request.labels).live if n.resources.get("CPU")]
         return max(1, len(nodes)) if request.resource == "CPU" else 0
 
     @property
     def ready(self) -> bool:
         """Whether workers are in place and can take another job."""
-        return self._layout is not None
+        return self._layout is not None and self._group is not None and self._group.is_sound()
 
     @property
     def seats(self) -> list[dict[str, Any]]:
@@ -128,11 +136,12 @@ class Pool:
     def start(self, layout: Layout, *larger: Layout, wanted: Wanted = lambda: 1) -> None:
         """Returns once workers are in place: for the largest of these that the cluster has now."""
         if self._layout == layout or (self._layout and layout in self._choices[:1]):
+            self._choices = (layout, *larger) if larger else self._choices
             return
         self.release()
         self._began, self._choices = time.monotonic(), (layout, *larger)
         parallel = self._config.parallel
-        self._least = make_request(layout, parallel, self._inventory(), self._groups)
+        self._least = self._request(layout)
         if self._private:
             self._model.download_weights(self._terminal)
         deadline = time.monotonic() + 60 * parallel.wait_minutes
@@ -188,6 +197,13 @@ class Pool:
         if not (self.moving or job.engine.megatron):  # Megatron's workers can run nothing else.
             self._layout = layout
         return outcome
+
+    def _request(self, layout: Layout) -> Request:
+        """Worked out once. Nodes that are lost later are waited for, and never replaced by CPUs."""
+        parallel, inventory = self._config.parallel, self._inventory()
+        if (key := (layout, repr(parallel), self._groups)) not in self._requests:
+            self._requests[key] = make_request(layout, parallel, inventory, self._groups)
+        return self._requests[key]
 
     @property
     def _sizes(self) -> list[int]:

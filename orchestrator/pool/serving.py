@@ -1,10 +1,12 @@
 """What each Ray Train worker runs: it joins the process group, then takes jobs until sent home."""
 
 import itertools
+import os
 import queue
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -46,7 +48,7 @@ class Outbox:
         self._exchange, self._rank = exchange, rank
         self._queue: queue.Queue[Any] = queue.Queue()
         self.flush = self._queue.join
-        threading.Thread(target=self._send, daemon=True).start()
+        _keep_running(self._send)
 
     def put(self, event: Any) -> None:
         self._queue.put(_failure(self._rank, event) if isinstance(event, Exception) else event)
@@ -67,8 +69,8 @@ class Server:
         self._paused_job = -1
         self._ferry: NodeFerry | None = None
         self._worker: Any = None
-        threading.Thread(target=self._listen_for_pauses, daemon=True).start()
-        threading.Thread(target=self._beat, args=[threading.get_ident()], daemon=True).start()
+        _keep_running(self._listen_for_pauses)
+        _keep_running(partial(self._beat, threading.get_ident()))
 
     def run(self) -> None:
         from trainers.links import transports
@@ -128,6 +130,19 @@ def serve(config: dict[str, Any]) -> None:
         outbox.put(error)
         # Leaving would break the others' collectives, and their errors would hide this one.
         threading.Event().wait()
+
+
+def _keep_running(work: Callable[[], None]) -> None:
+    """A worker that has lost touch must not train on unheard. Once it is gone, the driver replaces it."""
+
+    def work_or_die() -> None:
+        try:
+            work()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=work_or_die, daemon=True).start()
 
 
 def _failure(rank: int, error: Exception) -> Failure:

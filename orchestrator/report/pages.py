@@ -18,7 +18,8 @@ from orchestrator.report.curves import Series, compared_charts, loss_chart, smal
 from orchestrator.report.reading import Run, Sweep
 from orchestrator.report.samples import worse_answers, wrong_answers
 from orchestrator.report.sweep_charts import colour_of, sweep_charts
-from orchestrator.run.display import amount, engine_name
+from orchestrator.run.display import engine_name
+from orchestrator.terminal import amount
 
 FILTERS = (
     wording.change, wording.clipped, wording.counted, wording.loss, wording.score, wording.setting,

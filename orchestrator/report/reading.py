@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.run.folder import RunFolder
+from orchestrator.run.folder import SWEEP_FORMAT, RunFolder
 
-SWEEP_FORMAT = 1
 Curve = tuple[list[int], list[float]]
 
 

@@ -75,12 +75,12 @@ class Attempt:
                 time.sleep(pause)
                 status, pause = self._work(pool, until_step), 0.0
             except KeyboardInterrupt:
-                self._end("interrupted")
+                with suppress(OSError):
+                    self._end("interrupted")
                 self.terminal.say("Interrupted. The same command goes on from the last checkpoint.")
                 raise
             except Exception as error:
-                saved = max(self.folder.checkpoint_steps(), default=0)
-                if (wait := retries.pause_after(error, saved)) is None:
+                if (wait := retries.pause_after(error, self.folder.last_saved_step())) is None:
                     raise self._failed(error) from error
                 pause, cause = wait, explain_error(error)
                 pool.release()
@@ -90,7 +90,10 @@ class Attempt:
                 self._note_restart("moved", f"{pool.moving.capitalize()}.")
                 self.terminal.say(f"Saved step {self.record['last_step']}, as {pool.moving}.")
                 status = None
-        self._end(status)
+        try:
+            self._end(status)
+        except OSError as error:
+            raise self._failed(error) from error
 
     def _work(self, pool: Pool, until_step: int | None) -> str:
         record, folder, job, journal = self.record, self.folder, self.job, self._journal

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from orchestrator.terminal import Terminal
-
-
-def amount(parameters: int) -> str:
-    for size, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
-        if parameters >= size:
-            return f"{parameters / size:.1f}{suffix}"
-    return str(parameters)
+from orchestrator.terminal import Terminal, amount
 
 
 def engine_name(parallel: dict[str, Any]) -> str:

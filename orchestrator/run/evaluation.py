@@ -53,6 +53,10 @@ def _evaluate(
             "eval cannot choose a layout. Name an engine, such as parallel.engine=fsdp."
         )
     refuse_missing(missing_software(config))
+    for name in sorted(record["config"]["env"].keys() - config.env.keys()):
+        terminal.warn(
+            f"env.{name} was not recorded, so it is not set. Give it again if it is needed."
+        )
 
     model = result.open_base(terminal)
     test = prepare_test(config, model, terminal)

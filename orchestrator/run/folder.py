@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from orchestrator.terminal import Terminal
 from trainers import checkpoint_state
 from trainers.checkpoint_state import WEIGHTS_FOLDER, CheckpointState, file_sizes
 
-RECORD_FORMAT = 1
+RECORD_FORMAT, SWEEP_FORMAT = 1, 1
 
 
 class RunFolder:
@@ -118,6 +118,12 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self._checkpoints.glob("step-*"))
         return sorted(int(name) for name in names if name.isdigit())
+
+    def last_saved_step(self) -> int:
+        """0 also if the disk does not answer."""
+        with suppress(OSError):
+            return max(self.checkpoint_steps(), default=0)
+        return 0
 
     def publish_checkpoint(self, draft: Path, step: int, keep: int) -> CheckpointState:
         """Metrics reach the disk first, so a checkpoint never stands without its curve."""

@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.data.preparation import PreparedData, prepare_data
 from orchestrator.model import Model, open_model
+from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.checks import (
     check_layout,
     has_local_gpus,
@@ -17,7 +18,7 @@ from orchestrator.planning.layout import Layout
 from orchestrator.planning.proposals import LAYOUT_KEYS, best_runnable, flow_style, with_layout
 from orchestrator.planning.shape import ModelShape, shape_of
 from orchestrator.pool.pool import Pool
-from orchestrator.run.jobs import check_model, lora_spec
+from orchestrator.run.jobs import check_model
 from orchestrator.terminal import Terminal
 from trainers.job import LoraSpec
 

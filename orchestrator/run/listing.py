@@ -16,7 +16,7 @@ from orchestrator.terminal import Terminal, printable
 
 SWEEP_FILE = "sweep.json"
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
-FIELDS = ("started", "model", "last_step", "steps", "trials", "best", "blind_test")
+FIELDS = ("started", "model", "last_step", "planned_steps", "trials", "best", "blind_test")
 
 
 def list_runs(output: Path, terminal: Terminal) -> list[dict[str, Any]]:
@@ -61,7 +61,7 @@ def _describe(folder: Path) -> dict[str, Any]:
             "started": next((str(attempt["started"]) for attempt in record["attempts"]), None),
             "model": str(record["model"]["path"]),
             "last_step": int(record["last_step"]),
-            "steps": int(record["schedule"]["steps"]),
+            "planned_steps": int(record["schedule"]["steps"]),
             "best": record["best"] and _best(record["best"]["step"], record["best"]["val_loss"]),
             "blind_test": _headline(record["blind_test"]),
         }
@@ -105,7 +105,9 @@ def show_runs(runs: list[dict[str, Any]], output: Path, terminal: Terminal) -> N
         number = heading in ("steps", "best loss")
         table.add_column(heading, justify="right" if number else "left", overflow="fold")
     for run in runs:
-        steps = "" if run["steps"] is None else f"{run['last_step']:,}/{run['steps']:,}"
+        steps = (
+            "" if run["planned_steps"] is None else f"{run['last_step']:,}/{run['planned_steps']:,}"
+        )
         score = ""
         if blind := run["blind_test"]:
             style = ".3f" if blind["metric"].startswith("scorer.") else ".0%"

@@ -7,10 +7,6 @@ from trainers.faults import is_machine_fault
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10, 300
 
 
-def is_transient(error: BaseException | None) -> bool:
-    return error is not None and (isinstance(error, WorkersLost) or is_machine_fault(error))
-
-
 class Retries:
     """The count starts again whenever the run has got further, so a long run may fail often."""
 
@@ -19,7 +15,7 @@ class Retries:
 
     def pause_after(self, error: BaseException, saved_step: int) -> float | None:
         """The seconds to wait before the next try, or None if there is to be none."""
-        if not is_transient(error):
+        if not (isinstance(error, WorkersLost) or is_machine_fault(error)):
             return None
         self._used = 1 if saved_step > self._furthest else self._used + 1
         self._furthest = max(self._furthest, saved_step)

@@ -15,14 +15,16 @@ from orchestrator.data.schemas import AUTO
 from orchestrator.data.splits import Split
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.model import open_model
+from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.checks import check_layout, refuse_missing
 from orchestrator.planning.proposals import flow_style, with_layout
 from orchestrator.planning.shape import shape_of
 from orchestrator.pool.cluster import connected
-from orchestrator.run.jobs import check_model, lora_spec
+from orchestrator.run.jobs import check_model
 from orchestrator.run.shrinking import small_layout, write_small_model
 from orchestrator.run.training import train_run
 from orchestrator.terminal import Terminal
+from orchestrator.tracking import check_tracking
 from trainers.tokens import TokenFile
 
 STEPS, PAUSE_AT, BATCH = 4, 2, 4
@@ -36,6 +38,7 @@ def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
     if config.parallel.engine == "auto":
         config = with_layout(config, {"engine": "ddp", "workers": config.parallel.workers})
         unproved.append("the layout that `parallel: auto` will choose on the cluster")
+    check_tracking(config)
     model = open_model(config, terminal)
     data = prepare_data(config, model, terminal)
     check_model(config, model, data)
@@ -74,6 +77,8 @@ def rehearse(config: Config, terminal: Terminal) -> dict[str, Any]:
                     for name, split in splits.items()
                 },
                 "data.group_by": None,
+                "tracking": {},
+                "sweep": None,
                 "parallel": parallel,
                 "train.steps": STEPS,
                 "train.global_batch": BATCH,

@@ -5,6 +5,7 @@ tensors, each checkpoint's state.json, the record; and only then is anything del
 """
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.errors import RunFailed
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.storage.lease import Lease
 from orchestrator.terminal import Terminal
 from trainers.checkpoint_state import STATE_FILE
@@ -21,6 +22,8 @@ from trainers.stores import Store, StoreDown, StoreRefused
 ROUND_SECONDS = 2.0
 GROWING = "metrics.jsonl"
 ORDER = {GROWING: 0, STATE_FILE: 2, "record.json": 3, "sweep.json": 4}
+MARKERS = {"record.json", "sweep.json"}
+CHECKPOINT = re.compile(r"(trials/\d+/)?checkpoints/step-\d+/")
 Version = tuple[int, int, int]
 
 
@@ -64,11 +67,15 @@ class Mirror:
 
     def _pull(self) -> None:
         names = self.store.listing()
+        visible = [name for name in names if not is_hidden(name)]
+        if visible and not MARKERS & names.keys():  # Before anything of a stranger's is touched.
+            raise InputError(
+                f"{self.store.uri} holds files and is not a run. A run is <output>/<name>."
+            )
         self._drop_staging(names)
-        for name in (name for name in names if not is_hidden(name)):
-            folder, found, rest = name.partition("checkpoints/")
+        for name in visible:
             # Without its state.json, a checkpoint was still going up, or was being deleted.
-            if not found or f"{folder}{found}{rest.split('/')[0]}/{STATE_FILE}" in names:
+            if not (inside := CHECKPOINT.match(name)) or f"{inside[0]}{STATE_FILE}" in names:
                 self.store.download(name, self.path / name)
             self._sent[name] = None
         self._sent |= self._versions()
@@ -97,7 +104,7 @@ class Mirror:
             changed = [
                 name for name, version in versions.items() if self._sent.get(name) != version
             ]
-            for name in sorted(changed, key=lambda name: ORDER.get(name.rpartition("/")[2], 1)):
+            for name in sorted(changed, key=self._turn_of):
                 self._lease.confirm()
                 self._sent[name] = None
                 self._hasty.upload(held / name, name)
@@ -107,6 +114,11 @@ class Mirror:
                 self._lease.confirm()
                 self._hasty.delete(name)
                 del self._sent[name]
+
+    def _turn_of(self, name: str) -> int:
+        if name.rpartition("/")[2] in MARKERS and name not in self._sent:
+            return -1  # The first time, it is what says that the other files are a run's.
+        return ORDER.get(name.rpartition("/")[2], 1)
 
     @contextmanager
     def _snapshot(self) -> Iterator[tuple[Path, dict[str, Version]]]:

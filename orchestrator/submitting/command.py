@@ -17,6 +17,7 @@ from orchestrator.submitting.inputs import Inputs, cluster_output, gather_inputs
 from orchestrator.submitting.jobs_api import JobsApi, jobs_address
 from orchestrator.submitting.package import CONFIG_FILE, build_package, size_text
 from orchestrator.terminal import Terminal
+from orchestrator.tuning.space import Space
 
 # Ray kills a stopped job after 3 s, which is too soon to finish a step and save.
 STOP_SECONDS = 300
@@ -36,6 +37,8 @@ def submit_config(
     """Gives the exit status. `run` is train, sweep or none."""
     config = load(file, overrides)
     command = _command(config, run, detach, fetch)
+    if command == "sweep":
+        Space(config)  # Checks each swept value.
     rooted, address = rooted_paths(file, overrides), jobs_address(address)
     if fetch:
         check_destination(fetch / config.name)
@@ -68,7 +71,7 @@ def submit_config(
 
 
 def _command(config: Config, run: str | None, detach: bool, fetch: Path | None) -> str:
-    sweeps = getattr(config, "sweep", None) is not None
+    sweeps = config.sweep is not None
     if detach and fetch:
         raise InputError("--detach leaves before there are results. Later, use --run none --fetch.")
     if run == "none" and not fetch:
@@ -92,7 +95,6 @@ def _start_or_join(
     api: JobsApi, command: str, inputs: Inputs, package: bytes, terminal: Terminal
 ) -> str:
     name = inputs.config["name"]
-    # Digests, because an output's URI may hold a password.
     labels = {
         "raysft_run": _digest(f"{inputs.config['output']}/{name}".encode()),
         "raysft_job": _digest(command.encode() + package),

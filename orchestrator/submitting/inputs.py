@@ -10,14 +10,19 @@ from typing import Any
 from orchestrator.config import yaml_text
 from orchestrator.config.loading import SOURCE_KEYS, TEMPLATE_SUFFIXES, parse_overrides
 from orchestrator.config.schema import Config
-from orchestrator.data.sources import _local_paths
+from orchestrator.data.sources import local_paths
 from orchestrator.errors import InputError
 from orchestrator.submitting.scorer_files import with_imports
 from orchestrator.terminal import Terminal
 from orchestrator.text_files import read_small_text
 
-DATA_KEYS = (*SOURCE_KEYS, "blind_test.regression")
-PATH_KEYS = (*DATA_KEYS, "model.path", "model.template", "blind_test.scorer", "parallel.deepspeed")
+PATH_KEYS = (
+    *SOURCE_KEYS,
+    "model.path",
+    "model.template",
+    "blind_test.scorer",
+    "parallel.deepspeed",
+)
 # Only safetensors are ever read.
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot")
 # Inside the job's working directory, so the driver moves it to the cluster's lasting place.
@@ -87,7 +92,7 @@ class _Gatherer:
         if isinstance(value, dict):
             return {name: self.rewritten(f"{key}.{name}", inner) for name, inner in value.items()}
         kind = key.removeprefix("sweep.space.")
-        if kind.removesuffix(".path") in DATA_KEYS:
+        if kind.removesuffix(".path") in SOURCE_KEYS:
             kind = kind.removesuffix(".path")
         if kind not in PATH_KEYS or not isinstance(value, str) or "://" in value:
             return value
@@ -123,8 +128,8 @@ class _Gatherer:
         return self._places[path]
 
     def _files(self, kind: str, path: Path) -> list[Path]:
-        if kind in DATA_KEYS:
-            return _local_paths(path, kind.rpartition(".")[2], self._terminal)
+        if kind in SOURCE_KEYS:
+            return local_paths(path, kind.rpartition(".")[2], self._terminal)
         if kind == "model.path":
             return _model_files(path)
         if not path.is_file():

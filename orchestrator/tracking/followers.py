@@ -16,18 +16,12 @@ from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import InputError
 from orchestrator.terminal import Terminal
 
-KEY_VARIABLE = "SWANLAB_API_KEY"
 # How long an ending command waits for a tracker that is getting nowhere.
 PATIENCE_SECONDS, INTERRUPTED_SECONDS = 30.0, 3.0
 
 
 def check_tracking(config: Config) -> None:
     settings = config.tracking
-    if KEY_VARIABLE in config.env:
-        raise InputError(
-            f"env.{KEY_VARIABLE}: `env` goes to the workers, which need no key. "
-            "Take it out; export the variable where the command runs, or use `swanlab login`."
-        )
     extra = "Install raysft with its `{}` extra.".format
     needs = (
         (settings.tensorboard, "tracking.tensorboard", "tensorboardX", extra("train")),

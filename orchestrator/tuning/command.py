@@ -114,7 +114,7 @@ def _search(
 
     with connected(verbose=terminal.verbose) as private:
         largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
-        with Pool(largest.config, largest.model, terminal) as pool:
+        with Pool(largest.config, largest.model, terminal, mirror=mirror) as pool:
             if largest.config.parallel.engine == "auto":
                 largest = with_chosen_layout(largest, pool, terminal)
                 chosen = layout_keys(largest.config)
@@ -128,7 +128,7 @@ def _search(
         most = min(space.size, space.settings.concurrent or cpu_nodes or space.size)
 
         def new_pool(inputs: Inputs, terminal: Terminal) -> Pool:
-            return Pool(inputs.config, inputs.model, terminal, most if cpu_nodes else 1, mirror)
+            return pool.sibling(inputs.config, inputs.model, terminal, most if cpu_nodes else 1)
 
         with closing(Slots(most, demand, new_pool, terminal)) as slots:
             if demand().later:

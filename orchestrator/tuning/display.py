@@ -69,9 +69,9 @@ def watching(
 
     def show() -> None:
         nonlocal drawn
+        refresh()
         if console.is_terminal and time.monotonic() - drawn > REDRAW_SECONDS:
             drawn = time.monotonic()
-            refresh()
             live.update(
                 leaderboard(space, ledger, min(MOST_ROWS, console.height - 7)), refresh=True
             )

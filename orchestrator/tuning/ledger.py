@@ -11,10 +11,9 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.run.files import write_json
-from orchestrator.run.folder import RunFolder
+from orchestrator.run.folder import SWEEP_FORMAT, RunFolder
 from orchestrator.tuning.space import Params
 
-SWEEP_FORMAT = 1
 UNFINISHED = ("waiting", "running", "paused")
 # The cause may be gone when the command is given again.
 TRIED_AGAIN = ("failed", "out_of_time")

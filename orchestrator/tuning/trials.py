@@ -1,18 +1,20 @@
 """Takes a trial to its next rung. A trial is an ordinary run, which pauses there."""
 
 import threading
+import time
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from orchestrator.config.loading import load
-from orchestrator.errors import InputError, RunFailed
+from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.pool.pool import Pool
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.files import link_or_copy
 from orchestrator.run.identity import changed_contents, refuse_changes
 from orchestrator.run.inputs import Checker, Inputs
-from orchestrator.run.recovery import is_transient
+from orchestrator.run.recovery import Retries
 from orchestrator.run.training import begun_run, new_attempt, take_over
 from orchestrator.terminal import Terminal
 from orchestrator.tuning.ledger import Ledger, Trial
@@ -73,9 +75,9 @@ class Trials:
 
     def advance(self, trial: Trial, rung: int, slots: Slots) -> None:
         """Returns when the trial has ended or has its loss at that rung, which it may have already."""
-        losses = 0
+        retries = Retries(self._ledger.config.parallel.retries)
         while not trial.finished and len(trial.rung_losses) <= rung:
-            before = trial.best_step, trial.steps
+            pause = None
             try:
                 self._run_to(trial, rung, slots)
             except CancelledError:
@@ -85,11 +87,10 @@ class Trials:
                 raise
             except (RunFailed, InputError) as error:
                 record = self._records.get(trial.number, {})
-                losses = 1 if trial.steps > before[1] else losses + 1
-                retries = record.get("config", {}).get("parallel", {}).get("retries", 0)
-                if is_transient(error.__cause__) and losses <= retries:
+                saved = self._ledger.folder_of(trial).last_saved_step()
+                if (pause := retries.pause_after(error.__cause__ or error, saved)) is not None:
                     self._terminal.say(
-                        f"Trial {trial.number} lost its workers, and waits for new ones."
+                        f"Trial {trial.number} will be tried again. {first_line(error)}"
                     )
                     trial.status = "waiting"
                 else:
@@ -97,7 +98,9 @@ class Trials:
                     trial.error = (record.get("error") or {}).get("message") or str(error)
             finally:
                 self._records.pop(trial.number, None)
-                self._ledger.write()
+                with suppress(OSError):  # The disk may be the cause.
+                    self._ledger.write()
+            time.sleep(pause or 0)
 
     def _run_to(self, trial: Trial, rung: int, slots: Slots) -> None:
         trial.status = "waiting"

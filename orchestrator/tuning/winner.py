@@ -1,5 +1,6 @@
 """Makes the sweep's folder the best trial's run folder, and gives that trial alone the blind test."""
 
+import time
 from typing import Any
 
 import yaml
@@ -9,6 +10,7 @@ from orchestrator.config.loading import load
 from orchestrator.config.schema import REDACTED, Config
 from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
 from orchestrator.run.inputs import Inputs
+from orchestrator.run.recovery import Retries
 from orchestrator.run.training import new_attempt
 from orchestrator.terminal import Terminal
 from orchestrator.tuning.ledger import Ledger, Trial
@@ -36,16 +38,19 @@ def crown(
     record.pop("trial")
     record |= {"name": config.name, "config": config.recorded(), "data": attempt.record["data"]}
     home.write_record(record | {"status": "running"})
-    if exam := attempt.exam:
-        result = home.result(full=full)
+    retries, exam, result = Retries(config.parallel.retries), attempt.exam, home.result(full=full)
+    while exam and record["blind_test"] is None:
         try:
             record["blind_test"] = slots.run(
                 inputs, lambda pool: exam.take(pool, result, home.staging, home.path)
             )
         except Exception as error:
-            failure = {"stage": "blind_test", "message": str(error)}
-            home.write_record(record | {"status": "failed", "error": failure})
-            raise
+            if (pause := retries.pause_after(error, 0)) is None:
+                failure = {"stage": "blind_test", "message": str(error)}
+                home.write_record(record | {"status": "failed", "error": failure})
+                raise
+            terminal.say(f"{error} The blind test will be tried again.")
+            time.sleep(pause)
     home.write_record(record := record | {"status": "finished"})
     return record
 

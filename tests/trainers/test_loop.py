@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import plain
 from tests.support.runs import assert_same_curves
-from tests.support.tiny import read_jsonl, write_jsonl
+from tests.support.tiny import make_model, read_jsonl, write_jsonl
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 
@@ -71,3 +71,16 @@ def test_dropout_resumes_exactly(make_config, train_on_gloo, engine):
     assert_same_curves(train_on_gloo(make_config(*settings)).curves, unbroken.curves, 1e-6)
     without = train_on_gloo(make_config("name=without"))
     assert unbroken.curve("loss")[-1] != pytest.approx(without.curve("loss")[-1], abs=1e-4)
+
+
+def test_long_rows_do_not_change_the_rotary_embedding_of_short_ones(
+    make_config, train_on_gloo, tmp_path
+):
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "original_max_position_embeddings": 45}
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "factor": 4.0}
+    config = make_config(
+        f"model.path={make_model(tmp_path / 'model', 'llama', rope_parameters=rope | factors)}"
+    )
+    assert_same_curves(
+        train_on_gloo(config).curves, plain.train(config, {"target_modules": "all-linear"})
+    )

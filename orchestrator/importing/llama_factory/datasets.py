@@ -98,11 +98,11 @@ class _Catalogue:
 
 
 def _in_hub_cache(repository: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
     try:
+        from huggingface_hub import try_to_load_from_cache
+
         cached = try_to_load_from_cache(repository, CATALOGUE, repo_type="dataset")
-    except (OSError, ValueError):
+    except (ImportError, OSError, ValueError):
         return None
     return Path(cached) if isinstance(cached, str) else None
 

@@ -28,7 +28,9 @@ def test_an_absent_key_means_their_default(imported, project):
     theirs = {field.name: field.default for field in fields(TrainingArguments)}
     result = imported(LEAST)
     train, lora = result.config.train, result.config.lora
-    assert train.model_dump(exclude={"keep_checkpoints", "router"}, exclude_none=True) == {
+    assert train.model_dump(
+        exclude={"keep_checkpoints", "router", "save_minutes"}, exclude_none=True
+    ) == {
         "epochs": theirs["num_train_epochs"],
         "global_batch": theirs["per_device_train_batch_size"],
         "micro_batch": theirs["per_device_train_batch_size"],

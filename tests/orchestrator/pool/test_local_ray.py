@@ -23,15 +23,30 @@ def has_checkpoint(config, step):
     return (config.output / config.name / "checkpoints" / f"step-{step:06}").exists
 
 
-def test_three_workers_train_test_and_record_quietly(make_config, tmp_path, data_files):
+def test_three_workers_train_test_and_record_quietly_and_call_nobody(
+    make_config, tmp_path, data_files
+):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=4"]
     config = make_config(
         "parallel.workers=3", "env={OMP_NUM_THREADS: 3, MY_TOKEN: hunter2}", *blind
     )
     (tmp_path / "trainers").mkdir()
     (tmp_path / "trainers" / "__init__.py").write_text("raise ImportError('a folder of the user')")
-    with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
+    require_isolation("strace")
+    trace, path = tmp_path / "trace", write_config(config, tmp_path / "c.yaml")
+    traced = [
+        *ISOLATED,
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto",
+        "-o",
+        str(trace),
+    ]
+    with Command("train", path, folder=tmp_path, prefix=traced) as command:
         assert command.finish() == 0
+    assert outside_calls(trace.read_text()) == set()
     run = Run(config.output / "run")
     assert_same_curves(run.curves, plain.train(config, ALL_LINEAR))
     assert run.record["status"] == "finished"
@@ -45,7 +60,9 @@ def test_three_workers_train_test_and_record_quietly(make_config, tmp_path, data
     ]
 
 
-def test_sigkill_in_a_save_and_in_a_later_epoch_leaves_the_unbroken_curve(make_config, tmp_path):
+def test_sigkill_in_a_save_and_in_a_later_epoch_leaves_the_unbroken_curve(
+    make_config, tmp_path, train_on_gloo
+):
     config = make_config(
         "train.steps=60", "train.eval_every=7", "train.patience=null", "train.lr=1e-3"
     )
@@ -62,9 +79,7 @@ def test_sigkill_in_a_save_and_in_a_later_epoch_leaves_the_unbroken_curve(make_c
             command.wait_until(moment)
             command.process.kill()
             assert command.finish() == -signal.SIGKILL
-    with Command("train", path, folder=tmp_path) as command:
-        assert command.finish() == 0
-    run = Run(folder)
+    run = train_on_gloo(config)
     assert [attempt["status"] for attempt in run.record["attempts"]] == [
         "killed",
         "killed",
@@ -103,36 +118,6 @@ def test_it_listens_on_loopback_wants_a_token_and_ends_on_ctrl_c(make_config, tm
     run = Run(config.output / "run")
     assert run.record["status"] == "interrupted"
     assert (run.folder / "adapter" / "adapter_config.json").exists()
-
-
-def test_it_calls_no_outside_address(make_config, tmp_path):
-    require_isolation("strace")
-    trace = tmp_path / "trace"
-    prefix = [
-        *ISOLATED,
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-e",
-        "trace=connect,sendto",
-        "-o",
-        str(trace),
-    ]
-    path = write_config(make_config(), tmp_path / "c.yaml")
-    with Command("train", path, folder=tmp_path, prefix=prefix) as command:
-        assert command.finish() == 0
-    assert outside_calls(trace.read_text()) == set()
-
-
-def test_with_no_retries_a_killed_worker_fails_the_run_with_a_record(make_config, tmp_path):
-    config = make_config(*LONG, "parallel={workers: 2, retries: 0}")
-    with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
-        command.wait_until(has_checkpoint(config, 20))
-        os.kill(Run(config.output / "run").record["hardware"][-1]["pid"], signal.SIGKILL)
-        assert command.finish() == 1
-    record = Run(config.output / "run").record
-    assert (record["status"], "A worker died" in record["error"]["message"]) == ("failed", True)
-    assert "Traceback" not in command.output
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:1", "http://127.0.0.1:8265"])

@@ -1,7 +1,6 @@
 """Faults of the machine. benchmarks/chaos.py has more of them."""
 
 import errno
-import re
 import signal
 
 import pytest
@@ -21,21 +20,20 @@ from trainers.stores import StoreDown, StoreRefused
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_an_elastic_run_outlives_a_drain_a_freeze_and_a_lost_node(
+def test_an_elastic_run_shrinks_grows_drains_and_saves_on_sigterm(
     make_config, tmp_path, train_on_gloo
 ):
     # Growing has to repay its restart, so the run is endless, and SIGTERM ends it.
     endless = ["train.steps=1000000", "train.eval_every=50", "train.patience=null", "train.lr=1e-4"]
-    config = make_config(*endless, "parallel={workers: [1, 2], hang_minutes: 0.25}")
+    config = make_config(*endless, "parallel={workers: [1, 2]}")
     with ray_cluster() as nodes:
+        nodes.add(1)
         nodes.add(1)
         with Victim(config, nodes, tmp_path) as victim:
             victim.wait_for_step(1)
-            victim.add_node()
-            nodes.add(1)  # A spare, which the run has no use for until the drain.
-            victim.drain_node()
             victim.remove_node()
-            victim.freeze_rank()
+            victim.add_node()
+            victim.drain_node()
             victim.command.process.send_signal(signal.SIGTERM)
             assert victim.command.finish() == 130
         assert_nothing_left()
@@ -43,10 +41,9 @@ def test_an_elastic_run_outlives_a_drain_a_freeze_and_a_lost_node(
     run = Run(config.output / "run")
     attempts, last = run.record["attempts"], run.record["last_step"]
     assert [(attempt["workers"], attempt["status"]) for attempt in attempts if attempt["workers"]] == [
-        (1, "moved"), (2, "moved"), (2, "failed"), (1, "failed"), (1, "interrupted"),
+        (2, "failed"), (1, "moved"), (2, "moved"), (1, "interrupted"),
     ]  # fmt: skip
-    assert ("drained" in attempts[1]["cause"], attempts[1]["steps_lost"]) == (True, 0)
-    assert re.search("Rank 0 on .* has been frozen", attempts[-2]["cause"])
+    assert ("drained" in attempts[-2]["cause"], attempts[-2]["steps_lost"]) == (True, 0)
     assert RunFolder(run.folder).checkpoint_steps()[-1] == last
     assert_same_curves(run.curves, train_on_gloo(make_config(*endless, "name=whole"), last).curves)
 

@@ -9,13 +9,17 @@ from orchestrator.planning.layout import Layout
 from orchestrator.run.shrinking import small_layout, write_small_model
 from orchestrator.terminal import Terminal
 from tests.support.cli import raysft, write_config
+from tests.support.gloo import GlooPool
 from tests.support.tiny import make_tokenizer
 
 BASE = {"model": {"path": "org/model"}, "data": {"train": "train.jsonl"}}
 
 
-def test_a_wide_layout_is_rehearsed_without_weights(make_config, tiny_model, tmp_path, capsys):
+def test_a_wide_layout_is_rehearsed_without_weights(
+    make_config, tiny_model, tmp_path, capsys, monkeypatch
+):
     pytest.importorskip("swift")
+    monkeypatch.setattr("orchestrator.run.training.Pool", GlooPool)
     large = tiny_model("qwen3_moe", num_hidden_layers=6, num_experts=16)
     folder = shutil.copytree(
         large, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")

@@ -139,10 +139,14 @@ def test_a_live_lease_refuses_and_a_dead_one_is_waited_out(server, short_lease):
     assert Store(uri).listing() == {}
 
 
-def test_a_checkpoint_that_went_up_in_part_is_not_resumed_from(server, short_lease):
+def test_a_partial_checkpoint_is_dropped_but_never_a_strangers(server, short_lease):
     store = Store("s3://bucket/partial")
     for name in ("step-000001/state.json", "step-000001/weights/a", "step-000002/weights/a"):
         store.write(f"checkpoints/{name}", b"x")
+    with pytest.raises(InputError, match="is not a run"), opened(store.uri, 1, Terminal()):
+        pass
+    assert len(store.listing()) == 3
+    store.write("record.json", b"{}")
     with opened(store.uri, 1, Terminal()) as (path, _):
         assert RunFolder(path).checkpoint_steps() == [1]
     assert not [name for name in store.listing() if "000002" in name]

@@ -1,0 +1,31 @@
+"""What a config's LoRA covers in its model."""
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.model import Model
+from orchestrator.terminal import Terminal
+from trainers.job import LoraSpec
+
+
+def lora_spec(config: Config, model: Model, terminal: Terminal) -> LoraSpec | None:
+    from trainers.anatomy import anatomy_of
+    from trainers.targets import TargetError, resolve_saved_modules, resolve_targets
+
+    lora, anatomy = config.lora, anatomy_of(model.skeleton)
+    if config.train.router and not anatomy.routers:
+        raise InputError(f"train.router: {config.model.path} has no routers. Remove the key.")
+    if lora is None:
+        return None
+    key = "lora.modules_to_save"
+    try:
+        saved = resolve_saved_modules(
+            model.skeleton, anatomy, lora.modules_to_save, routers=config.train.router
+        )
+        key = "lora.targets"
+        modules, experts = resolve_targets(model.skeleton, anatomy, lora.targets, saved)
+    except TargetError as error:
+        raise InputError(f"{key}: {error}") from None
+    if anatomy.odd_linears and {"all-linear", "attention"} & set(lora.targets):
+        names = sorted({name.rpartition(".")[2] for name in anatomy.odd_linears})
+        terminal.warn(f"LoRA leaves out {', '.join(names)}: not a plain matrix product.")
+    return LoraSpec(lora.rank, lora.alpha, modules, experts, saved, lora.dropout, lora.rslora)
