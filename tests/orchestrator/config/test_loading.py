@@ -201,3 +201,27 @@ def test_help_and_config_errors_import_nothing_heavy(arguments):
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "ray"}
     assert result.returncode == (0 if arguments == ["--help"] else 2)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "data.train={uri: 's3://me:hunter2@b/x'}",
+        "output=s3://me:hunter2@b/x",
+        "tracking.host=https://me:hunter2@h",
+    ],
+)
+def test_a_password_in_a_uri_is_refused_and_not_repeated(load, override):
+    with pytest.raises(InputError) as refusal:
+        load("", override)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_override_narrows_an_elastic_range(load):
+    parallel = load("parallel: {workers: [2, 16]}", "parallel.max_workers=4").parallel
+    assert (parallel.workers, parallel.max_workers) == (2, 4)
+
+
+def test_an_escape_that_is_no_character_is_refused(load):
+    with pytest.raises(InputError, match="no character"):
+        load('name: "\\U99999999"')

@@ -53,10 +53,10 @@ def test_folders_and_globs_are_read_in_order_up_to_a_limit(prepare, tmp_path, ca
     folder = folder.parent
     write_jsonl(folder / "part-10.jsonl", rows("ten", 2))
     (folder / "part-2.csv.gz").write_bytes(gzip.compress(b"prompt,response\ntwo,full\n"))
-    for name in ("README.md", "dataset_info.json", "notes.txt"):
+    for name in ("README.md", "dataset_info.json", "notes.txt", "_extra.jsonl"):
         (folder / name).write_text("{}")
     assert prepare(train=folder)[1]["train"] == ["two", "ten 0", "ten 1"]
-    assert f"not read from {folder}: notes.txt." in capsys.readouterr().out
+    assert f"not read from {folder}: _extra.jsonl, notes.txt." in capsys.readouterr().out
     sources = [{"path": folder, "rows": 2}, folder / "*.jsonl"]
     assert prepare(train=sources)[1]["train"] == ["two", "ten 0", "ten 0", "ten 1"]
     write_jsonl(folder / "test.jsonl", rows("held", 1))

@@ -40,6 +40,9 @@ def test_the_adapter_goes_with_its_card_and_the_trained_prompt(
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "peft"
     assert "| exact_match | 0.0% | 0.0% |" in card and str(tmp_path.parent) not in card
 
+    private = {**run.record, "model": {**run.record["model"], "path": "s3://private/base"}}
+    assert "private" not in model_card(private, whole=True, loader="", notes=[])
+
     hostile = {**run.record, "name": "<script>[a](b)\n# c"}
     assert r"# \<script\>\[a\](b) \# c" in model_card(hostile, whole=True, loader="", notes=[])
 
