@@ -25,7 +25,7 @@ from tests.support.chaos import Victim
 from tests.support.clusters import ray_cluster
 from tests.support.runs import CURVES, Run
 
-STEPS, BATCH = 1000, 48
+STEPS, BATCH = 800, 48
 # For each run. A node joins before each one that goes, so there are one or two.
 STORMS = {
     "folder-1": ["remove_node", "drain_node", "kill_worker", "kill_during_save", "fill_disk"],
@@ -108,8 +108,13 @@ def main(seed):
             runs[name], done, seconds = suffer(config, storm, chance, nodes, scratch, store)
             faults.update(done)
             recoveries += seconds
+        show_runs(runs, faults)
+        show_recovery("raysft", recoveries)
         alone = [seconds_after_lost_node(nodes, scratch) for _ in range(ROUNDS_ALONE)]
+        show_recovery("Ray Train alone", alone)
 
+
+def show_runs(runs, faults):
     unbroken = runs.pop("unbroken")
     print(f"\n{faults.total()} faults: {dict(faults)}")
     for name, run in runs.items():
@@ -122,9 +127,14 @@ def main(seed):
             f"{name}: {run.record['status']}, {len(run.record['attempts'])} attempts, "
             f"{run.record['steps_lost']} steps lost, by drains {drains}; off the unbroken curve by {worst:.1e}"
         )
-    for who, seconds in (("raysft", recoveries), ("Ray Train alone", alone)):
-        each = ", ".join(f"{one:.1f}" for one in seconds)
-        print(f"Lost node to next step, {who}: median {statistics.median(seconds):.1f} s of {each}")
+
+
+def show_recovery(who, seconds):
+    each = ", ".join(f"{one:.1f}" for one in seconds)
+    print(
+        f"Lost node to next step, {who}: median {statistics.median(seconds):.1f} s of {each}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

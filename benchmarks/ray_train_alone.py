@@ -27,7 +27,8 @@ def seconds_after_lost_node(nodes, scratch):
         while True:
             model(input_ids=tokens, labels=tokens).loss.backward()
             (signs / f"stepped-on-{size}").touch()
-            if size == 1:
+            time.sleep(0.05)
+            if size == 1 and (signs / "stepped-on-2").exists():
                 return
 
     def wait_for(name):
@@ -40,7 +41,9 @@ def seconds_after_lost_node(nodes, scratch):
     trainer = TorchTrainer(
         loop,
         torch_config=TorchConfig(backend="gloo"),
-        scaling_config=ScalingConfig(num_workers=(1, 2), use_gpu=True),
+        scaling_config=ScalingConfig(
+            num_workers=(1, 2), use_gpu=True, elastic_resize_monitor_interval_s=5
+        ),
         run_config=RunConfig(
             uuid.uuid4().hex, str(signs), failure_config=FailureConfig(max_failures=5)
         ),
@@ -48,6 +51,7 @@ def seconds_after_lost_node(nodes, scratch):
     fitting = threading.Thread(target=trainer.fit)
     fitting.start()
     wait_for("stepped-on-2")
+    (signs / "stepped-on-1").unlink(missing_ok=True)  # It may have begun on one node.
     lost = time.monotonic()
     nodes.remove(second)
     wait_for("stepped-on-1")

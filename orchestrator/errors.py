@@ -14,8 +14,12 @@ class RunFailed(Exception):
         """A worker's traceback, if there is one."""
 
 
-class WorkersLost(RunFailed):
+class MachineFault(RunFailed):
     """The machine's fault and not the job's, so another try may succeed."""
+
+
+class WorkersLost(MachineFault):
+    """One that new workers mend."""
 
 
 def first_line(error: BaseException) -> str:

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from orchestrator.errors import RunFailed, WorkersLost, first_line
+from orchestrator.errors import MachineFault, RunFailed, WorkersLost, first_line
 from orchestrator.pool.exchange import Exchange
 from orchestrator.pool.inventory import draining_nodes
 from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat, Seated
@@ -144,7 +144,9 @@ class WorkerGroup:
                 raise WorkersLost(WORKER_DIED, event.details)
             named = event.rank is not None and self._shape.workers > 1
             message = f"Rank {event.rank}: {event.message}" if named else event.message
-            raise (WorkersLost if event.transient else RunFailed)(message, event.details)
+            hung = event.rank is None
+            kind = WorkersLost if hung else MachineFault if event.transient else RunFailed
+            raise kind(message, event.details)
         if isinstance(event, GroupEnded):
             message = _explain_end(event.error or "")
             raise (WorkersLost if message == WORKER_DIED else RunFailed)(message, event.error)

@@ -85,7 +85,9 @@ class Attempt:
                 pause, cause = wait, explain_error(error)
                 pool.release()
                 self._note_restart("failed", *cause)
-                self.terminal.say(f"{cause[0].rstrip('.')}. Trying again{f' in {pause:g} s' if pause else ''}.")
+                self.terminal.say(
+                    f"{cause[0].rstrip('.')}. Trying again{f' in {pause:g} s' if pause else ''}."
+                )
             if status == "paused" and pool.moving and not self.record.get("trial"):
                 self._note_restart("moved", f"{pool.moving.capitalize()}.")
                 self.terminal.say(f"Saved step {self.record['last_step']}, as {pool.moving}.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.errors import InputError, RunFailed, WorkersLost
+from orchestrator.errors import InputError, MachineFault, RunFailed
 from orchestrator.pool.placement import Unwanted
 from orchestrator.pool.pool import Pool
 from orchestrator.run.inputs import Inputs
@@ -121,7 +121,7 @@ class Slots:
             except Exception as error:
                 losses += 1
                 if (
-                    not isinstance(error, WorkersLost)
+                    not isinstance(error, MachineFault)
                     or losses > order.inputs.config.parallel.retries
                 ):
                     self._give_up(order.kind, error)
