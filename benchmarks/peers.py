@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import yaml
 
 from trainers.model_files import download
 
@@ -57,6 +58,7 @@ def llama_factory(config, recipe, folder):
         "content_tag": "content",
         "user_tag": "user",
         "assistant_tag": "assistant",
+        "system_tag": "system",
     }
     layout = {"formatting": "sharegpt", "columns": {"messages": "messages"}, "tags": tags}
     files = {"train": config.data.train[0], "validation": config.data.validation[0]}
@@ -69,9 +71,9 @@ def llama_factory(config, recipe, folder):
         "overwrite_cache": True, "overwrite_output_dir": True, **_trainer_options(config, recipe, folder),
     }  # fmt: skip
     (folder / "dataset_info.json").write_text(json.dumps(described))
-    (folder / "job.json").write_text(json.dumps(options))
+    (folder / "job.yaml").write_text(yaml.safe_dump(options))
     command = _llama_factory_at(folder.parent / "llama-factory-env")
-    return [command, "train", folder / "job.json"], recipe.env
+    return [command, "train", folder / "job.yaml"], recipe.env
 
 
 def _trainer_options(config, recipe, folder):

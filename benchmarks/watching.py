@@ -13,14 +13,14 @@ import psutil
 
 from benchmarks.peers import ON_GPU, environment
 
-POLL_SECONDS, MEMORY_SECONDS = 0.02, 1.0
+POLL_SECONDS, MEMORY_SECONDS = 0.02, 5.0
 
 
 def watch(command, env, folder, steps):
     """Each step is seen in the command's log or, for raysft, in its metrics."""
     log, metrics = folder / "log", folder / "run" / "metrics.jsonl"
     first = last = None
-    peaks, gpu, looked, started = {}, 0, 0.0, time.monotonic()
+    peak, together, gpu, looked, started = 0, 0, 0, 0.0, time.monotonic()
     with log.open("w") as file:
         process = psutil.Popen(command, env=environment(env), stdout=file, stderr=file)
     while process.poll() is None:
@@ -33,15 +33,16 @@ def watch(command, env, folder, steps):
         if now - looked > MEMORY_SECONDS:
             looked, gpu = now, max(gpu, _gpu_bytes())
             with suppress(psutil.Error, OSError, TypeError):
-                for member in (process, *process.children(recursive=True)):
-                    peaks[member.pid] = _peak_bytes(member.pid)
+                family = (process, *process.children(recursive=True))
+                peak = max(peak, *(_peak_bytes(member.pid) for member in family))
+                together = max(together, sum(member.memory_full_info().pss for member in family))
     if process.returncode or last is None:
         sys.exit(f"{command[0]} failed; see {log}")
     return {
         "first_step_seconds": first - started,
         "step_seconds": (last - first) / steps,
-        "peak_gib": (gpu or max(peaks.values())) / 2**30,
-        "all_processes_gib": sum(peaks.values()) / 2**30,
+        "peak_gib": (gpu or peak) / 2**30,
+        "all_processes_gib": together / 2**30,
     }
 
 
@@ -53,7 +54,7 @@ def _ours(metrics):
 def _theirs(log, steps):
     """The progress bar is drawn as the first step begins, and each step logs its loss."""
     text = log.read_text(errors="replace")
-    return f" 0/{steps} [" in text, len(re.findall(r"\{'loss':", text))
+    return f" 0/{steps} [00:00<?, ?it/s]" in text, len(re.findall(r"\{'loss':", text))
 
 
 def _peak_bytes(pid):
