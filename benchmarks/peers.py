@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainers.model_files import download
 
@@ -64,7 +65,7 @@ def llama_factory(config, recipe, folder):
     files = {"train": config.data.train[0], "validation": config.data.validation[0]}
     described = {name: {"file_name": str(path), **layout} for name, path in files.items()}
     options = {
-        "model_name_or_path": str(download(config.model.path, None, weights=True)), "stage": "sft",
+        "model_name_or_path": str(_in_compute_dtype(config.model.path, folder.parent / "float32")), "stage": "sft",
         "do_train": True, "finetuning_type": "lora", "lora_target": "all", "template": "smollm2",
         "dataset_dir": str(folder), "dataset": "train", "eval_dataset": "validation",
         "cutoff_len": config.data.max_length, "disable_gradient_checkpointing": not recipe.recompute,
@@ -89,6 +90,16 @@ def _trainer_options(config, recipe, folder):
         "logging_steps": 1, "dataloader_num_workers": 0, "report_to": "none",
         "output_dir": str(folder / "output"), **recipe.options,
     }  # fmt: skip
+
+
+def _in_compute_dtype(model, copy):
+    """LLaMA-Factory computes in the files' own dtype, and bfloat16 is many times slower on most CPUs."""
+    if ON_GPU:
+        return download(model, None, weights=True)
+    if not (copy / "tokenizer.json").exists():
+        AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).save_pretrained(copy)
+        AutoTokenizer.from_pretrained(model).save_pretrained(copy)
+    return copy
 
 
 def _llama_factory_at(environment):
