@@ -1,6 +1,6 @@
 """Seeded faults against real runs on a real cluster of logical nodes, with a tiny model.
 
-    python -m benchmarks.chaos [SEED]
+    python -m benchmarks.chaos [SEED [RUN ...]]
 
 It needs SeaweedFS for the runs on S3, and the right to mount a small disk that it can fill.
 """
@@ -39,6 +39,7 @@ STORMS = {
         "freeze_rank",
         "stop_store",
     ],
+    "folder-3": ["drain_node", "kill_worker", "kill_during_save"],
 }
 ROUNDS_ALONE = 3
 
@@ -83,7 +84,7 @@ def suffer(config, faults, chance, nodes, scratch, store):
     return Run(local_run(f"{config.output}/{config.name}")), done, victim.recoveries
 
 
-def main(seed):
+def main(seed, names):
     chance, runs, faults, recoveries = random.Random(seed), {}, Counter(), []
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -101,7 +102,7 @@ def main(seed):
             stack.enter_context(s3.s3_server(scratch / "s3")),
             stack.enter_context(ray_cluster()),
         )
-        for name, storm in {"unbroken": [], **STORMS}.items():
+        for name, storm in {"unbroken": [], **{name: STORMS[name] for name in names}}.items():
             config = make_config(
                 scratch, name, "s3://bucket/runs" if name == "s3" else scratch / "disk"
             )
@@ -109,6 +110,8 @@ def main(seed):
             faults.update(done)
             recoveries += seconds
         show_runs(runs, faults)
+        if not recoveries:
+            return
         show_recovery("raysft", recoveries)
         alone = [seconds_after_lost_node(nodes, scratch) for _ in range(ROUNDS_ALONE)]
         show_recovery("Ray Train alone", alone)
@@ -138,4 +141,4 @@ def show_recovery(who, seconds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 0)
+    main(int(sys.argv[1]) if sys.argv[1:] else 0, sys.argv[2:] or STORMS)
