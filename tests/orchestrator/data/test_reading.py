@@ -167,7 +167,7 @@ def test_rows_are_named_by_their_line_and_on_a_shared_line_by_their_number(saved
         ("a.csv", "prompt,response,Response\na,b,c\n", 'a.csv:1: two columns are named "Response"'),
         ("a.csv", b"PK\x03\x04rest", "a.csv is a spreadsheet"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.jsonl", gzip.compress(ROW.encode())[:-9], "cut short"),
+        ("a.jsonl", gzip.compress(ROW.encode(), mtime=0)[:-9], "cut short"),
         ("a.parquet", b"PAR1 and no more", "a.parquet:1: cannot be read"),
     ],
     ids=lambda value: ascii(value[:20]),
