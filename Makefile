@@ -3,13 +3,16 @@ VENV ?= .venv
 EXTRAS = train,swanlab,deepspeed,megatron,qlora,dev
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-megatron lint docs install
+.PHONY: demo test test-slow test-megatron lint docs install
 
 demo: install
 	$(BIN)/raysft train examples/triage/train.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(TESTS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow" $(TESTS)
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # The set that GPU users get: Python 3.12, and with it megatron-core 0.19.
 PYTHON_312 ?= python3.12

@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
     def starts_ray(path):
         return any(sign in path.read_text() for sign in ("support.clusters", "support.processes"))
 
-    items.sort(key=lambda item: not starts_ray(item.path))
+    items.sort(key=lambda item: -starts_ray(item.path) * item.path.stat().st_size)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,6 +46,7 @@ def test_netbench_times_links_and_says_that_rdma_was_not_had(nodes, capsys):
     assert "talk over TCP sockets" in found["warnings"][0]
 
 
+@pytest.mark.slow
 def test_netbench_times_a_config_over_worker_counts(make_config, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("orchestrator.run.training.Pool", GlooPool)
     monkeypatch.setattr("orchestrator.diagnosis.netbench.connected", lambda **_: nullcontext())

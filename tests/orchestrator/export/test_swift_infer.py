@@ -14,6 +14,7 @@ from tests.support.tiny import chat, read_jsonl, write_jsonl
 
 
 @pytest.mark.skipif(not find_spec("swift"), reason="ms-swift is not installed")
+@pytest.mark.slow
 def test_swift_infer_gives_the_adapters_answer(trained, capsys, monkeypatch, tmp_path):
     run = trained()
     assert raysft(capsys, "export", run.folder).status == 0

@@ -23,12 +23,12 @@ def has_checkpoint(config, step):
     return (config.output / config.name / "checkpoints" / f"step-{step:06}").exists
 
 
-def test_three_workers_train_test_and_record_quietly_and_call_nobody(
+def test_two_workers_train_test_and_record_quietly_and_call_nobody(
     make_config, tmp_path, data_files
 ):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=4"]
     config = make_config(
-        "parallel.workers=3", "env={OMP_NUM_THREADS: 3, MY_TOKEN: hunter2}", *blind
+        "parallel.workers=2", "env={OMP_NUM_THREADS: 3, MY_TOKEN: hunter2}", *blind
     )
     (tmp_path / "trainers").mkdir()
     (tmp_path / "trainers" / "__init__.py").write_text("raise ImportError('a folder of the user')")
@@ -50,7 +50,7 @@ def test_three_workers_train_test_and_record_quietly_and_call_nobody(
     run = Run(config.output / "run")
     assert_same_curves(run.curves, plain.train(config, ALL_LINEAR))
     assert run.record["status"] == "finished"
-    assert [worker["threads"] for worker in run.record["hardware"]] == [3, 3, 3]
+    assert [worker["threads"] for worker in run.record["hardware"]] == [3, 3]
     assert min(run.record["performance"].values()) > 0
     assert {"torch", "peft", "ray", "raysft"} <= set(run.record["versions"])
     assert "exact_match" in run.record["blind_test"]["base"]

@@ -15,7 +15,6 @@ from orchestrator.pool.seating import check_landing
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
-from tests.support.gloo import end_groups
 from tests.support.processes import Command
 from tests.support.runs import Run, assert_same_curves
 from trainers.events import WorkerError
@@ -45,7 +44,6 @@ def one_rank(megatron, train_on_gloo, monkeypatch):
     def curves(*overrides):
         run = train_on_gloo(megatron("workers: 1", "name=one", *overrides))
         monkeypatch.undo()  # From here on, the real pool.
-        end_groups()
         return run.curves
 
     return curves
@@ -118,6 +116,7 @@ def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys)
     assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_auto_chooses_a_layout_on_the_selected_node(cluster, make_config):
     record = train(make_config("parallel={engine: auto, labels: {zone: b}}"))
     chosen = next(node["NodeID"] for node in cluster.nodes() if node["Labels"].get("zone") == "b")

@@ -93,6 +93,7 @@ def queries_by_row():
     return rows
 
 
+@pytest.mark.slow
 def test_the_dashboards_queries_show_a_running_job(make_config, tmp_path, monkeypatch):
     import ray
 
@@ -110,7 +111,7 @@ def test_the_dashboards_queries_show_a_running_job(make_config, tmp_path, monkey
                 time.sleep(0.5)
                 return all(map(ask, expected)) and len(ask(rows["Ranks"][0])) == 2
 
-            command.wait_until(all_answer, seconds=90)
+            command.wait_until(all_answer)
             found = {query: ask(query) for queries in rows.values() for query in queries}
 
     def labels(query, *names):

@@ -192,7 +192,7 @@ def test_a_follower_ends_with_a_killed_driver(make_config, real_record, server, 
 
 def test_mistakes_are_refused_before_a_worker_starts(make_config, train_on_gloo, monkeypatch):
     with pytest.raises(InputError, match="workers, which need no key") as refusal:
-        train_on_gloo(config := make_config(f"env.SWANLAB_API_KEY={KEY}"))
+        train_on_gloo(make_config(f"env.SWANLAB_API_KEY={KEY}"))
     assert KEY not in str(refusal.value)
     monkeypatch.setattr(followers, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"tracking\.swanlab needs .* `swanlab` extra"):
