@@ -197,4 +197,4 @@ def test_mistakes_are_refused_before_a_worker_starts(make_config, train_on_gloo,
     monkeypatch.setattr(followers, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"tracking\.swanlab needs .* `swanlab` extra"):
         train_on_gloo(make_config("tracking.swanlab=offline"))
-    assert not (config.output / "run" / "record.json").exists()
+    assert not (make_config().output / "run" / "record.json").exists()
