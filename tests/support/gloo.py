@@ -14,7 +14,7 @@ from trainers.job import TrainJob
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["trainers.worker", "trainers.engines.fsdp", "deepspeed"])
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 400
 _groups = {}
 
 

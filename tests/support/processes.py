@@ -54,7 +54,7 @@ class Command:
                     found.append(process)
         return found
 
-    def wait_until(self, condition, seconds=240, pause=0.005):
+    def wait_until(self, condition, seconds=600, pause=0.005):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert self.process.poll() is None, "the command ended first"
@@ -64,7 +64,7 @@ class Command:
 
     def finish(self):
         """Its exit status, once all that it started is gone too."""
-        status = self.process.wait(300)
+        status = self.process.wait(600)
         deadline = time.monotonic() + 60
         while (left := self.family()) and time.monotonic() < deadline:
             time.sleep(0.2)

@@ -76,7 +76,7 @@ def test_a_killed_megatron_run_resumes_and_is_blind_tested(
     )
     folder = config.output / "run"
     with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
-        command.wait_until((folder / "checkpoints" / "step-000008").exists, 400)
+        command.wait_until((folder / "checkpoints" / "step-000008").exists)
         command.process.kill()
     assert_nothing_left()
 

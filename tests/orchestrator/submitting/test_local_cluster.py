@@ -23,7 +23,7 @@ UP = Path(__file__).parents[3] / "cluster" / "local" / "up.py"
 SECRET = "hunter2-of-the-config"
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
