@@ -27,7 +27,7 @@ from orchestrator.run.journal import Journal
 from orchestrator.run.recovery import Retries
 from orchestrator.run.termination import pausing_on_sigterm
 from orchestrator.terminal import Terminal
-from orchestrator.tracking import check_tracking, tracked
+from orchestrator.tracking import tracked
 from trainers.events import Ending
 from trainers.job import TrainJob
 from trainers.schedule import Cadence
@@ -50,7 +50,6 @@ class Attempt:
     _tracked: bool = False
 
     def run(self, pool: Pool, until_step: int | None) -> None:
-        check_tracking(self.config)
         if self.record.get("trial"):  # Its sweep tracks it, and draws it with the others.
             self._run(pool, until_step)
             return

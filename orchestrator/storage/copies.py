@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.storage.mirror import is_hidden
+from orchestrator.storage.mirror import MARKERS, is_hidden
 from trainers.stores import Entry, Store, StoreDown, StoreRefused, cached_copy, is_uri
 
 PATIENCE_SECONDS = 20
@@ -75,6 +75,6 @@ def local_data(uri: str) -> Path:
 
 def _run_files(store: Store) -> dict[str, Entry]:
     files = store.listing()
-    if not {"record.json", "sweep.json"} & files.keys():
+    if not MARKERS & files.keys():
         raise InputError(f"{store.uri} is not a run: it has no record.json. Name <output>/<name>.")
     return {n: e for n, e in files.items() if not is_hidden(n) and not ONLY_FOR_RESUMING.match(n)}
