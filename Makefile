@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRAS = train,swanlab,deepspeed,megatron,qlora,dev
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-megatron lint docs install
+.PHONY: demo test test-slow test-gpu test-megatron lint docs install
 
 demo: install
 	$(BIN)/raysft train examples/triage/train.yaml
@@ -13,6 +13,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-gpu: install
+	RAYSFT_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu
 
 # The set that GPU users get: Python 3.12, and with it megatron-core 0.19.
 PYTHON_312 ?= python3.12

@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+collect_ignore = [] if "RAYSFT_TEST_DEVICE" in os.environ else ["gpu"]
 
 
 def pytest_collection_modifyitems(items):

@@ -12,8 +12,12 @@ from orchestrator.errors import RunFailed
 from orchestrator.planning.hardware import Hardware
 from trainers.job import TrainJob
 
+# `make test-gpu` sets it, and then the group is NCCL's.
+ON_GPU = os.environ.get("RAYSFT_TEST_DEVICE") == "cuda"
+os.environ["DS_ACCELERATOR"] = "cuda" if ON_GPU else "cpu"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["trainers.worker", "trainers.engines.fsdp", "deepspeed"])
+if not ON_GPU:  # These imports may start CUDA, which does not survive a fork.
+    CONTEXT.set_forkserver_preload(["trainers.worker", "trainers.engines.fsdp", "deepspeed"])
 PATIENCE_SECONDS = 400
 _groups = {}
 
@@ -29,7 +33,7 @@ def _serve(rank, size, local_size, meeting, jobs, events):
     torch.set_num_threads(1)
     # DeepSpeed refuses float16 on CPUs that are slow at it; its loss scaling is worth the wait.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    ranks = Ranks(rank, size, local_size, torch.device("cpu"))
+    ranks = Ranks(rank, size, local_size, torch.device(f"cuda:{rank}" if ON_GPU else "cpu"))
     join(ranks, file_store(ranks, meeting))
     worker, taken = Worker(ranks), _recycle_subgroups()
     gc.freeze()  # Each job collects garbage, and need not look through the libraries for it.
@@ -115,7 +119,7 @@ class GlooPool:
     def __init__(self, *_, local_size=None, mirror=None):
         self.moving = None
         self._local_size = local_size
-        self.hardware = Hardware(4, on_gpu=False)
+        self.hardware = Hardware(16 if ON_GPU else 4, on_gpu=ON_GPU)
 
     def __enter__(self):
         return self
@@ -137,7 +141,7 @@ class GlooPool:
 
     def start(self, layout):
         self.seats = [
-            {"rank": rank, "gpu": False, "transports": []} for rank in range(layout.world)
+            {"rank": rank, "gpu": ON_GPU, "transports": []} for rank in range(layout.world)
         ]
 
     def run(self, job, report, from_checkpoint=None, until_step=None):

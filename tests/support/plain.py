@@ -63,17 +63,37 @@ def load_base(folder, nf4=False):
     return model
 
 
-@torch.no_grad()
-def delivered_val_loss(run):
+def delivered_model(run):
     """What a user gets from the run's result with the stock libraries."""
     config = run.record["config"]
     if config["lora"] is None:
-        model = load_base(run.folder / "model")
-    else:
-        base = load_base(config["model"]["path"], nf4=bool(config["model"]["quantize"]))
-        model = PeftModel.from_pretrained(base, run.folder / "adapter")
+        return load_base(run.folder / "model")
+    base = load_base(config["model"]["path"], nf4=bool(config["model"]["quantize"]))
+    return PeftModel.from_pretrained(base, run.folder / "adapter").eval()
+
+
+@torch.no_grad()
+def delivered_val_loss(run):
+    config = run.record["config"]
     rows = encoded(config["model"]["path"], Path(config["data"]["validation"][0]))
-    return mean_loss(model.eval(), rows).item()
+    return mean_loss(delivered_model(run), rows).item()
+
+
+def assert_stock_answers(run):
+    """The blind test's answers are those of stock greedy decoding, one prompt at a time."""
+    config = run.record["config"]
+    base, most = config["model"]["path"], config["blind_test"]["max_new_tokens"]
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    models = {"base": load_base(base), "adapter": delivered_model(run)}
+    assert len(run.predictions) == run.record["data"]["test"]["kept"]
+    assert any(line["base"] != line["adapter"] for line in run.predictions)
+    for line in run.predictions:
+        prompt = tokenizer.apply_chat_template(line["prompt"], add_generation_prompt=True)
+        ids = torch.tensor([prompt["input_ids"]])
+        for side, model in models.items():
+            output = model.generate(input_ids=ids, max_new_tokens=most, do_sample=False)
+            answer = tokenizer.decode(output[0, ids.shape[1] :])
+            assert line[side] == answer.removesuffix("<|im_end|>")
 
 
 def train(config, lora, *, frozen=(), balance=0.0):

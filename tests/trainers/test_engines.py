@@ -4,7 +4,6 @@ import json
 import os
 
 import pytest
-import torch
 
 from tests.support import plain
 from tests.support.runs import assert_same_curves
@@ -151,9 +150,6 @@ def test_blind_answers_equal_stock_greedy_decoding(
     make_config, train_on_gloo, data_files, engine, method
 ):
     """5 prompts in batches of 2 on 2 ranks: in the last round one rank has none."""
-    from peft import PeftModel
-    from transformers import AutoTokenizer
-
     test = [f"data.test={data_files['test']}", "blind_test.batch=2", "blind_test.max_new_tokens=6"]
     overrides = [
         *ENGINES[engine],
@@ -162,28 +158,7 @@ def test_blind_answers_equal_stock_greedy_decoding(
         "parallel.workers=2",
         "train.lr=2e-2",
     ]
-    run = train_on_gloo(config := make_config(*overrides, kind="qwen3_moe"))
-    base = config.model.path
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    models = {
-        "base": plain.load_base(base),
-        "adapter": plain.load_base(run.folder / "model")
-        if method == "full"
-        else PeftModel.from_pretrained(plain.load_base(base), run.folder / "adapter"),
-    }
-    assert len(run.predictions) == 5
-    assert any(line["base"] != line["adapter"] for line in run.predictions)
-    for line in run.predictions:
-        prompt = tokenizer.apply_chat_template(line["prompt"], add_generation_prompt=True)[
-            "input_ids"
-        ]
-        for side, model in models.items():
-            output = model.generate(
-                input_ids=torch.tensor([prompt]), max_new_tokens=6, do_sample=False
-            )
-            assert line[side] == tokenizer.decode(output[0, len(prompt) :]).removesuffix(
-                "<|im_end|>"
-            )
+    plain.assert_stock_answers(train_on_gloo(make_config(*overrides, kind="qwen3_moe")))
 
 
 @pytest.mark.skipif(
