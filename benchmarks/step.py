@@ -1,13 +1,16 @@
 """raysft, ms-swift and LLaMA-Factory in turn, on the same model, rows, batch and cores.
 
-    python -m benchmarks.step FOLDER NAME=FILE ...
+    python -m benchmarks.step FOLDER NAME=FILE ... [--search] [--rounds N] [--steps N]
 
 Each FILE is a workload, of messages or in Alpaca's form. Each run leaves its figures in FOLDER, and
-is skipped when they are there. On a machine with several GPUs, show it one.
+is skipped when they are there. On a machine with several GPUs, show it one. With --search, the
+peers' other settings are timed instead.
 """
 
+import argparse
 import json
 import random
+import re
 import shutil
 import statistics
 import sys
@@ -32,7 +35,7 @@ from tests.support.tiny import read_jsonl, write_jsonl
 from trainers.model_files import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS, BATCH, HELD_OUT = 3, 8, 16
+BATCH, HELD_OUT = 8, 16
 STEPS, BEST_ROWS = (100, BATCH) if ON_GPU else (4, 1)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 # Each program has a default of its own for a row without one.
@@ -55,6 +58,17 @@ PROGRAMS = {
     "ms-swift, usual": (peers.swift, Recipe()),
     "LLaMA-Factory, usual": (peers.llama_factory, Recipe()),
 }
+CANDIDATES = {
+    f"{name}, {rows} rows{', by length' * grouped}": (
+        start,
+        Recipe(rows, False, options | (by_length if grouped else {}), KEPT_MEMORY),
+    )
+    for name, start, options, by_length in [
+        ("ms-swift", peers.swift, {"use_logits_to_keep": True}, {"group_by_length": True}),
+        ("LLaMA-Factory", peers.llama_factory, {}, {"train_sampling_strategy": "group_by_length"}),
+    ]
+    for rows, grouped in [(1, False), (2, True), (4, True), (8, False)]
+}
 
 
 @cache
@@ -73,10 +87,10 @@ def rows_of(file):
     return [{"messages": turns(row)} for row in random.Random(0).sample(rows, len(rows))]
 
 
-def measure(program, file, seed, folder):
+def measure(start, recipe, file, steps, seed, folder):
     """Whole epochs, so that all programs compute the same rows, whatever their order."""
     rows = rows_of(file)
-    held, train = rows[:HELD_OUT], rows[HELD_OUT:][: min(STEPS, 25) * BATCH]
+    held, train = rows[:HELD_OUT], rows[HELD_OUT:][: min(steps, 25) * BATCH]
     config = load_config(
         {
             "output": folder,
@@ -88,23 +102,22 @@ def measure(program, file, seed, folder):
                 "validation": write_jsonl(folder / "validation.jsonl", held[:1]),
             },
             "train": {
-                "steps": STEPS,
-                "eval_every": STEPS,
+                "steps": steps,
+                "eval_every": steps,
                 "lr": 1e-3,
                 "warmup": 0,
                 "schedule": "constant",
             },
         }
     )
-    start, recipe = PROGRAMS[program]
-    figures = watch(*start(config, recipe, folder), folder, STEPS)
+    figures = watch(*start(config, recipe, folder), folder, steps)
     adapter = max(
-        folder.rglob("adapter_config.json"), key=lambda path: path.parent.name.endswith(str(STEPS))
+        folder.rglob("adapter_config.json"), key=lambda path: path.parent.name.endswith(str(steps))
     )
     figures["val_loss"] = held_out_loss(adapter.parent, held)
     if start is raysft:
-        steps = [line for line in read_jsonl(folder / "run/metrics.jsonl") if "loss" in line]
-        figures["products_per_second"] = products(steps) / STEPS / figures["step_seconds"]
+        lines = [line for line in read_jsonl(folder / "run/metrics.jsonl") if "loss" in line]
+        figures["products_per_second"] = products(lines) / steps / figures["step_seconds"]
     return figures
 
 
@@ -143,19 +156,35 @@ def product_rate():
     return 2 * size**3 / min(seconds)
 
 
-def main(home, workloads):
+def run_in_turn(programs, name, file, options):
+    """Each program's figures, round by round."""
+    rounds = {program: [] for program in programs}
+    for seed, program in product(range(options.rounds), programs):
+        folder = options.folder.absolute() / re.sub(r"\W+", "-", f"{name} {program} {seed}")
+        if not (kept := folder / "figures.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            figures = measure(*programs[program], Path(file), options.steps, seed, folder)
+            kept.write_text(json.dumps(figures))
+        print(folder.name, kept.read_text(), flush=True)
+        rounds[program].append(json.loads(kept.read_text()))
+    return rounds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("workloads", nargs="+", metavar="NAME=FILE")
+    parser.add_argument("--search", action="store_true")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=STEPS)
+    options = parser.parse_args()
     download(MODEL, None, weights=True)
-    for name, file in workloads.items():
-        rounds = {program: [] for program in PROGRAMS}
-        for seed, program in product(range(ROUNDS), PROGRAMS):
-            folder = home / f"{name}-{program.replace(', ', '-').replace(' ', '-')}-{seed}"
-            if not (kept := folder / "figures.json").exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir(parents=True)
-                kept.write_text(json.dumps(measure(program, file, seed, folder)))
-            print(folder.name, kept.read_text(), flush=True)
-            rounds[program].append(json.loads(kept.read_text()))
-        show(name, rounds)
+    for name, _, file in (workload.partition("=") for workload in options.workloads):
+        if options.search:
+            run_in_turn(CANDIDATES, name, file, options)
+        else:
+            show(name, run_in_turn(PROGRAMS, name, file, options))
 
 
 def show(name, rounds):
@@ -191,5 +220,4 @@ def show(name, rounds):
 
 
 if __name__ == "__main__":
-    pairs = (argument.partition("=") for argument in sys.argv[2:])
-    main(Path(sys.argv[1]).absolute(), {name: Path(file) for name, _, file in pairs})
+    main()

@@ -30,7 +30,7 @@ class OwnProcess(AbstractContextManager):
     def survey(self, *_):
         return None
 
-    __exit__ = start = pause = survey
+    __exit__ = start = pause = warm_up = survey
 
 
 if __name__ == "__main__":

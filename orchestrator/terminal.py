@@ -33,6 +33,11 @@ def amount(parameters: int) -> str:
     return str(parameters)
 
 
+def metric_format(name: str) -> str:
+    """A user's scorer may give any number; our own metrics are rates."""
+    return ".3f" if name.startswith("scorer.") else ".1%"
+
+
 class Terminal:
     def __init__(self, *, verbose: bool = False, to_stderr: bool = False) -> None:
         self.verbose = verbose

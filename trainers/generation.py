@@ -1,7 +1,9 @@
 """Answers prompts by greedy, batched decoding, on a model that may be sharded."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +47,17 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
     return Outcome("completed")
 
 
+def greedily(stop_tokens: Sequence[int], max_new_tokens: int) -> dict[str, Any]:
+    """Options of `generate`."""
+    return {
+        "do_sample": False,
+        "use_cache": True,
+        "max_new_tokens": max_new_tokens,
+        "eos_token_id": list(stop_tokens),
+        "pad_token_id": stop_tokens[0],
+    }
+
+
 def _attach(folder: Path, engine: Engine, cleanup: ExitStack) -> None:
     adapter = Adapter(engine.model, read_spec(folder), 0, engine.ranks.device, engine.read)
     cleanup.callback(adapter.remove)
@@ -71,11 +84,7 @@ def _decode(
         outputs = engine.model.generate(
             input_ids=input_ids.to(device),
             attention_mask=attention_mask.to(device),
-            do_sample=False,
-            use_cache=True,
-            max_new_tokens=job.max_new_tokens,
-            eos_token_id=list(job.stop_tokens),
-            pad_token_id=job.stop_tokens[0],
+            **greedily(job.stop_tokens, job.max_new_tokens),
             synced_gpus=engine.lockstep and engine.ranks.size > 1,
             **prefix.options(len(prompts)),
         )

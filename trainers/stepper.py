@@ -26,6 +26,9 @@ from trainers.routing import DEFAULT_BALANCE, RouterWatch
 from trainers.schedule import Progress
 from trainers.tokens import TokenFile
 
+Probed = dict[object, tuple[StepMode, str | None]]
+"""The probe's findings on one loaded base, for jobs that differ only in their numbers."""
+
 
 class EngineStepper:
     """One job on a loaded base. All that it puts on the model is undone by `cleanup`."""
@@ -35,6 +38,7 @@ class EngineStepper:
         job: TrainJob,
         engine: Engine,
         anatomy: Anatomy,
+        probed: Probed,
         report: Report,
         work: OwnWork,
         cleanup: ExitStack,
@@ -51,7 +55,7 @@ class EngineStepper:
         engine.start(trained, job.optimizer)
         cleanup.callback(engine.finish)
 
-        mode = self._probe(report)
+        mode = self._probe(probed, report)
         if job.recompute:
             # The check would meet frozen weights that ZeRO-3 has released and will gather again.
             options = {"use_reentrant": False, "determinism_check": "none"}
@@ -115,12 +119,15 @@ class EngineStepper:
         cleanup.callback(watch.close)
         return watch
 
-    def _probe(self, report: Report) -> StepMode:
+    def _probe(self, probed: Probed, report: Report) -> StepMode:
         files = (self._train, TokenFile(self._job.validation_tokens))
         longest = int(max(file.lengths.max() for file in files))
         dtype, device = self._engine.dtype, self._ranks.device
-        sample = self._train.sequence(0).input_ids
-        mode, slower = choose_mode(self._model, dtype, self._ranks, sample, longest)
+        lora = self._job.lora
+        if (key := (longest, lora and replace(lora, rank=1, alpha=1))) not in probed:
+            sample = self._train.sequence(0).input_ids
+            probed[key] = choose_mode(self._model, dtype, self._ranks, sample, longest)
+        mode, slower = probed[key]
         if mode.packed and device.type != "cpu":
             text = self._model.config.get_text_config()
             width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

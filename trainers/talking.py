@@ -10,6 +10,7 @@ from transformers.generation import BaseStreamer
 
 from trainers.adapter import WEIGHTS_FILE, Adapter, read_spec
 from trainers.forward import mixed_precision
+from trainers.generation import greedily
 from trainers.job import ModelSpec
 from trainers.loading import compute_dtype, load_model
 from trainers.merging.changes import check_fit
@@ -54,11 +55,7 @@ class Talker:
             outputs = self._model(tuned=tuned).generate(
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
-                do_sample=False,
-                use_cache=True,
-                max_new_tokens=max_new_tokens,
-                eos_token_id=list(stop_tokens),
-                pad_token_id=stop_tokens[0],
+                **greedily(stop_tokens, max_new_tokens),
                 streamer=_Streamer(stop_tokens, on_token),
             )
         return int(outputs[0, -1]) in stop_tokens

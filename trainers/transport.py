@@ -12,6 +12,11 @@ SETTINGS = {
     "tcp": {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"},
     "rdma": {"NCCL_IB_DISABLE": "0"},
 }
+ON_SOCKETS = (
+    "network=rdma was asked for, but the nodes talk over TCP sockets. "
+    "`raysft doctor` lists each node's RDMA devices."
+)
+RDMA_UNSEEN = "network=rdma was asked for, and NCCL's log does not show that it was used."
 
 
 def log_choices(log: Path) -> None:
@@ -58,10 +63,7 @@ def _transport(kind: str, detail: str) -> str:
 def lack_of_rdma(transports: list[str]) -> str | None:
     """For a group that spans nodes and asked for RDMA."""
     if "Socket" in transports or "gloo" in transports:
-        return (
-            "network=rdma was asked for, but the nodes talk over TCP sockets. "
-            "`raysft doctor` lists each node's RDMA devices."
-        )
+        return ON_SOCKETS
     if not set(transports) & set(RDMA):
-        return "network=rdma was asked for, and NCCL's log does not show that it was used."
+        return RDMA_UNSEEN
     return None

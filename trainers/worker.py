@@ -33,7 +33,7 @@ from trainers.loop import Loop
 from trainers.megatron import train_with_megatron
 from trainers.own_work import OwnWork
 from trainers.ranks import Ranks
-from trainers.stepper import EngineStepper
+from trainers.stepper import EngineStepper, Probed
 
 
 class Worker:
@@ -71,7 +71,9 @@ class Worker:
                 outcome = answer_prompts(job, engine, report, cleanup)
             else:
                 doing = "training"
-                stepper = EngineStepper(job, engine, self._anatomy, report, work, cleanup)
+                stepper = EngineStepper(
+                    job, engine, self._anatomy, self._probed, report, work, cleanup
+                )
                 outcome = Loop(job, self._ranks, stepper, report).run(pause_asked)
             cleanup.close()
         except Exception as error:
@@ -112,6 +114,7 @@ class Worker:
             self._engine = create_engine(job.engine, self._ranks, dtype, full=full)
             self._engine.load(job.model, unquantized)
             self._anatomy = anatomy_of(self._engine.model)
+            self._probed: Probed = {}
             self._loaded = None if full else wanted
         return self._engine
 

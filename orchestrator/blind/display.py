@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.blind.scoring import FAULTS
-from orchestrator.terminal import Terminal, printable
+from orchestrator.terminal import Terminal, metric_format, printable
 
 MOST_METRICS, MOST_CONFUSIONS, WIDEST_LABEL = 40, 5, 40
 
@@ -22,7 +22,7 @@ def score_table(title: str, scores: dict[str, Any]) -> Table:
             name == "valid_json" and not (base or value or "all_fields" in scores["base"])
         ):
             continue
-        rate, change = (".3f", "+.3f") if name.startswith("scorer.") else (".1%", "+.1%")
+        rate, change = metric_format(name), f"+{metric_format(name)}"
         interval, style = "", ""
         if gain := scores["gain"].get(name):
             interval = f"{gain['low']:{change}} to {gain['high']:{change}}"

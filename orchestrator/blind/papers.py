@@ -10,9 +10,12 @@ from orchestrator.data.preparation import prepare_test
 from orchestrator.data.splits import Split
 from orchestrator.errors import InputError
 from orchestrator.model import Model
+from orchestrator.run.names import (
+    PREDICTIONS_FILE,
+    REGRESSION_FILE,
+)
 from orchestrator.terminal import Terminal
 
-PREDICTIONS_FILE, REGRESSION_FILE = "predictions.jsonl", "regression.jsonl"
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
 # A base model gives even a one-word answer in a sentence or two.
 SHORTEST_GENERAL_ANSWER = 96

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from orchestrator.blind.papers import PREDICTIONS_FILE
 from orchestrator.data.conversations import Conversation, conversation_of
 from orchestrator.data.reading import BadRow
 from orchestrator.data.template import ChatTemplate
 from orchestrator.run.folder import RunFolder
+from orchestrator.run.names import PREDICTIONS_FILE
 from trainers.tokens import TokenFile
 
 SYSTEM_MARK, USER_MARK = "RAYSFTSYSTEM", "RAYSFTUSER"

@@ -8,11 +8,11 @@ import typer
 from orchestrator import api
 from orchestrator.cli.options import AsJson, Overrides, Verbose, print_json
 from orchestrator.errors import InputError, RunFailed
+from trainers import transport
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
 
-NETWORKS = ("auto", "tcp", "rdma")
 OptionalConfig = Annotated[
     Path | None,
     typer.Argument(metavar="[CONFIG]", help="Its output, labels, network and env are used."),
@@ -65,8 +65,10 @@ def netbench(
         name.strip() for name in (network or (loaded.network if loaded else "auto")).split(",")
     ]
     counts = [count.strip() for count in workers.split(",")] if workers else []
-    if not set(networks) <= set(NETWORKS):
-        raise InputError(f"--network takes {', '.join(NETWORKS)}, as in --network tcp,rdma.")
+    if not set(networks) <= set(transport.SETTINGS):
+        raise InputError(
+            f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
+        )
     if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
         raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
     if train and loaded is None:

@@ -16,6 +16,7 @@ from orchestrator.config.deepspeed_json import read_deepspeed_json
 from orchestrator.config.keys import assign, known_keys, lookup, nearest_key
 from orchestrator.config.rules import Conflict, settled
 from orchestrator.config.schema import URL_PASSWORD, Config
+from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
 from orchestrator.text_files import read_small_text
 from trainers.stores import is_uri
@@ -26,7 +27,6 @@ FILE_KEYS = ("output", *SOURCE_KEYS)
 TEMPLATE_SUFFIXES = (".jinja", ".j2")
 # What pydantic adds to the place of an error.
 MARKERS = ("[key]", "[path]", "[source]")
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 BUCKET_AND_PATH = re.compile(r"[\w.-]+(/[^/\0=]+|/[^/\0?]+)*/?")
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 COMMAND_LINE = "override"

@@ -1,11 +1,14 @@
 """The kinds of value that config keys take."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from orchestrator.config.yaml_text import DECIMAL, typed
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def _number(value: Any) -> Any:

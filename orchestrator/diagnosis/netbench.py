@@ -98,7 +98,7 @@ def _time_step(config: Config, terminal: Terminal) -> tuple[float, list[str]]:
     if not isinstance(location, Path):
         Store(location).delete_folder("")
     for warning in muted.warnings:
-        if warning.startswith("network="):
+        if warning in (transport.ON_SOCKETS, transport.RDMA_UNSEEN):
             terminal.warn(warning)
     seconds = [line["step_seconds"] for line in metrics if "step_seconds" in line][WARM_UP_STEPS:]
     return statistics.median(seconds), record["hardware"][0]["transports"]

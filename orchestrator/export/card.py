@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.terminal import printable
+from orchestrator.terminal import metric_format, printable
 from trainers.stores import is_uri
 
 MOST_METRICS = 40
@@ -86,7 +86,7 @@ def _table(scores: dict[str, Any], what: str) -> str:
         "| --- | ---: | ---: | ---: |",
     ]
     for name, gain in list(scores["gain"].items())[:MOST_METRICS]:
-        style = ".3f" if name.startswith("scorer.") else ".1%"
+        style = metric_format(name)
         base, tuned = (format(scores[side][name], style) for side in ("base", "adapter"))
         interval = f"{gain['low']:+{style}} to {gain['high']:+{style}}"
         lines.append(f"| {_text(name)} | {base} | {tuned} | {interval} |")

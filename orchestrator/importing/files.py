@@ -1,12 +1,12 @@
 """Finds and reads the files that an input names."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config import yaml_text
 from orchestrator.config.deepspeed_json import read_deepspeed_json
+from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
 from orchestrator.importing.settings import Settings
 
@@ -55,7 +55,7 @@ def local(settings: Settings, key: str, path: str) -> str:
 
 
 def looks_like_a_path(text: str) -> bool:
-    return not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text)
+    return not HUB_ID.fullmatch(text)
 
 
 def parse_keys(text: str, source: str) -> yaml_text.Document:

@@ -79,7 +79,7 @@ class Plan:
             "cross_node": crossing,
             "nodes": nodes[-1] + 1,
             "layout": format_stages(layout.stages) or None,
-            "length": work.length,
+            "max_length": work.length,
             "micro_batch": work.rows,
             "accumulation": work.micro_batches,
             "recompute": work.recompute,

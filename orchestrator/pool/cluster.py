@@ -19,8 +19,8 @@ def connected(*, verbose: bool, local: bool = False) -> Iterator[bool]:
     if ray.is_initialized():
         yield False
         return
-    address = os.environ.get("RAY_ADDRESS") or local_ray.address_of_this_nodes_cluster()
-    private = local or address in (None, "local")
+    address = cluster_address()
+    private = local or address is None
     on_terminate = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         if not verbose:
@@ -33,6 +33,12 @@ def connected(*, verbose: bool, local: bool = False) -> Iterator[bool]:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's own would exit without a record.
         yield private
+
+
+def cluster_address() -> str | None:
+    """None if there is no cluster to join."""
+    address = os.environ.get("RAY_ADDRESS") or local_ray.address_of_this_nodes_cluster()
+    return None if address == "local" else address
 
 
 def _join(address: str, verbose: bool) -> None:

@@ -1,7 +1,7 @@
 """The actor between the driver and one Ray Train worker group: jobs go down, events come up.
 
 `ray.train.report` would hold training to one call in two seconds, so events come this way. The
-actor also owns the group's controller, so the group ends when the actor or the driver does.
+actor also runs the group's controller, so the group ends when the actor or the driver does.
 """
 
 import asyncio

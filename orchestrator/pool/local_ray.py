@@ -22,6 +22,18 @@ LOOPBACK = "127.0.0.1"
 LONGEST_TEMP_PATH = 20
 # Only small messages pass through the object store; tokens and weights are files.
 OBJECT_STORE_BYTES = 200 * 2**20
+# Nobody reads a private Ray's statistics, and its timers take their share of a laptop's few cores.
+RESTFUL = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "debug_dump_period_milliseconds": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "object_manager_timer_freq_ms": 1000,
+    "raylet_check_gc_period_milliseconds": 1000,
+    "kill_idle_workers_interval_ms": 1000,
+    "memory_monitor_refresh_ms": 1000,
+}
 
 
 @contextmanager
@@ -67,19 +79,35 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
     with private_environment() as folder:
         try:
             # Workers put the driver's folder on their path, where a `trainers` would shadow ours.
-            with chdir(folder):
+            with chdir(folder), _without_observers(logs=verbose):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=verbose,
                     logging_level=logging.INFO if verbose else logging.CRITICAL,
+                    _system_config=RESTFUL | _preloading(),
                     _temp_dir=str(folder),
                     _node_ip_address=LOOPBACK,
                 )
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
+
+
+def _preloading() -> dict[str, list[str]]:
+    """Ray starts an idle process for each core. Of a few, most will serve the first worker group."""
+    return {"preload_python_modules": ["ray.train"]} if (os.cpu_count() or 1) <= 4 else {}
+
+
+@contextmanager
+def _without_observers(*, logs: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        # The node's agent then starts as in an install without the dashboard.
+        stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error"))
+        if not logs:
+            stack.enter_context(mock.patch("ray._private.node.Node.start_log_monitor"))
+        yield
 
 
 def silenced() -> AbstractContextManager[object]:

@@ -19,6 +19,7 @@ from orchestrator.pool.cluster import connected
 from orchestrator.pool.elastic import Growth, size_available
 from orchestrator.pool.ferry import DriverFerry
 from orchestrator.pool.group import WorkerGroup
+from orchestrator.pool.head_start import connect_while_importing
 from orchestrator.pool.inventory import Inventory, take_inventory
 from orchestrator.pool.messages import Assignment, GroupShape, Uploaded
 from orchestrator.pool.placement import (
@@ -84,6 +85,9 @@ class Pool:
         other = Pool(config, model, terminal, groups, self._mirror)
         other._requests = self._requests
         return other
+
+    def warm_up(self) -> None:
+        connect_while_importing(self._connect)
 
     def survey(self) -> Hardware | None:
         """The cluster's GPUs, as far as they are known without holding one."""
@@ -200,9 +204,10 @@ class Pool:
 
     def _request(self, layout: Layout) -> Request:
         """Worked out once. Nodes that are lost later are waited for, and never replaced by CPUs."""
-        parallel, inventory = self._config.parallel, self._inventory()
+        self._connect()
+        parallel = self._config.parallel
         if (key := (layout, repr(parallel), self._groups)) not in self._requests:
-            self._requests[key] = make_request(layout, parallel, inventory, self._groups)
+            self._requests[key] = make_request(layout, parallel, take_inventory(), self._groups)
         return self._requests[key]
 
     @property
@@ -248,9 +253,12 @@ class Pool:
         if wants_rdma and (lack := transport.lack_of_rdma(seats[0]["transports"])):
             self._terminal.warn(lack)
 
-    def _inventory(self) -> Inventory:
+    def _connect(self) -> None:
         if self._private is None:
             self._private = self._exits.enter_context(connected(verbose=self._terminal.verbose))
+
+    def _inventory(self) -> Inventory:
+        self._connect()
         return take_inventory()
 
     def release(self) -> None:

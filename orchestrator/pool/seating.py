@@ -14,6 +14,7 @@ import ray.train
 from orchestrator.pool.messages import GroupShape, Seat
 from trainers import transport
 from trainers.events import WorkerError
+from trainers.imports import collector_paused
 
 
 def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
@@ -28,9 +29,10 @@ def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     os.environ.update(ray.get(exchange.environment.remote()))
 
-    import torch
+    with collector_paused():
+        import torch
 
-    from trainers.ranks import Ranks, file_store, join, network_store, open_listener
+        from trainers.ranks import Ranks, file_store, join, network_store, open_listener
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     hardware: dict[str, Any] = {

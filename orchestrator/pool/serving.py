@@ -1,5 +1,6 @@
 """What each Ray Train worker runs: it joins the process group, then takes jobs until sent home."""
 
+import gc
 import itertools
 import os
 import queue
@@ -23,6 +24,7 @@ from orchestrator.pool.pulse import PULSE_SECONDS, take_pulse
 from orchestrator.pool.seating import take_seat
 from trainers.events import Outcome, WorkerError
 from trainers.faults import is_machine_fault
+from trainers.imports import collector_paused
 from trainers.job import LinkJob
 from trainers.stores import StoreDown, StoreRefused
 
@@ -92,8 +94,10 @@ class Server:
 
             return measure_links(job, ranks, post)
         if self._worker is None:
-            from trainers.worker import Worker
+            with collector_paused():
+                from trainers.worker import Worker
 
+                gc.freeze()  # Each job collects garbage, and need not look through the libraries.
             gauges = Gauges(ranks.rank, str(next(iter(ray.get_gpu_ids()), "none")))
             self._worker = Worker(ranks, gauges.publish)
         run = partial(self._worker.run, report=post, pause_asked=lambda: self._paused_job == number)

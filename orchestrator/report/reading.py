@@ -11,6 +11,10 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.run.folder import SWEEP_FORMAT, RunFolder
+from orchestrator.run.names import (
+    PREDICTIONS_FILE,
+    SWEEP_FILE,
+)
 
 Curve = tuple[list[int], list[float]]
 
@@ -58,7 +62,7 @@ class Sweep:
 
 def read_folder(path: Path) -> Run | Sweep:
     try:
-        subject = _read_sweep(path) if (path / "sweep.json").exists() else _read_run(path)
+        subject = _read_sweep(path) if (path / SWEEP_FILE).exists() else _read_run(path)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
     if subject is None:
@@ -82,7 +86,7 @@ def _read_run(path: Path, *, answers: bool = True) -> Run | None:
     label = f"{trial['sweep']} trial {trial['number']}" if trial else record.get("name", "run")
     run = Run(label, record, list(_lines(folder.metrics_file)))
     if answers:
-        run.predictions = list(_lines(path / "predictions.jsonl"))
+        run.predictions = list(_lines(path / PREDICTIONS_FILE))
         run.regression = list(_lines(path / "regression.jsonl"))
         scores = sorted(path.glob("evals/*/scores.json"), key=lambda file: file.stat().st_mtime)
         run.evals = {file.parent.name: _document(file) for file in scores}
@@ -90,7 +94,7 @@ def _read_run(path: Path, *, answers: bool = True) -> Run | None:
 
 
 def _read_sweep(path: Path) -> Sweep:
-    document = _document(file := path / "sweep.json")
+    document = _document(file := path / SWEEP_FILE)
     try:
         if document["format"] > SWEEP_FORMAT:
             raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.config.keys import assign, flattened
+from orchestrator.config.values import HUB_ID
 from orchestrator.report.reading import Run, Sweep
 
 LEFT_OUT = "(left out)"
@@ -27,7 +28,6 @@ SEAT_FACTS = ("rank", "device", "gpu", "memory_gib")
 ATTEMPT_FACTS = (
     "started", "ended", "seconds", "status", "from_step", "to_step", "steps_lost", "workers",
 )  # fmt: skip
-HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss")
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from orchestrator.terminal import printable
+from orchestrator.terminal import metric_format, printable
 
 
 def loss(value: float | None) -> str:
@@ -14,7 +14,7 @@ def loss(value: float | None) -> str:
 
 def score(value: float, metric: str) -> str:
     """A scorer's numbers need not be fractions."""
-    return f"{value:.3f}" if metric.startswith("scorer.") else f"{value:.1%}"
+    return format(value, metric_format(metric))
 
 
 def change(value: float, metric: str) -> str:

@@ -1,7 +1,8 @@
 """One driver's work on a run: train or resume, deliver the best step, test it blind."""
 
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,8 @@ from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import refuse_what_cannot_fit
 from orchestrator.planning.shape import ModelShape
 from orchestrator.pool.pool import Pool
-from orchestrator.report import write_report
 from orchestrator.run.display import show_inputs
-from orchestrator.run.endings import explain_divergence, explain_error
+from orchestrator.run.endings import NOTHING_LEARNT, explain_divergence, explain_error
 from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
 from orchestrator.run.folder import RunFolder
 from orchestrator.run.history import History
@@ -27,7 +27,6 @@ from orchestrator.run.journal import Journal
 from orchestrator.run.recovery import Retries
 from orchestrator.run.termination import pausing_on_sigterm
 from orchestrator.terminal import Terminal
-from orchestrator.tracking import tracked
 from trainers.events import Ending
 from trainers.job import TrainJob
 from trainers.schedule import Cadence
@@ -47,26 +46,20 @@ class Attempt:
     folder: RunFolder
     record: dict[str, Any]
     terminal: Terminal
-    _tracked: bool = False
 
-    def run(self, pool: Pool, until_step: int | None) -> None:
-        if self.record.get("trial"):  # Its sweep tracks it, and draws it with the others.
-            self._run(pool, until_step)
-            return
-        try:
-            with ExitStack() as self._trackers:
-                self._run(pool, until_step)
-        finally:
-            with suppress(OSError):
-                self._journal.write()  # With what the trackers said as they ended.
-            if self.record["status"] != "paused":
-                write_report(self.folder.path, self.terminal)
-
-    def _run(self, pool: Pool, until_step: int | None) -> None:
+    def run(
+        self,
+        pool: Pool,
+        until_step: int | None,
+        *,
+        restarts: bool,
+        on_rewound: Callable[[], object] = lambda: None,
+    ) -> None:
+        """With `restarts`, it finds new workers by itself after a fault or a drain."""
+        self._on_rewound = on_rewound
         self._history = History(self.record)
         self._journal = Journal(self.config, self.folder, self.record, self._history, self.terminal)
-        # A trial is tried again by its sweep, which may have other workers free.
-        retries = Retries(0 if self.record.get("trial") else self.config.parallel.retries)
+        retries = Retries(self.config.parallel.retries if restarts else 0)
         self._tries, self._stage, status, pause = 0, "training", None, 0.0
         while status is None:
             self._history.begin()
@@ -87,7 +80,7 @@ class Attempt:
                 self.terminal.say(
                     f"{cause[0].rstrip('.')}. Trying again{f' in {pause:g} s' if pause else ''}."
                 )
-            if status == "paused" and pool.moving and not self.record.get("trial"):
+            if status == "paused" and pool.moving and restarts:
                 self._note_restart("moved", f"{pool.moving.capitalize()}.")
                 self.terminal.say(f"Saved step {self.record['last_step']}, as {pool.moving}.")
                 status = None
@@ -95,6 +88,9 @@ class Attempt:
             self._end(status)
         except OSError as error:
             raise self._failed(error) from error
+
+    def write_record(self) -> None:
+        self._journal.write()
 
     def _work(self, pool: Pool, until_step: int | None) -> str:
         record, folder, job, journal = self.record, self.folder, self.job, self._journal
@@ -116,9 +112,7 @@ class Attempt:
             journal.deliver_best(progress)
             self.terminal.say(f"Resuming from step {progress.step}.")
         journal.write()
-        if not (record.get("trial") or self._tracked):
-            self._trackers.enter_context(tracked(self.config, folder.path, self.terminal))
-            self._tracked = True
+        self._on_rewound()
         if ending is None and (ending := self._train(pool, checkpoint, until_step)) == "paused":
             return ending
         record["ending"] = ending
@@ -127,9 +121,7 @@ class Attempt:
                 f"Stopped early at step {record['last_step']}: no new best in {job.patience} validations."
             )
         if record["best"]["step"] == 0:
-            self.terminal.warn(
-                "No step lowered the validation loss, so the result is the unchanged model. Check train.lr."
-            )
+            self.terminal.warn(NOTHING_LEARNT)
         journal.write()
         if self.exam is not None:
             self._stage = "blind_test"

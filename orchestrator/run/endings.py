@@ -8,6 +8,9 @@ from trainers.events import Outcome
 from trainers.stores import StoreDown, StoreRefused
 
 MOST_ROWS_NAMED = 16
+NOTHING_LEARNT = (
+    "No step lowered the validation loss, so the result is the unchanged model. Check train.lr."
+)
 
 
 def explain_divergence(outcome: Outcome, train: Split) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 
 from orchestrator.blind.display import show_blind_test
 from orchestrator.blind.exam import Exam, TrainingAnswers
-from orchestrator.blind.papers import PREDICTIONS_FILE
 from orchestrator.data.cache import key_of
 from orchestrator.data.preparation import prepare_test
 from orchestrator.errors import InputError
 from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.pool.pool import Pool
 from orchestrator.run.files import write_json
+from orchestrator.run.names import PREDICTIONS_FILE
 from orchestrator.run.result import open_result
 from orchestrator.storage.mirror import Mirror
 from orchestrator.storage.output import opened

@@ -12,12 +12,17 @@ from filelock import FileLock, Timeout
 
 from orchestrator.errors import InputError
 from orchestrator.run.files import (
-    link_or_copy,
+    link_or_copy_folder,
     publish_folder,
     remove_folder,
     sync,
     write_atomically,
     write_json,
+)
+from orchestrator.run.names import (
+    METRICS_FILE,
+    RECORD_FILE,
+    SWEEP_FILE,
 )
 from orchestrator.terminal import Terminal
 from trainers import checkpoint_state
@@ -29,11 +34,11 @@ RECORD_FORMAT, SWEEP_FORMAT = 1, 1
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record_file = path / "record.json"
-        self.sweep_file = path / "sweep.json"
+        self.record_file = path / RECORD_FILE
+        self.sweep_file = path / SWEEP_FILE
         self.marker = self.record_file
         """A folder that holds files but not this one is not ours to write."""
-        self.metrics_file = path / "metrics.jsonl"
+        self.metrics_file = path / METRICS_FILE
         self.tokenizer = path / "tokenizer"
         self._checkpoints = path / "checkpoints"
         # A name of its own, so that a dead driver's workers cannot write into ours.
@@ -181,6 +186,5 @@ class RunFolder:
         """Makes that step's weights, with the tokenizer and template, the run's result."""
         draft = self.staging / "result"
         for source in (self.checkpoint(step) / WEIGHTS_FOLDER, self.tokenizer):
-            for file in filter(Path.is_file, source.rglob("*")):
-                link_or_copy(file, draft / file.relative_to(source))
+            link_or_copy_folder(source, draft)
         publish_folder(draft, self.result(full=full), self.staging)

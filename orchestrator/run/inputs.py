@@ -42,16 +42,18 @@ class Checker:
         self._adapters: dict[str, tuple[LoraSpec | None, ModelShape]] = {}
         self._data: dict[str, PreparedData] = {}
 
-    def check(self, config: Config, previous: dict[str, Any] | None) -> Inputs:
-        """`previous` is the record of the run that this config goes on with."""
-        terminal = self._terminal
+    def model(self, config: Config, previous: dict[str, Any] | None) -> Model:
+        """The first checks, which need no torch."""
         refuse_missing(missing_software(config))
-        source = _key(config, "model") + str(config.parallel.engine == "megatron")
-        if source not in self._models:
+        if (source := _source(config)) not in self._models:
             same_source = previous and previous["model"]["path"] == config.model.path
             commit = previous["model"]["revision"] if previous and same_source else None
-            self._models[source] = open_model(config, terminal, commit)
-        model = self._models[source]
+            self._models[source] = open_model(config, self._terminal, commit)
+        return self._models[source]
+
+    def check(self, config: Config, previous: dict[str, Any] | None) -> Inputs:
+        """`previous` is the record of the run that this config goes on with."""
+        terminal, source, model = self._terminal, _source(config), self.model(config, previous)
         if (
             adapter := source + _key(config, "lora") + str(config.train.router)
         ) not in self._adapters:
@@ -88,6 +90,10 @@ def with_chosen_layout(inputs: Inputs, pool: Pool, terminal: Terminal) -> Inputs
     terminal.say(f"Chose parallel: {flow_style(config)}")
     layout, _ = check_layout(config, inputs.model, inputs.shape, terminal)
     return replace(inputs, config=config, layout=layout)
+
+
+def _source(config: Config) -> str:
+    return _key(config, "model") + str(config.parallel.engine == "megatron")
 
 
 def _key(config: Config, *sections: str) -> str:

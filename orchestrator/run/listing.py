@@ -12,9 +12,12 @@ from rich.text import Text
 from orchestrator.errors import InputError
 from orchestrator.report.verdict import main_metric
 from orchestrator.run.folder import RunFolder
-from orchestrator.terminal import Terminal, printable
+from orchestrator.run.names import (
+    MARKERS,
+    SWEEP_FILE,
+)
+from orchestrator.terminal import Terminal, metric_format, printable
 
-SWEEP_FILE = "sweep.json"
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 FIELDS = ("started", "model", "last_step", "planned_steps", "trials", "best", "blind_test")
 
@@ -48,7 +51,7 @@ def list_runs(output: Path, terminal: Terminal) -> list[dict[str, Any]]:
 
 def _is_run(folder: Path) -> bool:
     try:
-        return (folder / "record.json").is_file() or (folder / SWEEP_FILE).is_file()
+        return any((folder / name).is_file() for name in MARKERS)
     except PermissionError:  # Such as lost+found.
         return False
 
@@ -110,7 +113,7 @@ def show_runs(runs: list[dict[str, Any]], output: Path, terminal: Terminal) -> N
         )
         score = ""
         if blind := run["blind_test"]:
-            style = ".3f" if blind["metric"].startswith("scorer.") else ".0%"
+            style = metric_format(blind["metric"])
             score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {blind['metric']}"
         table.add_row(
             Text(printable(run["name"])),

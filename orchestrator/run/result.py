@@ -72,7 +72,7 @@ def open_result(
     if path.name in ("adapter", "model") and not folder.record_file.exists():
         folder = RunFolder(folder.path.parent)
     record = folder.read_record()
-    if record is None and (folder.path / "sweep.json").exists():
+    if record is None and folder.sweep_file.exists():
         raise InputError(f"{path} is a sweep with no winner yet. Run `raysft sweep` to its end.")
     if record is None or not {"config", "model", "template", "status", "best"} <= record.keys():
         raise InputError(

@@ -1,5 +1,7 @@
 """`raysft train`: checks everything that can be checked without a worker, then makes an attempt."""
 
+from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
 
 from orchestrator.blind.display import show_blind_test
@@ -7,6 +9,7 @@ from orchestrator.blind.exam import Exam, TrainingAnswers
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.pool.pool import Pool
+from orchestrator.report import write_report
 from orchestrator.run.attempt import Attempt
 from orchestrator.run.folder import RunFolder
 from orchestrator.run.identity import changed_contents, changed_keys, refuse_changes
@@ -16,7 +19,7 @@ from orchestrator.run.record import new_record
 from orchestrator.storage.mirror import Mirror
 from orchestrator.storage.output import lasting_output, opened, run_location
 from orchestrator.terminal import Terminal
-from orchestrator.tracking import check_tracking
+from orchestrator.tracking import check_tracking, tracked
 
 CARRIED_OVER = ("attempts", "warnings", "hardware", "plan", "setup", "performance")
 
@@ -40,18 +43,34 @@ def _train(
         )
     if config.sweep:
         terminal.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
-    inputs = Checker(terminal).check(config, begun_run(folder, config))
-    with Pool(inputs.config, inputs.model, terminal, mirror=mirror) as pool:
-        inputs = with_chosen_layout(inputs, pool, terminal)
+    checker, previous = Checker(terminal), begun_run(folder, config)
+    with Pool(config, checker.model(config, previous), terminal, mirror=mirror) as pool:
+        if previous is None or previous["status"] != "finished":
+            pool.warm_up()
+        inputs = with_chosen_layout(checker.check(config, previous), pool, terminal)
         attempt = new_attempt(inputs, folder, terminal)
         with folder.locked():
             if finished := take_over(attempt):
                 _show_finished(finished, attempt.record, folder, terminal)
                 return finished
-            attempt.run(pool, until_step)
+            _run_tracked(attempt, pool, until_step)
         if attempt.record["status"] == "finished":
             show_result(attempt.record, folder, terminal)
     return attempt.record
+
+
+def _run_tracked(attempt: Attempt, pool: Pool, until_step: int | None) -> None:
+    path, terminal, trackers = attempt.folder.path, attempt.terminal, ExitStack()
+    # Not before the metrics are rewound: a tracker cannot take a step back.
+    track = cache(lambda: trackers.enter_context(tracked(attempt.config, path, terminal)))
+    try:
+        with trackers:
+            attempt.run(pool, until_step, restarts=True, on_rewound=track)
+    finally:
+        with suppress(OSError):
+            attempt.write_record()  # With what the trackers said as they ended.
+        if attempt.record["status"] != "paused":
+            write_report(path, terminal)
 
 
 def new_attempt(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Attempt:

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.storage.mirror import MARKERS, is_hidden
+from orchestrator.run.names import (
+    MARKERS,
+)
+from orchestrator.storage.mirror import is_hidden
 from trainers.stores import Entry, Store, StoreDown, StoreRefused, cached_copy, is_uri
 
 PATIENCE_SECONDS = 20

@@ -14,15 +14,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.run.names import (
+    MARKERS,
+    METRICS_FILE,
+    RECORD_FILE,
+    SWEEP_FILE,
+)
 from orchestrator.storage.lease import Lease
 from orchestrator.terminal import Terminal
 from trainers.checkpoint_state import STATE_FILE
 from trainers.stores import Store, StoreDown, StoreRefused
 
 ROUND_SECONDS = 2.0
-GROWING = "metrics.jsonl"
-ORDER = {GROWING: 0, STATE_FILE: 2, "record.json": 3, "sweep.json": 4}
-MARKERS = {"record.json", "sweep.json"}
+ORDER = {METRICS_FILE: 0, STATE_FILE: 2, RECORD_FILE: 3, SWEEP_FILE: 4}
 CHECKPOINT = re.compile(r"(trials/\d+/)?checkpoints/step-\d+/")
 Version = tuple[int, int, int]
 
@@ -130,7 +134,7 @@ class Mirror:
                 versions = self._versions()
                 for name in (name for name in versions if self._sent.get(name) != versions[name]):
                     (held / name).parent.mkdir(parents=True, exist_ok=True)
-                    if name.endswith(GROWING):
+                    if name.endswith(METRICS_FILE):
                         shutil.copyfile(self.path / name, held / name)
                     else:
                         (held / name).hardlink_to(self.path / name)

@@ -15,16 +15,18 @@ from pathlib import Path
 
 from orchestrator.config.loading import load
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.run.names import (
+    MARKERS,
+)
 from orchestrator.terminal import Terminal
 
 READY = "raysft-handover-1 "
 # For a laptop that goes away without stopping the job. A download that has begun can still finish.
 KEPT_SECONDS = 3600
-RUN_FILES = ("record.json", "sweep.json")
 
 
 def pack_run(folder: Path, archive: Path) -> None:
-    if not any((folder / name).is_file() for name in RUN_FILES):
+    if not any((folder / name).is_file() for name in MARKERS):
         raise InputError(f"The cluster has no run at {folder}. Check name and output.")
 
     def results_only(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:

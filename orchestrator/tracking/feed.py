@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.keys import flattened
+from orchestrator.run.names import (
+    METRICS_FILE,
+    RECORD_FILE,
+)
 
 Scalars = dict[str, float]
 SPEED = ("step_seconds", "tokens", "labelled_tokens", "tokens_per_second")
@@ -51,12 +55,12 @@ class Feed:
         self.folder = folder
         self.record: dict[str, Any] = {}
         self.has_news = False
-        self._metrics = folder / "metrics.jsonl"
+        self._metrics = folder / METRICS_FILE
         self._stamps: list[tuple[int, int] | None] = [None, None]
         self.rewind()
 
     def look(self) -> None:
-        record_file = self.folder / "record.json"
+        record_file = self.folder / RECORD_FILE
         stamps = [_stamp(record_file), _stamp(self._metrics)]
         if stamps[0] != self._stamps[0]:
             self.record = read_document(record_file)

@@ -15,6 +15,10 @@ from pathlib import Path
 
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import first_line
+from orchestrator.run.names import (
+    RECORD_FILE,
+    SWEEP_FILE,
+)
 from orchestrator.tracking.feed import Feed, read_document
 from orchestrator.tracking.tracker import Tell, TrackedRun, Tracker
 
@@ -37,8 +41,8 @@ class Mirror:
 
     def finish(self) -> None:
         self._look()
-        winner = read_document(self._folder / "sweep.json").get("best")
-        blind_test = read_document(self._folder / "record.json").get("blind_test")
+        winner = read_document(self._folder / SWEEP_FILE).get("best")
+        blind_test = read_document(self._folder / RECORD_FILE).get("blind_test")
         if winner and blind_test and (feed := self._feeds.get(self._folder / winner["folder"])):
             feed.record["blind_test"], feed.has_news = blind_test, True
         self._send(self._feeds.values(), turn=0)
@@ -47,7 +51,7 @@ class Mirror:
 
     def _look(self) -> None:
         trials = self._folder / "trials"
-        is_sweep = trials.exists() or (self._folder / "sweep.json").exists()
+        is_sweep = trials.exists() or (self._folder / SWEEP_FILE).exists()
         for folder in sorted(trials.glob("*/")) if is_sweep else [self._folder]:
             self._feeds.setdefault(folder, Feed(folder)).look()
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.config.sweep_section import SweepSection
-from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.proposals import layout_keys
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
 from orchestrator.report import write_report
+from orchestrator.run.endings import explain_error
 from orchestrator.run.identity import changed_keys, refuse_changes
 from orchestrator.run.inputs import Inputs, with_chosen_layout
 from orchestrator.run.training import show_result
@@ -83,11 +84,7 @@ def _sweep(
             ledger.status, ledger.error = "failed", str(error)
             if isinstance(error, InputError):
                 raise
-            cause = (
-                str(error)
-                if isinstance(error, RunFailed)
-                else f"{type(error).__name__}: {first_line(error)}"
-            )
+            cause, _ = explain_error(error)
             raise RunFailed(f"{cause}\nThe same command goes on from here.") from error
         finally:
             ledger.warnings = list(dict.fromkeys(ledger.warnings + terminal.warnings))

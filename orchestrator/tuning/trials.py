@@ -11,6 +11,7 @@ from orchestrator.config.loading import load
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.pool.pool import Pool
 from orchestrator.run.attempt import Attempt
+from orchestrator.run.endings import NOTHING_LEARNT
 from orchestrator.run.files import link_or_copy
 from orchestrator.run.identity import changed_contents, refuse_changes
 from orchestrator.run.inputs import Checker, Inputs
@@ -120,7 +121,8 @@ class Trials:
             )
             self._records[trial.number] = attempt.record
             try:
-                attempt.run(pool, until)
+                # `advance` tries again, on whichever workers are free.
+                attempt.run(pool, until, restarts=False)
             finally:  # Before these workers take the next trial.
                 self._note_base_validation(attempt)
 
@@ -145,7 +147,7 @@ class Trials:
             finally:
                 self._note_progress(trial)
         for warning in muted.warnings:
-            if not warning.startswith("No step lowered"):
+            if warning != NOTHING_LEARNT:
                 self._terminal.warn(warning)
         record = self._records[trial.number]
         if record["status"] == "finished" or trial.steps >= until:

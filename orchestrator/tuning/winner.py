@@ -8,7 +8,7 @@ import yaml
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
 from orchestrator.config.schema import REDACTED, Config
-from orchestrator.run.files import link_or_copy, publish_folder, write_atomically
+from orchestrator.run.files import link_or_copy_folder, publish_folder, write_atomically
 from orchestrator.run.inputs import Inputs
 from orchestrator.run.recovery import Retries
 from orchestrator.run.training import new_attempt
@@ -26,8 +26,7 @@ def crown(
     home, source = ledger.folder, ledger.folder_of(trial)
     full = inputs.config.lora is None
     for folder in (source.result(full=full), source.tokenizer):
-        for file in (path for path in folder.rglob("*") if path.is_file()):
-            link_or_copy(file, home.staging / folder.name / file.relative_to(folder))
+        link_or_copy_folder(folder, home.staging / folder.name)
         publish_folder(home.staging / folder.name, home.path / folder.name, home.staging)
     write_atomically(home.metrics_file, source.metrics_file.read_text())
     config = load(inputs.config, {"output": ledger.config.output, "name": ledger.config.name})

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.pool.local_ray import private_environment
 
-RAYS_OWN = ("TrainStateActor", "_StatsActor", "_AutoscalingCoordinatorActor")
+RAYS_OWN = ("TrainStateActor", "_StatsActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
 
 

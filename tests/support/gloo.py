@@ -127,6 +127,9 @@ class GlooPool:
     def __exit__(self, *_):
         pass
 
+    def warm_up(self):
+        pass
+
     def survey(self):
         return None
 

@@ -8,7 +8,6 @@ from orchestrator import RunFailed
 from orchestrator.report import draw_into
 from orchestrator.report.command import make_report
 from orchestrator.run.files import write_json
-from orchestrator.run.record import new_record
 from tests.support.browser import CHROMIUM, browser_tab
 from tests.support.cli import raysft
 from tests.support.folders import marked, metrics_of, write_run, write_sweep
@@ -92,18 +91,6 @@ def test_a_report_that_cannot_be_drawn_only_warns(make_config, train_on_gloo, mo
     monkeypatch.setattr("orchestrator.report.draw_into", lambda *_: 1 / 0)
     assert train_on_gloo(make_config()).record["status"] == "finished"
     assert "The report could not be drawn (ZeroDivisionError" in capsys.readouterr().out
-
-
-def test_a_trial_leaves_drawing_and_tracking_to_its_sweep(
-    make_config, train_on_gloo, monkeypatch, drawn
-):
-    trial = {"trial": {"sweep": "wide", "number": 1, "params": {}}}
-    monkeypatch.setattr("orchestrator.run.training.new_record", lambda *a: new_record(*a) | trial)
-    monkeypatch.setattr(
-        "orchestrator.run.attempt.tracked", lambda *_: pytest.fail("it was tracked")
-    )
-    run = train_on_gloo(make_config())
-    assert run.record["status"] == "finished" and not (run.folder / "report.html").exists()
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")

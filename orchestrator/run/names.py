@@ -1,0 +1,5 @@
+"""The files by which a run's folder is known and read."""
+
+RECORD_FILE, SWEEP_FILE, METRICS_FILE = "record.json", "sweep.json", "metrics.jsonl"
+PREDICTIONS_FILE, REGRESSION_FILE = "predictions.jsonl", "regression.jsonl"
+MARKERS = {RECORD_FILE, SWEEP_FILE}
