@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 import yaml
@@ -50,7 +49,7 @@ def swift(config, recipe, folder):
         **_trainer_options(config, recipe, folder),
     }  # fmt: skip
     flags = [str(part) for name, value in options.items() for part in (f"--{name}", value)]
-    return [Path(sys.executable).with_name("swift"), "sft", *flags], {"USE_HF": "1", **recipe.env}
+    return [sys.executable, "-m", "swift.cli.main", "sft", *flags], {"USE_HF": "1", **recipe.env}
 
 
 def llama_factory(config, recipe, folder):

@@ -35,8 +35,8 @@ from tests.support.tiny import read_jsonl, write_jsonl
 from trainers.model_files import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, HELD_OUT = 8, 16
-STEPS, BEST_ROWS = (100, BATCH) if ON_GPU else (4, 1)
+BATCH, HELD_OUT, EPOCH = 8, 16, 10
+STEPS, BEST_ROWS = (40, BATCH) if ON_GPU else (4, 1)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 # Each program has a default of its own for a row without one.
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -67,7 +67,7 @@ CANDIDATES = {
         ("ms-swift", peers.swift, {"use_logits_to_keep": True}, {"group_by_length": True}),
         ("LLaMA-Factory", peers.llama_factory, {}, {"train_sampling_strategy": "group_by_length"}),
     ]
-    for rows, grouped in [(1, False), (2, True), (4, True), (8, False)]
+    for rows, grouped in [(1, False), (2, True), (4, True), (8, False), (8, True)]
 }
 
 
@@ -88,9 +88,12 @@ def rows_of(file):
 
 
 def measure(start, recipe, file, steps, seed, folder):
-    """Whole epochs, so that all programs compute the same rows, whatever their order."""
-    rows = rows_of(file)
-    held, train = rows[:HELD_OUT], rows[HELD_OUT:][: min(steps, 25) * BATCH]
+    """Whole epochs, so that all programs compute the same rows, whatever their order.
+
+    Of several, the first is a warm-up.
+    """
+    rows, skipped = rows_of(file), EPOCH * (steps > EPOCH)
+    held, train = rows[:HELD_OUT], rows[HELD_OUT:][: min(steps, EPOCH) * BATCH]
     config = load_config(
         {
             "output": folder,
@@ -110,11 +113,11 @@ def measure(start, recipe, file, steps, seed, folder):
             },
         }
     )
-    figures = watch(*start(config, recipe, folder), folder, steps)
-    adapter = max(
-        folder.rglob("adapter_config.json"), key=lambda path: path.parent.name.endswith(str(steps))
+    figures = watch(*start(config, recipe, folder), folder, steps, skipped)
+    last = (
+        f"run/checkpoints/step-{steps:06}/weights" if start is raysft else f"**/checkpoint-{steps}"
     )
-    figures["val_loss"] = held_out_loss(adapter.parent, held)
+    figures["val_loss"] = held_out_loss(next(folder.glob(last)), held)
     if start is raysft:
         lines = [line for line in read_jsonl(folder / "run/metrics.jsonl") if "loss" in line]
         figures["products_per_second"] = products(lines) / steps / figures["step_seconds"]
@@ -160,7 +163,9 @@ def run_in_turn(programs, name, file, options):
     """Each program's figures, round by round."""
     rounds = {program: [] for program in programs}
     for seed, program in product(range(options.rounds), programs):
-        folder = options.folder.absolute() / re.sub(r"\W+", "-", f"{name} {program} {seed}")
+        folder = options.folder.absolute() / re.sub(
+            r"\W+", "-", f"{name} {options.steps} {program} {seed}"
+        )
         if not (kept := folder / "figures.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
@@ -179,6 +184,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=STEPS)
     options = parser.parse_args()
+    if options.steps > EPOCH and options.steps % EPOCH:
+        parser.error(f"Above {EPOCH}, --steps should be a multiple of it.")
     download(MODEL, None, weights=True)
     for name, _, file in (workload.partition("=") for workload in options.workloads):
         if options.search:
@@ -213,6 +220,7 @@ def show(name, rounds):
             f"{statistics.median(losses):.3f} ({losses[0]:.3f} to {losses[-1]:.3f})",
         )
     Console(width=130).print(table)
+    print(f"Ray and the driver take {median('raysft', 'helpers_share'):.1%} of the processor time.")
     ours, rate = median("raysft", "products_per_second"), product_rate()
     print(
         f"raysft's products run at {ours / 1e9:.0f} GFLOP/s, {ours / rate:.0%} of {rate / 1e9:.0f}."

@@ -12,18 +12,18 @@ if TYPE_CHECKING:
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
-def load_config(source: "ConfigSource", overrides: Overrides = ()) -> "Config":
+def load_config(config: "ConfigSource", overrides: Overrides = ()) -> "Config":
     """Checks a YAML file or a mapping. Overrides are `["train.lr=1e-4"]` or `{"train.lr": 1e-4}`."""
     from orchestrator.config.loading import load
 
-    return load(source, overrides)
+    return load(config, overrides)
 
 
 def train(
-    source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+    config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns the run's record."""
-    config = load_config(source, overrides)
+    config = load_config(config, overrides)
     terminal = _terminal(verbose)
     from orchestrator.run.training import train_run
 
@@ -31,12 +31,12 @@ def train(
 
 
 def sweep(
-    source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+    config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Runs the config's sweep, or goes on with it, and returns what sweep.json holds."""
     from orchestrator.tuning.space import Space
 
-    config = load_config(source, overrides)
+    config = load_config(config, overrides)
     space, terminal = Space(config), _terminal(verbose)
     from orchestrator.tuning.command import run_sweep
 
@@ -44,10 +44,10 @@ def sweep(
 
 
 def rehearse(
-    source: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+    config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Runs the config here on a shrunken model, and returns what that proved and what it did not."""
-    config = load_config(source, overrides)
+    config = load_config(config, overrides)
     terminal = _terminal(verbose)
     from orchestrator.run.rehearsal import rehearse as run_rehearsal
 
@@ -55,7 +55,7 @@ def rehearse(
 
 
 def plan(
-    source: "ConfigSource",
+    config: "ConfigSource",
     overrides: Overrides = (),
     *,
     cluster: str | PathLike[str] | None = None,
@@ -63,7 +63,7 @@ def plan(
     gpus_per_node: int | None = None,
 ) -> dict[str, Any]:
     """What `raysft plan --json` prints."""
-    config = load_config(source, overrides)
+    config = load_config(config, overrides)
     terminal = _terminal(verbose=False)
     from orchestrator.planning.command import describe_hardware, plan_config
 
@@ -73,9 +73,9 @@ def plan(
     return plan_config(config, hardware, terminal).summary()
 
 
-def inspect_data(source: "ConfigSource", overrides: Overrides = ()) -> dict[str, Any]:
+def inspect_data(config: "ConfigSource", overrides: Overrides = ()) -> dict[str, Any]:
     """Prepares the data and returns each split's counts, as `raysft data --json` prints them."""
-    config = load_config(source, overrides)
+    config = load_config(config, overrides)
     terminal = _terminal(verbose=False)
     from orchestrator.data.preparation import prepare_data
     from orchestrator.model import open_model

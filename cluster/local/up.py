@@ -139,7 +139,7 @@ def main() -> None:
         print(
             "The cluster is up, and Ctrl-C ends it. In another terminal:\n\n"
             f"  export RAY_API_SERVER_ADDRESS=http://{LOOPBACK}:{port} RAY_AUTH_TOKEN_PATH={token}\n"
-            "  raysft submit examples/triage/train.yaml --fetch runs\n",
+            "  raysft submit examples/triage/train.yaml --fetch fetched\n",
             flush=True,
         )
         while not (dead := head.dead_processes()):

@@ -45,11 +45,6 @@ def show_blind_test(scores: dict[str, Any], terminal: Terminal) -> None:
     for item in confusions:
         expected, given = (item[side][:WIDEST_LABEL] for side in ("expected", "given"))
         terminal.say(f"  {item['count']:>3} x {item['field']}: expected {expected}, got {given}")
-    if cut := scores["adapter"]["cut_off"]:
-        terminal.warn(
-            f"{cut:.0%} of the adapter's answers were cut off at {scores['max_new_tokens']} tokens. "
-            "If they were going well, raise blind_test.max_new_tokens."
-        )
     if regression := scores.get("regression"):
         terminal.show(score_table("Regression set", regression))
         _show_harm(regression, terminal)

@@ -105,6 +105,11 @@ class Exam:
             "engine": engine.name,
             "workers": len(pool.seats),
         }
+        if cut := scores["adapter"]["cut_off"]:
+            self._terminal.warn(
+                f"{cut:.0%} of the adapter's answers were cut off at {scores['max_new_tokens']} tokens. "
+                "If they were going well, raise blind_test.max_new_tokens."
+            )
         if self._regression is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
             return scores

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import AsJson, RunPath, print_json
+from orchestrator.run.names import TRAIN_TOKENS
 
 BaseOverrides = Annotated[
     list[str] | None,
@@ -32,7 +33,7 @@ def chat(
     from orchestrator.storage.copies import local_run
 
     chat_with_run(
-        local_run(run),
+        local_run(run, *([TRAIN_TOKENS] if system is None else [])),
         overrides or (),
         terminal,
         with_base=base,

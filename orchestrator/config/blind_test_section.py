@@ -15,7 +15,7 @@ class FieldRule(Section):
 
 class BlindTestSection(Section):
     max_new_tokens: AutoCount = None
-    """By default, a quarter more than the longest answer in the data, and 16."""
+    """By default, a quarter more than the longest answer in the data, plus 16."""
     batch: Count = 32
     """Prompts that a worker answers at once."""
     workers: Ranks | None = None

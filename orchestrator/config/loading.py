@@ -28,7 +28,12 @@ TEMPLATE_SUFFIXES = (".jinja", ".j2")
 # What pydantic adds to the place of an error.
 MARKERS = ("[key]", "[path]", "[source]")
 BUCKET_AND_PATH = re.compile(r"[\w.-]+(/[^/\0=]+|/[^/\0?]+)*/?")
-RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+# An override of the first unsets the second.
+RIVALS = {
+    "train.steps": "train.epochs",
+    "train.epochs": "train.steps",
+    "parallel.workers": "parallel.max_workers",
+}
 COMMAND_LINE = "override"
 
 

@@ -18,7 +18,8 @@ A config is one YAML file of at most 1 MiB, nested at most 32 deep. Only `model.
 - Relative paths start from the config's folder, and in an override from the current one.
 - `1e-4` is a number wherever a number is wanted. A key with no value counts as absent; only a
   written `null` turns something off.
-- Unknown and repeated keys are refused.
+- Where the default is `null` and worked out for you, as for `train.micro_batch`, `auto` means the same.
+- Unknown and repeated keys are refused. One that another key leaves without effect gets a warning.
 
 This page is generated from `orchestrator/config/schema.py` by `make docs`.
 
@@ -40,7 +41,7 @@ def reference() -> str:
             continue
         if field.is_required():
             default = "required"
-        elif section_of(field):
+        elif section_of(field) or key == "name":
             default = ""
         else:
             value = str(field.default) if isinstance(field.default, Path) else field.default

@@ -140,7 +140,7 @@ class ParallelSection(Section):
     workers: Ranks = 1
     """One for each GPU; on CPU, any number; `[2, 16]` is elastic. Megatron's default is the fewest."""
     max_workers: Ranks | None = None
-    """The most that an elastic run grows to. `workers: [MIN, MAX]` sets both."""
+    """Of an elastic run. `workers: [MIN, MAX]` sets it; an override of `workers` unsets it."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """`auto` takes GPUs when the cluster has any."""
     labels: dict[str, str] = {}

@@ -52,11 +52,11 @@ def _range(key: str, value: dict[str, Any]) -> Dimension:
 
 class SweepSection(Section):
     space: Annotated[dict[str, Dimension], BeforeValidator(_space)]
-    """For each dotted key a list, or `{loguniform: [LOW, HIGH]}`, `uniform` or `randint`."""
+    """For each dotted key a list, or `{loguniform: [LOW, HIGH]}`, `uniform` or `randint`; bounds included."""
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
     """`auto` is a grid if `space` holds only lists, and otherwise random."""
     trials: Annotated[Count, Field(le=MOST_TRIALS)] | None = None
-    """By default the whole grid, or 12. Fewer than a grid holds are drawn from it."""
+    """By default the whole grid, or 12; at most 1,000. Fewer than a grid holds are drawn from it."""
     minutes: Positive | None = None
     """After this long, trials stop at their next step and the best so far wins."""
     alpha_per_rank: Positive | None = None

@@ -63,7 +63,7 @@ def time_collectives(
 def scopes_of(nodes: list[str]) -> dict[str, list[int]]:
     """From each rank's node: the fullest node's ranks, one rank of each node, and all."""
     by_node = [list(ranks) for _, ranks in groupby(range(len(nodes)), nodes.__getitem__)]
-    scopes = {"within a node": max(by_node, key=len), "across nodes": [r[0] for r in by_node]}
+    scopes = {"node": max(by_node, key=len), "across": [r[0] for r in by_node]}
     if (everyone := list(range(len(nodes)))) not in scopes.values():
-        scopes["all workers"] = everyone
+        scopes["all"] = everyone
     return {name: ranks for name, ranks in scopes.items() if len(ranks) > 1}

@@ -11,6 +11,8 @@ from rich.text import Text
 
 from orchestrator.terminal import Terminal, printable
 
+SCOPES = {"node": "within a node", "across": "across nodes", "all": "all workers"}
+
 
 def show_examination(found: dict[str, Any], terminal: Terminal) -> None:
     nodes = [node for node in found["nodes"] if "error" not in node]
@@ -22,7 +24,7 @@ def show_examination(found: dict[str, Any], terminal: Terminal) -> None:
         )
     if found["collective"]:
         show_links(found["collective"], terminal)
-    for note in found["notes"]:
+    for note in found["warnings"]:
         terminal.say(note)
     if not found["problems"]:
         terminal.say("No problem found.", "bold green")
@@ -31,7 +33,9 @@ def show_examination(found: dict[str, Any], terminal: Terminal) -> None:
 def show_links(lines: list[dict[str, Any]], terminal: Terminal) -> None:
     def heading(line: dict[str, Any]) -> str:
         network = f", network={line['network']}" if "network" in line else ""
-        return f"{line['ranks']} ranks, {line['scope']}{network}: {_names(line['transports'])}"
+        return (
+            f"{line['ranks']} ranks, {SCOPES[line['scope']]}{network}: {_names(line['transports'])}"
+        )
 
     for title, group in groupby(lines, heading):
         rows = (

@@ -33,7 +33,7 @@ def examine(config: Config | None, terminal: Terminal) -> dict[str, Any]:
     output = lasting_output(config, terminal) if config else None
     with connected(verbose=terminal.verbose), _probe_in(output) as probe:
         nodes = _ask_nodes(labels, probe, env)
-        problems, notes = (
+        problems, warnings = (
             find_problems(nodes, wants_rdma=bool(config and config.network == "rdma")),
             [],
         )
@@ -41,17 +41,17 @@ def examine(config: Config | None, terminal: Terminal) -> dict[str, Any]:
         try:
             collective = time_collectives(labels, env, [COLLECTIVE_BYTES], rounds=3)
         except InputError as error:
-            notes.append(f"No collective was tried. {error}")
+            warnings.append(f"No collective was tried. {error}")
         except RunFailed as error:
             problems.append(f"The collective failed: {error}")
     if output is None:
-        notes.append("Storage was not checked. Name a config to check its output.")
+        warnings.append("Storage was not checked. Name a config to check its output.")
     return {
         "output": output and str(output),
         "nodes": nodes,
         "collective": collective,
         "problems": problems,
-        "notes": notes,
+        "warnings": warnings,
     }
 
 

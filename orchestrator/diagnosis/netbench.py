@@ -41,7 +41,7 @@ def measure_links(
             found = time_collectives(
                 labels, transport.SETTINGS[network] | env, sizes, COLLECTIVE_ROUNDS, count or None
             )
-            across = next((line for line in found if line["scope"] == "across nodes"), None)
+            across = next((line for line in found if line["scope"] == "across"), None)
             if (
                 network == "rdma"
                 and across

@@ -72,7 +72,7 @@ def _lean_trainer() -> Any:
         def _initialize_and_run_controller(self, **parts: Any) -> Any:
             parts["scaling_policy"] = NodesFound(self.scaling_config)
             # Left set, they would be passed on, and no worker could take an idle process.
-            with mock.patch.dict(os.environ, CONTROLLER_SETTINGS):
+            with mock.patch.dict(os.environ, CONTROLLER_SETTINGS | os.environ):
                 controller = TrainController(**parts)
             no_actor = SimpleNamespace(remote=lambda **_: "none")
             with (

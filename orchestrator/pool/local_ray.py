@@ -32,7 +32,6 @@ RESTFUL = {
     "object_manager_timer_freq_ms": 1000,
     "raylet_check_gc_period_milliseconds": 1000,
     "kill_idle_workers_interval_ms": 1000,
-    "memory_monitor_refresh_ms": 1000,
 }
 
 
@@ -86,7 +85,7 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
                     object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=verbose,
                     logging_level=logging.INFO if verbose else logging.CRITICAL,
-                    _system_config=RESTFUL | _preloading(),
+                    _system_config=_system_config(),
                     _temp_dir=str(folder),
                     _node_ip_address=LOOPBACK,
                 )
@@ -95,9 +94,12 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
             ray.shutdown(wait_for_processes=True)
 
 
-def _preloading() -> dict[str, list[str]]:
-    """Ray starts an idle process for each core. Of a few, most will serve the first worker group."""
-    return {"preload_python_modules": ["ray.train"]} if (os.cpu_count() or 1) <= 4 else {}
+def _system_config() -> dict[str, object]:
+    """What the user has set in the environment stands."""
+    # Ray starts an idle process for each core. Of a few, most will serve the first worker group.
+    preloading = {"preload_python_modules": ["ray.train"]} if (os.cpu_count() or 1) <= 4 else {}
+    settings = {**RESTFUL, **preloading}
+    return {name: value for name, value in settings.items() if f"RAY_{name}" not in os.environ}
 
 
 @contextmanager

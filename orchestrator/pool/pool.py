@@ -87,7 +87,7 @@ class Pool:
         return other
 
     def warm_up(self) -> None:
-        connect_while_importing(self._connect)
+        connect_while_importing(self._connect, self._config.data)
 
     def survey(self) -> Hardware | None:
         """The cluster's GPUs, as far as they are known without holding one."""

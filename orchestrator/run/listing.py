@@ -19,7 +19,7 @@ from orchestrator.run.names import (
 from orchestrator.terminal import Terminal, metric_format, printable
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
-FIELDS = ("started", "model", "last_step", "planned_steps", "trials", "best", "blind_test")
+FIELDS = ("started", "model", "last_step", "planned_steps", "trial_count", "best", "blind_score")
 
 
 def list_runs(output: Path, terminal: Terminal) -> list[dict[str, Any]]:
@@ -66,11 +66,11 @@ def _describe(folder: Path) -> dict[str, Any]:
             "last_step": int(record["last_step"]),
             "planned_steps": int(record["schedule"]["steps"]),
             "best": record["best"] and _best(record["best"]["step"], record["best"]["val_loss"]),
-            "blind_test": _headline(record["blind_test"]),
+            "blind_score": _headline(record["blind_test"]),
         }
     if (folder / SWEEP_FILE).exists():
         sweep = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
-        found |= {"status": str(sweep["status"]), "trials": len(sweep["trials"])}
+        found |= {"status": str(sweep["status"]), "trial_count": len(sweep["trials"])}
         losses = [trial.get("best_val_loss") for trial in sweep["trials"]]
         if not record and (known := [loss for loss in losses if loss is not None]):
             found["best"] = _best(None, min(known))
@@ -112,14 +112,14 @@ def show_runs(runs: list[dict[str, Any]], output: Path, terminal: Terminal) -> N
             "" if run["planned_steps"] is None else f"{run['last_step']:,}/{run['planned_steps']:,}"
         )
         score = ""
-        if blind := run["blind_test"]:
+        if blind := run["blind_score"]:
             style = metric_format(blind["metric"])
             score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {blind['metric']}"
         table.add_row(
             Text(printable(run["name"])),
             Text(printable(run["status"]), COLOURS.get(run["status"], "yellow")),
             Text(printable(Path(run["model"] or "").name)),
-            steps if run["trials"] is None else f"{run['trials']:,} trials",
+            steps if run["trial_count"] is None else f"{run['trial_count']:,} trials",
             f"{run['best']['val_loss']:.4f}" if run["best"] else "",
             Text(printable(score)),
         )

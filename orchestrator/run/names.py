@@ -3,3 +3,5 @@
 RECORD_FILE, SWEEP_FILE, METRICS_FILE = "record.json", "sweep.json", "metrics.jsonl"
 PREDICTIONS_FILE, REGRESSION_FILE = "predictions.jsonl", "regression.jsonl"
 MARKERS = {RECORD_FILE, SWEEP_FILE}
+# Also what `chat` reads the trained system prompt from.
+TRAIN_TOKENS = "tokens/train.arrow"

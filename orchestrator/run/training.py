@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.blind.display import show_blind_test
 from orchestrator.blind.exam import Exam, TrainingAnswers
+from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.pool.pool import Pool
@@ -43,6 +44,8 @@ def _train(
         )
     if config.sweep:
         terminal.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
+    for warning in idle_key_warnings(config):
+        terminal.warn(warning)
     checker, previous = Checker(terminal), begun_run(folder, config)
     with Pool(config, checker.model(config, previous), terminal, mirror=mirror) as pool:
         if previous is None or previous["status"] != "finished":

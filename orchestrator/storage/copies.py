@@ -36,12 +36,12 @@ def download_run(uri: str, to: Path) -> None:
             store.download(name, to / name)
 
 
-def local_run(location: str | Path) -> Path:
-    """The folder itself, or a cached copy of the run at a URI."""
+def local_run(location: str | Path, *also: str) -> Path:
+    """The folder itself, or a cached copy of the run at a URI: its results, and `also` these."""
     if not is_uri(location):
         return Path(location)
     with store_at(str(location)) as store:
-        return cached_copy(store, files := _run_files(store), files)
+        return cached_copy(store, files := _run_files(store, also), files)
 
 
 def place_here(run: str, ending: str) -> Path | None:
@@ -76,8 +76,12 @@ def local_data(uri: str) -> Path:
         return cached_copy(store, files, files) / pattern
 
 
-def _run_files(store: Store) -> dict[str, Entry]:
+def _run_files(store: Store, also: tuple[str, ...] = ()) -> dict[str, Entry]:
     files = store.listing()
     if not MARKERS & files.keys():
         raise InputError(f"{store.uri} is not a run: it has no record.json. Name <output>/<name>.")
-    return {n: e for n, e in files.items() if not is_hidden(n) and not ONLY_FOR_RESUMING.match(n)}
+    return {
+        n: e
+        for n, e in files.items()
+        if n in also or not (is_hidden(n) or ONLY_FOR_RESUMING.match(n))
+    }

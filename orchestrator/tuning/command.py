@@ -3,6 +3,7 @@
 from contextlib import closing, suppress
 from typing import Any
 
+from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.config.sweep_section import SweepSection
 from orchestrator.errors import InputError, RunFailed
@@ -34,6 +35,8 @@ FIXED_KEYS = tuple(
 
 def run_sweep(config: Config, space: Space, terminal: Terminal) -> dict[str, Any]:
     check_tracking(config)
+    for warning in idle_key_warnings(config):
+        terminal.warn(warning)
     config = config.model_copy(update={"output": lasting_output(config, terminal)})
     with opened(run_location(config), config.parallel.wait_minutes, terminal) as (path, mirror):
         return _sweep(config, space, SweepFolder(path), mirror, terminal)

@@ -116,7 +116,6 @@ class Ledger:
             "seconds": round(self.seconds, 1),
             "hints": self.hints,
             "warnings": self.warnings,
-            "space": config["sweep"]["space"],
             "rungs": self.rungs,
             "trials": [asdict(trial) for trial in self.trials],
             "config": config,

@@ -30,4 +30,4 @@ def rescaled(rung: int, steps: int, own_steps: int, own_eval_every: int) -> int:
 def survivors(waiting: Mapping[int, float], entrants: int, reduction: int) -> list[int]:
     """Best first. `entrants` includes those that ended on their way to this rung."""
     ranked = sorted(waiting, key=lambda number: (waiting[number], number))
-    return ranked[: math.ceil(entrants / reduction)]
+    return ranked[: max(1, int(entrants / reduction + 0.5))]

@@ -8,7 +8,12 @@ import yaml
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
 from orchestrator.config.schema import REDACTED, Config
-from orchestrator.run.files import link_or_copy_folder, publish_folder, write_atomically
+from orchestrator.run.files import (
+    link_or_copy,
+    link_or_copy_folder,
+    publish_folder,
+    write_atomically,
+)
 from orchestrator.run.inputs import Inputs
 from orchestrator.run.recovery import Retries
 from orchestrator.run.training import new_attempt
@@ -28,6 +33,7 @@ def crown(
     for folder in (source.result(full=full), source.tokenizer):
         link_or_copy_folder(folder, home.staging / folder.name)
         publish_folder(home.staging / folder.name, home.path / folder.name, home.staging)
+    link_or_copy(source.tokens("train"), home.tokens("train"))
     write_atomically(home.metrics_file, source.metrics_file.read_text())
     config = load(inputs.config, {"output": ledger.config.output, "name": ledger.config.name})
     write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))

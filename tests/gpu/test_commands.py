@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from orchestrator.terminal import printable
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.processes import Command
@@ -54,7 +55,9 @@ def test_doctor(raysft):
 def test_chat_answers_as_the_blind_test_did(make_config, train_on_gloo, data_files, tmp_path):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=4"]
     run = train_on_gloo(make_config(*blind, "model.dtype=float32", "train.lr=2e-2"))
-    line = next(line for line in run.predictions if len(line["prompt"]) == 1)
+    line = next(
+        line for line in run.predictions if len(line["prompt"]) == 1 and line["adapter"].strip()
+    )
     chat = [sys.executable, "-m", "orchestrator", "chat", run.folder, "--max-new-tokens=4"]
     said = subprocess.check_output(chat, input=line["prompt"][0]["content"], text=True)
-    assert line["adapter"].strip() in said
+    assert printable(line["adapter"]).strip() in said

@@ -101,7 +101,7 @@ def write_sweep(folder, record, trials, answers=None):
         listed.append(entry)
     best = listed[0] if trials[0][2] else None
     document = {"format": 1, "name": folder.name, "status": "finished" if best else "failed"}
-    document |= {"space": {}, "rungs": [2, 6], "trials": listed, "best": best, "hints": []}
+    document |= {"rungs": [2, 6], "trials": listed, "best": best, "hints": []}
     document |= {"steps_run": sum(t["steps"] for t in listed), "steps_unpruned": 6 * len(listed)}
     folder.mkdir(exist_ok=True)
     write_json(folder / "sweep.json", document)

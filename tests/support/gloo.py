@@ -3,9 +3,11 @@
 import gc
 import multiprocessing
 import os
+import queue
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 from orchestrator.errors import RunFailed
@@ -81,6 +83,13 @@ class Group:
             self.processes.append(CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
 
+    def next_event(self):
+        for _ in range(PATIENCE_SECONDS):
+            with suppress(queue.Empty):
+                return self.events.get(timeout=1)
+            assert all(process.is_alive() for process in self.processes), "a worker died"
+        raise TimeoutError
+
     def end(self):
         for process in self.processes:
             process.kill()
@@ -97,7 +106,7 @@ def run_on(size, job, report=None, local_size=None, megatron=False):
     try:
         for jobs in group.queues:
             jobs.put(job)
-        while not isinstance(event := group.events.get(timeout=PATIENCE_SECONDS), tuple):
+        while not isinstance(event := group.next_event(), tuple):
             if isinstance(event, RunFailed):
                 print(event.details)
                 raise event
@@ -144,7 +153,8 @@ class GlooPool:
 
     def start(self, layout):
         self.seats = [
-            {"rank": rank, "gpu": ON_GPU, "transports": []} for rank in range(layout.world)
+            {"rank": rank, "gpu": ON_GPU, "device": "test", "transports": []}
+            for rank in range(layout.world)
         ]
 
     def run(self, job, report, from_checkpoint=None, until_step=None):

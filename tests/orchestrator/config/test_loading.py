@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator import InputError, load_config
 from orchestrator.config import yaml_text
+from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.keys import known_keys
 
 MINIMAL = "model: {path: org/model}\ndata: {train: train.jsonl}\n"
@@ -225,3 +226,22 @@ def test_an_override_narrows_an_elastic_range(load):
 def test_an_escape_that_is_no_character_is_refused(load):
     with pytest.raises(InputError, match="no character"):
         load('name: "\\U99999999"')
+
+
+def test_an_override_of_workers_replaces_both_bounds():
+    base = {"model": {"path": "some/model"}, "data": {"train": "train.jsonl"}}
+    elastic = load_config(base, ["parallel.workers=[2, 16]"])
+    for workers, bounds in [([2, 8], (2, 8)), (32, (32, None))]:
+        parallel = load_config(elastic, {"parallel.workers": workers}).parallel
+        assert (parallel.workers, parallel.max_workers) == bounds
+
+
+def test_keys_that_another_leaves_idle_are_named():
+    base = {"model": {"path": "some/model"}, "data": {"train": "train.jsonl"}}
+    config = load_config(base, ["blind_test.regression=general.jsonl", "tracking.project=mine"])
+    assert idle_key_warnings(load_config(config)) == [
+        "Ignored, as there is no data.test: blind_test.regression.",
+        "Ignored, as tracking.swanlab is off: tracking.project.",
+    ]
+    in_use = load_config(config, ["data.test=test.jsonl", "tracking.swanlab=offline"])
+    assert idle_key_warnings(in_use) == []

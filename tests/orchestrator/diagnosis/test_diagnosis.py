@@ -25,7 +25,7 @@ def test_doctor_examines_every_node(nodes, make_config, tmp_path, capsys):
     found = json.loads(result.out)
     assert [node["resources"]["gpu"] for node in found["nodes"]] == [0, 2, 1]
     assert all(n["storage_problem"] is None and "torch" in n["versions"] for n in found["nodes"])
-    assert {line["scope"] for line in found["collective"]} >= {"within a node", "across nodes"}
+    assert {line["scope"] for line in found["collective"]} >= {"node", "across"}
     without = [node for node in found["nodes"][1:] if not any(p["active"] for p in node["rdma"])]
     assert sum("no active RDMA port" in problem for problem in found["problems"]) == len(without)
     assert (result.status, list(config.output.iterdir())) == (bool(found["problems"]), [])
@@ -35,7 +35,7 @@ def test_netbench_times_links_and_says_that_rdma_was_not_had(nodes, capsys):
     result = raysft(capsys, "netbench", "--network", "rdma", "--largest", "1", "--json")
     assert_nothing_left()
     found = json.loads(result.out)
-    scopes = {"within a node": 2, "across nodes": 2, "all workers": 3}
+    scopes = {"node": 2, "across": 2, "all": 3}
     assert {line["scope"]: line["ranks"] for line in found["collectives"]} == scopes
     assert len(found["collectives"]) == 3 * 2 * 4
     for line in found["collectives"]:

@@ -36,8 +36,8 @@ def test_runs_are_listed_as_they_really_stand(trained, capsys, data_files, tmp_p
         "[red]broken\x1b": "unreadable",
     }
     assert listed["run"]["best"] == listed["searched"]["best"] == run.record["best"]
-    assert listed["run"]["blind_test"] == {"metric": "exact_match", "base": 0, "adapter": 0}
-    assert (listed["searching"]["trials"], listed["searching"]["best"]["val_loss"]) == (3, 1.5)
+    assert listed["run"]["blind_score"] == {"metric": "exact_match", "base": 0, "adapter": 0}
+    assert (listed["searching"]["trial_count"], listed["searching"]["best"]["val_loss"]) == (3, 1.5)
 
     table = raysft(capsys, "runs", output).out
     assert f"{run.record['best']['val_loss']:.4f}" in table and "3 trials" in table

@@ -1,7 +1,5 @@
 """What a sweep decides without Ray: its points, its rungs, and what it refuses."""
 
-import math
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -122,7 +120,8 @@ def test_every_rung_is_a_validation_before_the_end(steps, every, trials, reducti
 @given(st.lists(st.floats(0, 10), min_size=1), st.integers(0, 5), st.integers(2, 4))
 def test_no_survivor_is_worse_than_a_pruned_trial(losses, ended, reduction):
     kept = survivors(dict(enumerate(losses)), len(losses) + ended, reduction)
-    assert len(kept) == min(len(losses), math.ceil((len(losses) + ended) / reduction))
+    share = min(len(losses), max(1, (len(losses) + ended) / reduction))
+    assert abs(len(kept) - share) <= 0.5
     assert [losses[number] for number in kept] == sorted(losses)[: len(kept)]
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from orchestrator import InputError, load_config, sweep, train
+from orchestrator.run.names import TRAIN_TOKENS
 from orchestrator.tuning.ledger import Ledger
 from tests.support import plain
 from tests.support.cli import write_config
@@ -63,6 +64,7 @@ def test_one_slot_stops_four_trials_and_spoils_none(
         "seconds": pytest.approx(summary["seconds"], abs=5),
     }
     assert (winner.record["status"], len(winner.predictions)) == ("finished", 5)
+    assert (winner.folder / TRAIN_TOKENS).is_file()
     assert plain.delivered_val_loss(winner) == pytest.approx(
         summary["best"]["best_val_loss"], abs=1e-4
     )

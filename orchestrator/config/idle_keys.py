@@ -1,0 +1,25 @@
+"""Keys that are set, and do nothing because of another. An override may have switched that off."""
+
+from orchestrator.config.schema import Config
+from orchestrator.config.values import Section
+
+
+def idle_key_warnings(config: Config) -> list[str]:
+    data, sweep, tracking = config.data, config.sweep, config.tracking
+    idle = []
+    if not data.test:
+        idle.append((_changed("blind_test", config.blind_test), "there is no data.test"))
+    if data.validation:
+        idle.append((_changed("data", data, "validation_fraction"), "data.validation is given"))
+    if not tracking.swanlab:
+        keys = _changed("tracking", tracking, "project", "workspace", "host")
+        idle.append((keys, "tracking.swanlab is off"))
+    if sweep and not sweep.prune:
+        keys = _changed("sweep", sweep, "first_rung", "reduction", "scheduler")
+        idle.append((keys, "sweep.prune is off"))
+    return [f"Ignored, as {reason}: {', '.join(keys)}." for keys, reason in idle if keys]
+
+
+def _changed(name: str, section: Section, *among: str) -> list[str]:
+    changed = section.model_dump(exclude_defaults=True)
+    return [f"{name}.{key}" for key in changed if key in among or not among]
