@@ -55,6 +55,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, thin, weight, down, up = ctx.saved_tensors
         dtype, inputs_grad = inputs.dtype, None
+        if up.is_cpu:  # Laid out as `down` is, the product takes half the time.
+            up = up.T.contiguous().T
         thin_grad = (upstream @ up.to(dtype)).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
             inputs_grad = (upstream @ weight.to(dtype)).addmm_(thin_grad, down.to(dtype))

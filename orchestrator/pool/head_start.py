@@ -17,8 +17,9 @@ SLOW_IMPORT = "trainers.loading"
 SMALL_BYTES = 32 * 2**20
 
 
-def connect_while_importing(connect: Callable[[], None], data: DataSection) -> None:
-    if not all(source.path and _is_small_file(source.path) for source in data.train):
+def connect_while_importing(connect: Callable[[], object], data: DataSection) -> None:
+    paths = [source if isinstance(source, Path) else source.path for source in data.train]
+    if not all(path and _is_small_file(path) for path in paths):
         return
     if SLOW_IMPORT in sys.modules or ray.is_initialized() or cluster_address():
         return
@@ -26,7 +27,7 @@ def connect_while_importing(connect: Callable[[], None], data: DataSection) -> N
     importing = threading.Thread(target=_try_import, daemon=True)
     importing.start()
     try:
-        with suppress(Exception):  # The attempt connects again, and records what is wrong.
+        with suppress(Exception):  # The command connects again, and records what is wrong.
             connect()
     finally:
         importing.join()

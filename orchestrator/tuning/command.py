@@ -1,6 +1,7 @@
 """`raysft sweep`: checks every trial without a worker, runs them, and delivers the best."""
 
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from typing import Any
 
 from orchestrator.config.idle_keys import idle_key_warnings
@@ -9,6 +10,7 @@ from orchestrator.config.sweep_section import SweepSection
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.proposals import layout_keys
 from orchestrator.pool.cluster import connected
+from orchestrator.pool.head_start import connect_while_importing
 from orchestrator.pool.pool import Pool
 from orchestrator.report import write_report
 from orchestrator.run.endings import explain_error
@@ -46,7 +48,7 @@ def _sweep(
     config: Config, space: Space, folder: SweepFolder, mirror: Mirror | None, terminal: Terminal
 ) -> dict[str, Any]:
     folder.read_sweep()  # A run's folder is refused before its lock is touched.
-    with folder.locked():
+    with folder.locked(), ExitStack() as cluster:
         stored = _begun_sweep(folder, config)
         ledger = Ledger(config, folder, stored)
         if stored and stored["status"] == "finished" and not _has_more_time(stored, space):
@@ -60,6 +62,8 @@ def _sweep(
             folder.forget_trials()
             for params in space.points():
                 ledger.add(params)
+        connect = cache(lambda: cluster.enter_context(connected(verbose=terminal.verbose)))
+        connect_while_importing(connect, config.data)
         trials = Trials(space, ledger, terminal)
         # Optuna's trials are not known yet, so each value of each key is checked in their place.
         corners = space.corners if space.search == "optuna" else []
@@ -77,7 +81,9 @@ def _sweep(
         try:
             ledger.write()
             with tracked(config, folder.path, terminal):
-                record = _search(config, space, ledger, trials, checked, mirror, terminal)
+                record = _search(
+                    config, space, ledger, trials, checked, mirror, terminal, private=connect()
+                )
             ledger.status = "finished"
         except KeyboardInterrupt:
             ledger.status = "interrupted"
@@ -106,42 +112,41 @@ def _search(
     checked: list[Inputs],
     mirror: Mirror | None,
     terminal: Terminal,
+    *,
+    private: bool,
 ) -> dict[str, Any]:
     def demand() -> Demand:
         unborn = space.size - len(ledger.trials)
         statuses = [trial.status for trial in ledger.trials if not trial.finished]
         return Demand(unborn + len(statuses) - statuses.count("paused"), unborn + len(statuses))
 
-    with connected(verbose=terminal.verbose) as private:
-        largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
-        with Pool(largest.config, largest.model, terminal, mirror=mirror) as pool:
-            if largest.config.parallel.engine == "auto":
-                largest = with_chosen_layout(largest, pool, terminal)
-                chosen = layout_keys(largest.config)
-                trials.chosen_layout = {f"parallel.{key}": value for key, value in chosen.items()}
-            cpu_nodes = pool.cpu_nodes(largest.layout)
-            for layout in {inputs.layout for inputs in checked}:
-                pool.check(layout)
-        if private:
-            for inputs in checked:
-                inputs.model.download_weights(terminal)
-        most = min(space.size, space.settings.concurrent or cpu_nodes or space.size)
+    largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
+    with Pool(largest.config, largest.model, terminal, mirror=mirror) as pool:
+        if largest.config.parallel.engine == "auto":
+            largest = with_chosen_layout(largest, pool, terminal)
+            chosen = layout_keys(largest.config)
+            trials.chosen_layout = {f"parallel.{key}": value for key, value in chosen.items()}
+        cpu_nodes = pool.cpu_nodes(largest.layout)
+        for layout in {inputs.layout for inputs in checked}:
+            pool.check(layout)
+    if private:
+        for inputs in checked:
+            inputs.model.download_weights(terminal)
+    most = min(space.size, space.settings.concurrent or cpu_nodes or space.size)
 
-        def new_pool(inputs: Inputs, terminal: Terminal) -> Pool:
-            return pool.sibling(inputs.config, inputs.model, terminal, most if cpu_nodes else 1)
+    def new_pool(inputs: Inputs, terminal: Terminal) -> Pool:
+        return pool.sibling(inputs.config, inputs.model, terminal, most if cpu_nodes else 1)
 
-        with closing(Slots(most, demand, new_pool, terminal)) as slots:
-            if demand().later:
-                with display.watching(space, ledger, trials.refresh, terminal) as show:
-                    Tuner(space, ledger, trials, slots, config.seed, show).run(
-                        verbose=terminal.verbose
-                    )
-            if (best := ledger.best) is None:
-                raise RunFailed(_explain_no_winner(ledger))
-            _warn_of_ending(ledger, best, terminal)
-            ledger.hints = space.hints(best.params)
-            ledger.write()
-            return crown(best, trials.inputs(best), ledger, slots, terminal)
+    with closing(Slots(most, demand, new_pool, terminal)) as slots:
+        if demand().later:
+            with display.watching(space, ledger, trials.refresh, terminal) as show:
+                Tuner(space, ledger, trials, slots, config.seed, show).run(verbose=terminal.verbose)
+        if (best := ledger.best) is None:
+            raise RunFailed(_explain_no_winner(ledger))
+        _warn_of_ending(ledger, best, terminal)
+        ledger.hints = space.hints(best.params)
+        ledger.write()
+        return crown(best, trials.inputs(best), ledger, slots, terminal)
 
 
 def _begun_sweep(folder: SweepFolder, config: Config) -> dict[str, Any] | None:
