@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -30,23 +31,15 @@ class Batch:
         filler: bool = False,
         least_width: int = 0,
     ) -> None:
-        def put(array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
-            tensor = torch.tensor(array, dtype=dtype)
-            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
-                device, non_blocking=True
-            )
-
+        put = partial(_put, device)
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
         tree = _tree(sequences, shared)
         longest = max(least_width, *self.lengths)
         edges = np.cumsum([0, *(len(run) if packed else longest for run in tree.runs)])
-
-        def slots_of(runs: Sequence[int]) -> np.ndarray:
-            return np.concatenate([edges[run] + np.arange(len(tree.runs[run])) for run in runs])
-
-        slots = np.concatenate([slots_of(path) for path in tree.paths])
+        self.runs, self.edges = tree.runs, edges.tolist()
+        slots = np.concatenate([self._slots_of(path) for path in tree.paths])
         input_ids = np.concatenate([sequence.input_ids for sequence in sequences])
         grid = np.zeros((1, edges[-1]) if packed else (len(sequences), longest), dtype=np.int64)
         grid.flat[slots] = input_ids
@@ -63,14 +56,19 @@ class Batch:
 
         positions = np.concatenate([np.arange(run.start, run.end) for run in tree.runs])
         self.position_ids = put(positions[None]) if packed else None
-        self.runs, self.edges = tree.runs, edges.tolist()
         self.run_bounds = put(edges, torch.int32)
         self.key_bounds = put(np.cumsum([0, *(run.end for run in tree.runs)]), torch.int32)
-        self.key_slots = None
+
+    @cached_property
+    def key_slots(self) -> torch.Tensor | None:
         """For each run in turn, its ancestors' slots and its own. None if no run has ancestors."""
-        if any(run.ancestors for run in tree.runs):
-            keys = [slots_of([*run.ancestors, own]) for own, run in enumerate(tree.runs)]
-            self.key_slots = put(np.concatenate(keys))
+        if not any(run.ancestors for run in self.runs):
+            return None
+        keys = [self._slots_of([*run.ancestors, own]) for own, run in enumerate(self.runs)]
+        return _put(self.input_ids.device, np.concatenate(keys))
+
+    def _slots_of(self, runs: Sequence[int]) -> np.ndarray:
+        return np.concatenate([self.edges[run] + np.arange(len(self.runs[run])) for run in runs])
 
 
 @dataclass(frozen=True)
@@ -128,6 +126,11 @@ class DealtBatch:
     batch: Batch
     rows: int
     last: bool
+
+
+def _put(device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    tensor = torch.tensor(array, dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _tree(sequences: Sequence[TokenSequence], shared: bool) -> PrefixTree:
