@@ -35,7 +35,7 @@ from tests.support.tiny import read_jsonl, write_jsonl
 from trainers.model_files import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH, HELD_OUT, EPOCH = 8, 16, 10
+BATCH, HELD_OUT, EPOCH = 8, 8, 10
 STEPS, BEST_ROWS = (40, BATCH) if ON_GPU else (4, 1)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 # Each program has a default of its own for a row without one.

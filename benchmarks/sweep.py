@@ -63,13 +63,13 @@ def ours(folder, *overrides):
     }
 
 
-def swift_run(folder, lr, rank):
-    """At ms-swift's fastest on CPU, with one validation and save, at the end."""
+def swift_run(folder, lr, rank, tuned=True):
+    """At ms-swift's fastest on CPU, with one validation, at the end; or with its defaults, as often as ours."""
     config = load_config(CONFIG, {"train.lr": lr, "lora.rank": rank})
-    best = peers.Recipe(
-        config.train.global_batch, False, {"use_logits_to_keep": True}, peers.KEPT_MEMORY
-    )
-    command, env = peers.swift(config, best, folder)
+    rows, every = config.train.global_batch, config.train.eval_every
+    fastest = peers.Recipe(rows, False, {"use_logits_to_keep": True}, peers.KEPT_MEMORY)
+    untuned = peers.Recipe(rows, options={"eval_steps": every, "save_steps": every})
+    command, env = peers.swift(config, fastest if tuned else untuned, folder)
     started = time.monotonic()
     done = subprocess.run(command, env=peers.environment(env), capture_output=True, text=True)
     seconds = time.monotonic() - started
@@ -101,16 +101,19 @@ def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     download(load_config(CONFIG).model.path, None, weights=True)
     space = load_config(CONFIG).sweep.space
-    grid, loop, sweeps = list(product(space["train.lr"], space["lora.rank"])), [], []
-    # In turns, as a machine's speed drifts.
-    for half in (grid[: len(grid) // 2], grid[len(grid) // 2 :]):
-        loop += [kept(folder / f"swift-{lr}-{rank}", swift_run, lr, rank) for lr, rank in half]
-        sweeps.append(kept(folder / f"pruned-{len(sweeps) + 1}", ours))
-    pruned = max(sweeps, key=lambda sweep: sweep["change_longest"])
-    pruned["seconds"] = statistics.mean(sweep["seconds"] for sweep in sweeps)
+    grid = list(product(space["train.lr"], space["lora.rank"]))
+
+    def loop_over(points):
+        return [kept(folder / f"swift-{lr}-{rank}", swift_run, lr, rank) for lr, rank in points]
+
+    # The sweep goes in the middle of the loop, as a machine's speed drifts.
+    loop = loop_over(grid[: len(grid) // 2])
+    pruned = kept(folder / "pruned", ours)
+    loop += loop_over(grid[len(grid) // 2 :])
     # Like the loop, it validates at the end only.
     steps = load_config(CONFIG).train.steps
     whole = kept(folder / "unpruned", ours, "sweep.prune=false", f"train.eval_every={steps}")
+    untuned = kept(folder / "swift-untuned", swift_run, *grid[len(grid) // 2], False)
 
     loop_seconds = sum(run["seconds"] for run in loop)
     training = sum(run["loop_seconds"] for run in loop)
@@ -124,6 +127,7 @@ def main(folder):
     print(f"  the step   {loop_seconds / with_our_step:.2f}")
     print(f"  residency  {with_our_step / whole['seconds']:.2f}")
     print(f"  pruning    {whole['seconds'] / pruned['seconds']:.2f}")
+    print(f"One untuned run of swift sft: {untuned['seconds']:.0f} s")
     print(f"Winner {pruned['winner']}: {pruned['val_loss']:.4f}")
     print(f"Unpruned best {whole['winner']}: {whole['val_loss']:.4f}")
     print(f"The loop's best: {min(run['val_loss'] for run in loop):.4f}")
