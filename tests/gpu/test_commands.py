@@ -54,7 +54,7 @@ def test_doctor(raysft):
 
 def test_chat_answers_as_the_blind_test_did(make_config, train_on_gloo, data_files, tmp_path):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=4"]
-    run = train_on_gloo(make_config(*blind, "model.dtype=float32", "train.lr=2e-2"))
+    run = train_on_gloo(make_config(*blind, "model.dtype=float32"))
     line = next(
         line for line in run.predictions if len(line["prompt"]) == 1 and line["adapter"].strip()
     )
