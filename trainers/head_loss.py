@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig
 
 from trainers.job import LOGITS_PER_CHUNK
 
+HAS_MKL_AND_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
 
 @dataclass(frozen=True)
 class LogitShaping:
@@ -57,9 +59,7 @@ class HeadLoss(torch.autograd.Function):
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             wanted = targets[chunk, None]
-            logits = F.linear(
-                hidden[chunk], weight, bias if bias is None else bias.to(dtype)
-            ).float()
+            logits = _logits(hidden[chunk], weight, bias if bias is None else bias.to(dtype))
             slope: torch.Tensor | float = shaping.scale
             if shaping.cap is not None:
                 squashed = torch.tanh(logits.mul_(shaping.scale / shaping.cap))
@@ -88,3 +88,10 @@ class HeadLoss(torch.autograd.Function):
         grads = [None if grad is None else grad.mul_(upstream) for grad in ctx.grads]
         del ctx.grads
         return (*grads, None, None, None, None)
+
+
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if hidden.is_cpu and hidden.dtype == torch.float32 and HAS_MKL_AND_ONEDNN:
+        # torch would give this to MKL, which takes twice oneDNN's time for a product so wide.
+        return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+    return F.linear(hidden, weight, bias).float()
