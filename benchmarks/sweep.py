@@ -117,16 +117,18 @@ def main(folder):
 
     loop_seconds = sum(run["seconds"] for run in loop)
     training = sum(run["loop_seconds"] for run in loop)
-    our_training = whole["step_seconds"] + whole["val_seconds"]
+    # Both of ours take the same steps, so a change in their pace is the machine's drift.
+    drift = (whole["step_seconds"] / whole["steps"]) / (pruned["step_seconds"] / pruned["steps"])
+    our_training = (whole["step_seconds"] + whole["val_seconds"]) / drift
+    unpruned_seconds = whole["seconds"] / drift
     # The loop, had it our step and kept its own start-up for each trial.
     with_our_step = loop_seconds - training + our_training
-    print(
-        f"Loop {loop_seconds:.0f} s, unpruned {whole['seconds']:.0f} s, sweep {pruned['seconds']:.0f} s"
-    )
+    print(f"Loop {loop_seconds:.0f} s, sweep {pruned['seconds']:.0f} s")
+    print(f"Unpruned {whole['seconds']:.0f} s, or {unpruned_seconds:.0f} s at the sweep's pace")
     print(f"{loop_seconds / pruned['seconds']:.2f} times faster, which is the product of:")
     print(f"  the step   {loop_seconds / with_our_step:.2f}")
-    print(f"  residency  {with_our_step / whole['seconds']:.2f}")
-    print(f"  pruning    {whole['seconds'] / pruned['seconds']:.2f}")
+    print(f"  residency  {with_our_step / unpruned_seconds:.2f}")
+    print(f"  pruning    {unpruned_seconds / pruned['seconds']:.2f}")
     print(f"One untuned run of swift sft: {untuned['seconds']:.0f} s")
     print(f"Winner {pruned['winner']}: {pruned['val_loss']:.4f}")
     print(f"Unpruned best {whole['winner']}: {whole['val_loss']:.4f}")
