@@ -1,9 +1,9 @@
 """The forward pass of a micro-batch, from tokens to loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from trainers.attention import PACKED_ATTENTION
 from trainers.batches import Batch
+from trainers.fused_layers import forward_replaced, fused_layers
 from trainers.head_loss import HeadLoss, LogitShaping
 from trainers.routing import RouterWatch
 
@@ -60,7 +61,7 @@ def scoring(
             )
 
         # One call of the head, whatever the number of chunks: ZeRO-3 gathers at each call.
-        with _forward_replaced(head, head_loss):
+        with forward_replaced(head, head_loss):
             return head(hidden.flatten(0, 1)[batch.scored_slots])
 
     def whole(batch: Batch) -> tuple[torch.Tensor, ...]:
@@ -83,7 +84,7 @@ def scoring(
     if mode.packed:
         model.set_attn_implementation(PACKED_ATTENTION)
     try:
-        with _forward_replaced(model, score):
+        with fused_layers(model), forward_replaced(model, score):
             yield
     finally:
         if mode.packed:
@@ -102,15 +103,3 @@ def live_head(model: PreTrainedModel) -> nn.Linear | None:
     if copies := getattr(head, "modules_to_save", None):
         (head,) = copies.values()
     return head if isinstance(head, nn.Linear) else None
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own

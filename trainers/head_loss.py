@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import PreTrainedConfig
 
 from trainers.job import LOGITS_PER_CHUNK
-
-HAS_MKL_AND_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+from trainers.products import product
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,9 @@ class HeadLoss(torch.autograd.Function):
         for start in range(0, len(targets), rows):
             chunk = slice(start, start + rows)
             wanted = targets[chunk, None]
-            logits = _logits(hidden[chunk], weight, bias if bias is None else bias.to(dtype))
+            logits = product(
+                hidden[chunk], weight, bias if bias is None else bias.to(dtype)
+            ).float()
             slope: torch.Tensor | float = shaping.scale
             if shaping.cap is not None:
                 squashed = torch.tanh(logits.mul_(shaping.scale / shaping.cap))
@@ -75,7 +75,7 @@ class HeadLoss(torch.autograd.Function):
             grad = log_probs.exp_().scatter_add_(1, wanted, log_probs.new_full(wanted.shape, -1))
             grad = (grad if shaping == LogitShaping() else grad.mul_(slope)).to(dtype)
             if hidden_grad is not None:
-                hidden_grad[chunk] = grad @ weight
+                hidden_grad[chunk] = product(grad, weight.T)
             if weight_grad is not None:
                 weight_grad += grad.T @ hidden[chunk]
             if bias_grad is not None:
@@ -88,10 +88,3 @@ class HeadLoss(torch.autograd.Function):
         grads = [None if grad is None else grad.mul_(upstream) for grad in ctx.grads]
         del ctx.grads
         return (*grads, None, None, None, None)
-
-
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if hidden.is_cpu and hidden.dtype == torch.float32 and HAS_MKL_AND_ONEDNN:
-        # torch would give this to MKL, which takes twice oneDNN's time for a product so wide.
-        return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
-    return F.linear(hidden, weight, bias).float()

@@ -10,6 +10,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
+from trainers.products import product
+
 
 def use_fused_forward(model: nn.Module, adapter: str) -> None:
     """Quantized layers, and those with dropout, keep PEFT's way."""
@@ -42,22 +44,20 @@ class _Fused(torch.autograd.Function):
         scale: float,
     ) -> torch.Tensor:
         dtype = inputs.dtype
-        thin = (inputs @ down.to(dtype).T).mul_(scale)
-        # The parameters themselves, which a sharded engine empties now and fills again for backward.
+        down, up = down.to(dtype), up.to(dtype)
+        thin = product(inputs, down).mul_(scale)
+        # A sharded engine empties its parameters now and fills them again, so no view of one is kept.
         ctx.save_for_backward(inputs, thin, weight, down, up)
         ctx.scale = scale
-        outputs = nn.functional.linear(
-            inputs, weight.to(dtype), bias if bias is None else bias.to(dtype)
-        )
-        return outputs.addmm_(thin, up.to(dtype).T)
+        outputs = product(inputs, weight.to(dtype), bias if bias is None else bias.to(dtype))
+        # On CPU this takes half the time if `up` is laid out as `down` is.
+        return outputs.addmm_(thin, up.T.contiguous() if up.is_cpu else up.T)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, thin, weight, down, up = ctx.saved_tensors
-        dtype, inputs_grad = inputs.dtype, None
-        if up.is_cpu:  # Laid out as `down` is, the product takes half the time.
-            up = up.T.contiguous().T
-        thin_grad = (upstream @ up.to(dtype)).mul_(ctx.scale)
+        inputs_grad, thin_grad = None, product(upstream, up.T).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
-            inputs_grad = (upstream @ weight.to(dtype)).addmm_(thin_grad, down.to(dtype))
-        return inputs_grad, None, None, thin_grad.T @ inputs, (thin.T @ upstream).T, None
+            inputs_grad = product(upstream, weight.to(inputs.dtype).T).addmm_(thin_grad, down)
+        down_grad, up_grad = product(thin_grad.T, inputs.T), product(thin.T, upstream.T).T
+        return inputs_grad, None, None, down_grad, up_grad, None

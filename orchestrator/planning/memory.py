@@ -152,10 +152,10 @@ def _activations(work: Workload, layers: list[Layer], micro_batches: float) -> f
 def saved_per_token(work: Workload, layer: Layer) -> float:
     """The bytes that one layer keeps for backward."""
     shape, size = work.shape, work.itemsize
-    # Transformer Engine's norms keep their input; transformers' keep it in float32.
+    # Fused norms, ours or Transformer Engine's, keep their input; others keep it in float32.
     saved: float = (
         layer.norm_width
-        * (size if work.megatron else FLOAT32)
+        * (size if work.megatron or shape.fused_norms else FLOAT32)
         * shape.residual_width
         / shape.hidden
     )

@@ -54,6 +54,7 @@ class ModelShape:
     experts: int
     top_k: int
     fused_attention: bool
+    fused_norms: bool
     text_config: Any
 
     @property
@@ -74,6 +75,7 @@ class ModelShape:
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     from trainers.anatomy import anatomy_of, is_within
+    from trainers.fused_layers import is_llama_norm
     from trainers.routing import expert_count
 
     anatomy, text = anatomy_of(skeleton), skeleton.config.get_text_config()
@@ -129,5 +131,6 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         top_k=getattr(text, "num_experts_per_tok", 1) if experts else 0,
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
+        fused_norms=any(map(is_llama_norm, skeleton.modules())),
         text_config=text,
     )

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
+from tests.trainers.test_fused_layers import check_norm, check_rotation
 from trainers import attention
 from trainers.adapter import Adapter
 from trainers.batches import Batch
@@ -61,6 +62,12 @@ def test_flash_attention_over_a_prefix_tree_equals_each_row_alone(dtype, window,
         strict=True,
     ):
         assert (ours - theirs).norm() / theirs.norm() < 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("check", [check_norm, check_rotation])
+def test_fused_layers_equal_transformers(check, dtype):
+    check("cuda", dtype)
 
 
 @pytest.mark.parametrize(

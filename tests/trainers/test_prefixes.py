@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from tests.support import plain
 from tests.support.runs import assert_same_curves
 from tests.support.tiny import uneven_rows, write_jsonl
+from trainers import products
 from trainers.adapter import Adapter
 from trainers.batches import Batch
 from trainers.dealing import MOST_PADDING, Costs, deal, packed_batches, padded_batches
@@ -126,14 +128,16 @@ def test_gradients_over_any_prefix_tree_equal_the_plain_loops(tiny_model, kind, 
     ]
     expected = plain.mean_loss(theirs, list(zip(ids, labels, strict=True)))
     batch = Batch(sequences, CPU, packed=True, shared=True)
-    with scoring(ours, StepMode(True, True, True), torch.float32):
-        loss = ours(batch).loss_sum / len(batch.targets)
     own, other = zip(*pairs, strict=True)
+    with (
+        scoring(ours, StepMode(True, True, True), torch.float32),
+        # Every other time, with the products of a model of real size.
+        mock.patch.multiple(products, LEAST_ROWS=1, LEAST_MULTIPLICATIONS=seed % 2 * 2**60),
+    ):
+        loss = ours(batch).loss_sum / len(batch.targets)
+        found = (loss, *torch.autograd.grad(loss, own))
     torch.testing.assert_close(
-        (loss, *torch.autograd.grad(loss, own)),
-        (expected, *torch.autograd.grad(expected, other)),
-        rtol=0,
-        atol=1e-5,
+        found, (expected, *torch.autograd.grad(expected, other)), rtol=0, atol=1e-5
     )
 
 
