@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import yaml
@@ -41,7 +42,7 @@ class Recipe:
 def swift(config, recipe, folder):
     """A command and its environment."""
     options = {
-        "model": download(config.model.path, None, weights=True), "model_type": "llama",
+        "model": folder_of(config.model.path), "model_type": "llama",
         "template": "chatml", "check_model": False, "tuner_type": "lora", "target_modules": "all-linear",
         "torch_dtype": "bfloat16" if ON_GPU else "float32", "max_length": config.data.max_length,
         "dataset": config.data.train[0], "val_dataset": config.data.validation[0],
@@ -91,10 +92,14 @@ def _trainer_options(config, recipe, folder):
     }  # fmt: skip
 
 
+def folder_of(model):
+    return Path(model) if Path(model).is_dir() else download(model, None, weights=True)
+
+
 def _in_compute_dtype(model, copy):
     """LLaMA-Factory computes in the files' own dtype, and bfloat16 is many times slower on most CPUs."""
     if ON_GPU:
-        return download(model, None, weights=True)
+        return folder_of(model)
     if not (copy / "tokenizer.json").exists():
         AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).save_pretrained(copy)
         AutoTokenizer.from_pretrained(model).save_pretrained(copy)

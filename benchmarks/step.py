@@ -1,13 +1,15 @@
 """raysft, ms-swift and LLaMA-Factory in turn, on the same model, rows, batch and cores.
 
-    python -m benchmarks.step FOLDER NAME=FILE ... [--search] [--rounds N] [--steps N]
+    python -m benchmarks.step FOLDER NAME=FILE ... [--model MODEL] [--rounds N] [--steps N]
+        [--search] [--only PATTERN]
 
 Each FILE is a workload, of messages or in Alpaca's form. Each run leaves its figures in FOLDER, and
 is skipped when they are there. On a machine with several GPUs, show it one. With --search, the
-peers' other settings are timed instead.
+peers' other settings are timed instead. MODEL is a Llama with SmolLM2's chat template.
 """
 
 import argparse
+import gc
 import json
 import random
 import re
@@ -27,12 +29,12 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import peers
-from benchmarks.peers import KEPT_MEMORY, ON_GPU, Recipe
+from benchmarks.peers import KEPT_MEMORY, ON_GPU, Recipe, folder_of
 from benchmarks.watching import watch
 from orchestrator import load_config
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
-from trainers.model_files import download
+from trainers.loading import skeleton
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT, EPOCH = 8, 8, 10
@@ -42,14 +44,14 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 
 
-def raysft(config, entry, folder):
+def raysft(config, _recipe, folder):
     (file := folder / "job.yaml").write_text(yaml.safe_dump(config.recorded()))
-    return [sys.executable, "-m", *entry, file], {"RAYSFT_CACHE": str(folder / "cache")}
+    command = [sys.executable, "-m", "orchestrator", "train", file]
+    return command, {"RAYSFT_CACHE": str(folder / "cache")}
 
 
 PROGRAMS = {
-    "raysft": (raysft, ["orchestrator", "train"]),
-    "raysft, without Ray": (raysft, ["benchmarks.without_ray"]),
+    "raysft": (raysft, None),
     "ms-swift, best": (
         peers.swift,
         Recipe(BEST_ROWS, False, {"use_logits_to_keep": True}, KEPT_MEMORY),
@@ -69,6 +71,14 @@ CANDIDATES = {
     ]
     for rows, grouped in [(1, False), (2, True), (4, True), (8, False), (8, True)]
 }
+if ON_GPU:  # These need the package liger-kernel.
+    CANDIDATES |= {
+        "ms-swift, Liger": (peers.swift, Recipe(BATCH, False, {"use_liger_kernel": True})),
+        "LLaMA-Factory, Liger": (
+            peers.llama_factory,
+            Recipe(BATCH, False, {"enable_liger_kernel": True}),
+        ),
+    }
 
 
 @cache
@@ -87,7 +97,7 @@ def rows_of(file):
     return [{"messages": turns(row)} for row in random.Random(0).sample(rows, len(rows))]
 
 
-def measure(start, recipe, file, steps, seed, folder):
+def measure(start, recipe, model, file, steps, seed, folder):
     """Whole epochs, so that all programs compute the same rows, whatever their order.
 
     Of several, the first is a warm-up.
@@ -98,7 +108,7 @@ def measure(start, recipe, file, steps, seed, folder):
         {
             "output": folder,
             "seed": seed,
-            "model": {"path": MODEL},
+            "model": {"path": model},
             # Only raysft validates before it trains, so that gets one row. All are scored afterwards.
             "data": {
                 "train": write_jsonl(folder / "train.jsonl", train),
@@ -117,31 +127,27 @@ def measure(start, recipe, file, steps, seed, folder):
     last = (
         f"run/checkpoints/step-{steps:06}/weights" if start is raysft else f"**/checkpoint-{steps}"
     )
-    figures["val_loss"] = held_out_loss(next(folder.glob(last)), held)
+    figures["val_loss"] = held_out_loss(model, next(folder.glob(last)), held)
     if start is raysft:
         lines = [line for line in read_jsonl(folder / "run/metrics.jsonl") if "loss" in line]
-        figures["products_per_second"] = products(lines) / steps / figures["step_seconds"]
+        figures["products_per_second"] = products(model, lines) / steps / figures["step_seconds"]
     return figures
 
 
 @torch.no_grad()
-def held_out_loss(adapter, rows):
+def held_out_loss(model, adapter, rows):
     """With stock PEFT, and one mask for all."""
-    tokenizer, base = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL),
-    )
-    model = PeftModel.from_pretrained(base.float(), adapter).to(DEVICE).eval()
-    return plain.mean_loss(
-        model, [[t.to(DEVICE) for t in plain.encode(tokenizer, row)] for row in rows]
-    ).item()
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    base = AutoModelForCausalLM.from_pretrained(model, device_map=DEVICE).float()
+    encoded = [[tensor.to(DEVICE) for tensor in plain.encode(tokenizer, row)] for row in rows]
+    return plain.mean_loss(PeftModel.from_pretrained(base, adapter).eval(), encoded).item()
 
 
-def products(steps):
+def products(model, steps):
     """Operations in the frozen layers' and the head's products, forward and backward; not attention's."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    shapes = skeleton(folder_of(model), trust_remote_code=False)
     layers, head = (
-        sum(p.numel() for p in part.parameters()) for part in (model.model.layers, model.lm_head)
+        sum(p.numel() for p in part.parameters()) for part in (shapes.model.layers, shapes.lm_head)
     )
     return 4 * sum(
         layers * line["computed_tokens"] + head * line["labelled_tokens"] for line in steps
@@ -161,16 +167,20 @@ def product_rate():
 
 def run_in_turn(programs, name, file, options):
     """Each program's figures, round by round."""
-    rounds = {program: [] for program in programs}
-    for seed, program in product(range(options.rounds), programs):
+    rounds = {program: [] for program in programs if re.search(options.only, program)}
+    for seed, program in product(range(options.rounds), rounds):
         folder = options.folder.absolute() / re.sub(
             r"\W+", "-", f"{name} {options.steps} {program} {seed}"
         )
         if not (kept := folder / "figures.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            figures = measure(*programs[program], Path(file), options.steps, seed, folder)
+            figures = measure(
+                *programs[program], options.model, Path(file), options.steps, seed, folder
+            )
             kept.write_text(json.dumps(figures))
+            gc.collect()  # The scored model must leave the GPU to the next program.
+            torch.cuda.empty_cache()
         print(folder.name, kept.read_text(), flush=True)
         rounds[program].append(json.loads(kept.read_text()))
     return rounds
@@ -180,18 +190,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("workloads", nargs="+", metavar="NAME=FILE")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--search", action="store_true")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="Of the programs' names.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=STEPS)
     options = parser.parse_args()
     if options.steps > EPOCH and options.steps % EPOCH:
         parser.error(f"Above {EPOCH}, --steps should be a multiple of it.")
-    download(MODEL, None, weights=True)
+    folder_of(options.model)
     for name, _, file in (workload.partition("=") for workload in options.workloads):
-        if options.search:
-            run_in_turn(CANDIDATES, name, file, options)
-        else:
-            show(name, run_in_turn(PROGRAMS, name, file, options))
+        rounds = run_in_turn(CANDIDATES if options.search else PROGRAMS, name, file, options)
+        if "raysft" in rounds:
+            show(name, rounds)
 
 
 def show(name, rounds):

@@ -48,19 +48,23 @@ def watch(command, env, folder, steps, skipped):
 def _steps_done(log, metrics, steps):
     """-1 until the first begins: as raysft has validated, or as a peer draws its progress bar."""
     if metrics.exists():
-        lines = [json.loads(line) for line in metrics.read_text().split("\n")[:-1]]
-        return max((line["step"] for line in lines), default=-1)
+        return steps_in(metrics)
     text = log.read_text(errors="replace")
     return text.count("{'loss':") if f" 0/{steps} [00:00<?, ?it/s]" in text else -1
 
 
-def _family(process):
+def steps_in(metrics):
+    whole_lines = metrics.read_text().split("\n")[:-1]
+    return json.loads(whole_lines[-1])["step"] if whole_lines else -1
+
+
+def family(process):
     return process, *process.children(recursive=True)
 
 
 def _processor_seconds(process):
     seconds = {}
-    for member in _family(process):
+    for member in family(process):
         with suppress(psutil.Error):
             seconds[member.pid] = sum(member.cpu_times()[:2])
     return seconds
@@ -77,9 +81,9 @@ class Memory:
         while process.returncode is None:
             self.gpu = max(self.gpu, _gpu_bytes() - self._gpu_before)
             with suppress(psutil.Error, OSError, TypeError):
-                family = _family(process)
-                self.largest = max(self.largest, *(_peak_bytes(one.pid) for one in family))
-                self.together = max(self.together, sum(map(_share_bytes, family)))
+                members = family(process)
+                self.largest = max(self.largest, *(_peak_bytes(one.pid) for one in members))
+                self.together = max(self.together, sum(map(_share_bytes, members)))
             time.sleep(MEMORY_SECONDS)
 
 

@@ -35,4 +35,4 @@ class OwnProcess(AbstractContextManager):
 
 if __name__ == "__main__":
     with mock.patch("orchestrator.run.training.Pool", OwnProcess):
-        train(sys.argv[1])
+        train(sys.argv[1], sys.argv[2:])
