@@ -38,7 +38,7 @@ from trainers.loading import skeleton
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT, EPOCH = 8, 8, 10
-STEPS, BEST_ROWS = (40, BATCH) if ON_GPU else (4, 1)
+STEPS, BEST_ROWS = (20, BATCH) if ON_GPU else (3, 1)
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 # Each program has a default of its own for a row without one.
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}

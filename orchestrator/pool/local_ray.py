@@ -78,7 +78,7 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
     with private_environment() as folder:
         try:
             # Workers put the driver's folder on their path, where a `trainers` would shadow ours.
-            with chdir(folder), _without_observers(logs=verbose):
+            with chdir(folder), without_observers(logs=verbose):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -103,7 +103,7 @@ def _system_config() -> dict[str, object]:
 
 
 @contextmanager
-def _without_observers(*, logs: bool) -> Iterator[None]:
+def without_observers(*, logs: bool) -> Iterator[None]:
     with ExitStack() as stack:
         # The node's agent then starts as in an install without the dashboard.
         stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error"))

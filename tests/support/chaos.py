@@ -45,7 +45,7 @@ class Victim(ExitStack):
         return 0
 
     def wait_for_step(self, step):
-        self.command.wait_until(lambda: self.step >= step, pause=0.05)
+        self.command.wait_until(lambda: self.step >= step)
 
     def kill_worker(self):
         self._restarted_by(os.kill, self.record["hardware"][-1]["pid"], signal.SIGKILL)
@@ -73,7 +73,9 @@ class Victim(ExitStack):
 
     def kill_during_save(self):
         def kill():
-            self.command.wait_until(lambda: any(self.folder.path.glob(".staging/*/step-*/*")))
+            self.command.wait_until(
+                lambda: any(self.folder.path.glob(".staging/*/step-*/*")), pause=0.005
+            )
             for seat in seats:
                 os.kill(seat["pid"], signal.SIGKILL)
             self._replace_driver()

@@ -1,12 +1,12 @@
 """A real Ray cluster of logical nodes, on loopback."""
 
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import psutil
 import pytest
 
-from orchestrator.pool.local_ray import private_environment
+from orchestrator.pool.local_ray import RESTFUL, private_environment, without_observers
 
 RAYS_OWN = ("TrainStateActor", "_StatsActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
@@ -47,15 +47,20 @@ class Nodes:
 
 
 @contextmanager
-def ray_cluster():
-    """This process is a driver on it, and commands started within join it."""
+def ray_cluster(*, metrics=False):
+    """This process is a driver on it, and commands started within join it.
+
+    Each node's agent for `metrics` would cost the other tests a share of their two cores.
+    """
     import ray
     from ray.cluster_utils import Cluster
 
-    with private_environment() as folder, pytest.MonkeyPatch.context() as patch:
+    observers = nullcontext() if metrics else without_observers(logs=False)
+    with private_environment() as folder, pytest.MonkeyPatch.context() as patch, observers:
         (folder / "ray").mkdir()
         patch.setenv("RAY_TMPDIR", str(folder))  # Or it would announce itself to the whole machine.
         head = {"num_gpus": 0, "node_ip_address": "127.0.0.1", "temp_dir": str(folder), **SMALL}
+        head["_system_config"] = {} if metrics else dict(RESTFUL)
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             patch.setenv("RAY_ADDRESS", cluster.address)

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import queue
+import signal
 import tempfile
 import traceback
 from collections import Counter
@@ -90,6 +91,10 @@ class Group:
             assert all(process.is_alive() for process in self.processes), "a worker died"
         raise TimeoutError
 
+    def send(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def end(self):
         for process in self.processes:
             process.kill()
@@ -104,6 +109,7 @@ def run_on(size, job, report=None, local_size=None, megatron=False):
         _groups[key] = Group(*key[:2])
     group = _groups[key]
     try:
+        group.send(signal.SIGCONT)
         for jobs in group.queues:
             jobs.put(job)
         while not isinstance(event := group.next_event(), tuple):
@@ -114,6 +120,8 @@ def run_on(size, job, report=None, local_size=None, megatron=False):
     except BaseException:
         _groups.pop(key).end()
         raise
+    if megatron:  # Its dozens of process groups each have a thread that polls.
+        group.send(signal.SIGSTOP)
     return event[0]
 
 

@@ -54,7 +54,7 @@ class Command:
                     found.append(process)
         return found
 
-    def wait_until(self, condition, seconds=600, pause=0.005):
+    def wait_until(self, condition, seconds=600, pause=0.05):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert self.process.poll() is None, "the command ended first"

@@ -76,7 +76,7 @@ def test_sigkill_in_a_save_and_in_a_later_epoch_leaves_the_unbroken_curve(
 
     for moment, workers in [(saving_step_14, 2), (past_step_30, 1)]:
         with Command("train", path, f"parallel.workers={workers}", folder=tmp_path) as command:
-            command.wait_until(moment)
+            command.wait_until(moment, pause=0.005)
             command.process.kill()
             assert command.finish() == -signal.SIGKILL
     run = train_on_gloo(config)

@@ -102,7 +102,7 @@ def test_the_dashboards_queries_show_a_running_job(make_config, tmp_path, monkey
     config = make_config("name=watched", "parallel.workers=2", *endless)
     path, rows = write_config(config, tmp_path / "c.yaml"), queries_by_row()
     expected = [*rows["Training"], *rows["Ranks"], rows["GPUs"][0], rows["Network"][-1]]
-    with ray_cluster() as nodes:
+    with ray_cluster(metrics=True) as nodes:
         nodes.add(2)
         write_targets(tmp_path, ray.get_runtime_context().gcs_address)
         with prometheus(tmp_path) as ask, Command("train", path, folder=tmp_path) as command:
