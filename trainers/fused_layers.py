@@ -51,8 +51,8 @@ def _rotates_as_llama(source: object) -> bool:
 
 
 def _instructions(function: object) -> object:
-    """Without the docstring. What is no plain function equals nothing."""
-    if (code := getattr(function, "__code__", None)) is None:
+    """Without the docstring. A wrapper equals nothing, as its code does not show what it wraps."""
+    if (code := getattr(function, "__code__", None)) is None or code.co_freevars:
         return object()
     constants = [value for value in code.co_consts if value != function.__doc__]
     return code.co_code, code.co_names, constants, getattr(function, "__defaults__", None)
@@ -60,6 +60,7 @@ def _instructions(function: object) -> object:
 
 _NORM = _instructions(llama.LlamaRMSNorm.forward)
 _ROTARY = [_instructions(getattr(llama, name)) for name in ROTARY_FUNCTIONS]
+_plain_rotation = llama.apply_rotary_pos_emb
 
 
 def _normalize(norm: Any, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -97,6 +98,8 @@ class _CpuNorm(torch.autograd.Function):
 def _rotate_both(
     q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, unsqueeze_dim: int = 1
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if cos.requires_grad or sin.requires_grad:
+        return _plain_rotation(q, k, cos, sin, unsqueeze_dim)
     return _Rotation.apply(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
 
 

@@ -62,6 +62,13 @@ def test_only_norms_with_llamas_code_are_replaced(tiny_model, kind, norms):
     assert sum(map(is_llama_norm, model.modules())) == norms
 
 
+def test_trained_angles_keep_their_gradient():
+    heads, angles = torch.ones(1, 2, 3, 4), torch.ones(1, 3, 4, requires_grad=True)
+    with fused_layers(llama.LlamaRMSNorm(1)):
+        llama.apply_rotary_pos_emb(heads, heads, angles.cos(), angles.sin())[0].sum().backward()
+    assert angles.grad.all()
+
+
 def test_a_model_that_rotates_neighbours_keeps_its_own_code():
     own = modeling_cohere.apply_rotary_pos_emb
     with fused_layers(modeling_cohere.CohereLayerNorm(4)):
