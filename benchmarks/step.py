@@ -35,6 +35,7 @@ from orchestrator import load_config
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
 from trainers.loading import skeleton
+from trainers.products import product as linear_product
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT, EPOCH = 8, 8, 10
@@ -155,12 +156,12 @@ def products(model, steps):
 
 
 def product_rate():
-    """The machine's best of ten, on square matrices."""
+    """The machine's best of ten with each library, on square matrices."""
     size = 8192 if ON_GPU else 2048
     matrix, seconds = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
-    for _ in range(10):
+    for multiply in [torch.matmul, linear_product] * 10:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 
