@@ -1,10 +1,12 @@
 """What Ray costs a step: one job with it and without, taking turns by the second.
 
-    python -m benchmarks.ray_cost FOLDER
+    python -m benchmarks.ray_cost FOLDER [--threads N]
 
 A shared machine's speed drifts by far more than the difference, so each is stopped while the other runs.
+With fewer threads than cores, Ray's processes have a core to themselves, as they do beside a GPU.
 """
 
+import argparse
 import shutil
 import statistics
 import sys
@@ -23,14 +25,16 @@ WARM_UP, PARTS, PART_STEPS = 5, 5, 100 if ON_GPU else 15
 
 
 class Contender:
-    def __init__(self, entry, folder):
+    def __init__(self, entry, folder, threads):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         self._metrics, self._log = folder / "run" / "metrics.jsonl", folder / "log"
         settings = [f"output={folder}", "name=run", "train.steps=10000", "train.eval_every=10000"]
+        env = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        settings.append(f"env={env}")
         with self._log.open("w") as log:
             command = [sys.executable, "-m", *entry, JOB, *settings]
-            self._process = psutil.Popen(command, env=environment({}), stdout=log, stderr=log)
+            self._process = psutil.Popen(command, env=environment(env), stdout=log, stderr=log)
         while self._steps() < WARM_UP:
             time.sleep(POLL_SECONDS)
         self._family = family(self._process)
@@ -64,11 +68,16 @@ class Contender:
                 send(member)
 
 
-def main(folder):
-    contenders = []
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--threads", type=int)
+    options, contenders = parser.parse_args(), []
     try:
         for entry in (["benchmarks.without_ray"], ["orchestrator", "train"]):
-            contenders.append(Contender(entry, folder / entry[0]))
+            contenders.append(
+                Contender(entry, options.folder.absolute() / entry[0], options.threads)
+            )
         while any(len(one.marks) <= PARTS for one in contenders):
             for one in contenders:
                 one.take_turn()
@@ -82,4 +91,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())
+    main()
