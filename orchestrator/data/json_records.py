@@ -115,7 +115,9 @@ class _Scanner:
                 if not (cut and self._read_more()):
                     raise self._broken(error) from None
             else:
-                if end < len(self._buffer) or not self._read_more():
+                # A number that the buffer's end has cut reads as a shorter one.
+                cut = self._buffer[end : end + 3].lower() in ("", ".", "e", "e+", "e-")
+                if not (cut and self._read_more()):
                     return self._take(end)
 
     def _take(self, end: int) -> str:

@@ -89,6 +89,14 @@ def test_an_array_is_cut_into_its_items_wherever_the_buffer_ends(saved, items, b
     assert len({(record.line, record.item) for record in records}) == len(items)
 
 
+@pytest.mark.parametrize("number", ["-10.25", "12e3", "1.5E+20", "1.5e-20"])
+def test_a_number_is_read_whole_wherever_the_buffer_ends(saved, number):
+    path = saved("a.json", f"[{number}, {number}]")
+    for block in range(1, 2 * len(number) + 4):
+        with mock.patch.object(json_records, "BLOCK", block):
+            assert [record.value() for record in read_records(path)] == [float(number)] * 2
+
+
 @given(
     PAIRS,
     st.sampled_from(",;\t|"),
