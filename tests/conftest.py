@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ os.environ.update(
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 # Never the cluster of whoever runs the tests.
 os.environ["RAY_ADDRESS"] = "local"
+# A script's `make test &` ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100
 )
