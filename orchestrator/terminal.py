@@ -119,4 +119,6 @@ def _quiet_libraries() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if "transformers" in sys.modules:
         logging.getLogger("transformers").setLevel(logging.ERROR)
+    # Whenever PEFT is imported, it asks for a 4-bit kernel that raysft does not use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(ray|transformers|huggingface_hub|torch|peft)\b")
