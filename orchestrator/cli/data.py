@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import api
-from orchestrator.cli.options import AsJson, ConfigFile, Overrides, print_json
+from orchestrator.cli.options import AsJson, ConfigFile, Overrides, print_json, stdout_reserved
 
 
 def data(
@@ -23,8 +23,9 @@ def data(
     from orchestrator.data.preparation import prepare_data
     from orchestrator.model import open_model
 
-    model = open_model(loaded, terminal)
-    prepared = prepare_data(loaded, model, terminal)
+    with stdout_reserved(as_json):
+        model = open_model(loaded, terminal)
+        prepared = prepare_data(loaded, model, terminal)
     if as_json:
         print_json(prepared.summary())
     else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator import api
-from orchestrator.cli.options import AsJson, Overrides, Verbose, print_json
+from orchestrator.cli.options import AsJson, Overrides, Verbose, print_json, stdout_reserved
 from orchestrator.errors import InputError, RunFailed
 from trainers import transport
 
@@ -32,7 +32,8 @@ def doctor(
     from orchestrator.diagnosis.display import show_examination
     from orchestrator.diagnosis.doctor import examine
 
-    found = examine(loaded, terminal)
+    with stdout_reserved(as_json):
+        found = examine(loaded, terminal)
     if as_json:
         print_json(found)
     else:
@@ -77,10 +78,11 @@ def netbench(
     from orchestrator.diagnosis.netbench import measure_links, measure_training
 
     sizes = [int(count) for count in counts]
-    if train and loaded:
-        lines = measure_training(loaded, sizes, networks, terminal)
-    else:
-        lines = measure_links(loaded, sizes, networks, largest, terminal)
+    with stdout_reserved(as_json):
+        if train and loaded:
+            lines = measure_training(loaded, sizes, networks, terminal)
+        else:
+            lines = measure_links(loaded, sizes, networks, largest, terminal)
     if as_json:
         print_json({"training" if train else "collectives": lines, "warnings": terminal.warnings})
     else:

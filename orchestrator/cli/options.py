@@ -1,6 +1,10 @@
 """Arguments that several commands take."""
 
 import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +18,22 @@ Overrides = Annotated[
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+
+
+@contextmanager
+def stdout_reserved(as_json: bool) -> Iterator[None]:
+    """With --json, what Ray, a user's code or its child processes print within goes to stderr."""
+    if not as_json:
+        yield
+        return
+    stdout = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def print_json(document: Any) -> None:

@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from orchestrator import api
-from orchestrator.cli.options import AsJson, ConfigFile, Overrides, RunPath, Verbose, print_json
+from orchestrator.cli.options import (
+    AsJson,
+    ConfigFile,
+    Overrides,
+    RunPath,
+    Verbose,
+    print_json,
+    stdout_reserved,
+)
 
 
 def train(
@@ -47,7 +55,9 @@ def plan(
     from orchestrator.planning.command import describe_hardware, plan_config
     from orchestrator.planning.display import show_plan
 
-    planned = plan_config(loaded, describe_hardware(cluster, gpu_memory, gpus_per_node), terminal)
+    hardware = describe_hardware(cluster, gpu_memory, gpus_per_node)
+    with stdout_reserved(as_json):
+        planned = plan_config(loaded, hardware, terminal)
     if as_json:
         print_json(planned.summary())
     else:
@@ -68,6 +78,7 @@ def evaluate(
     from orchestrator.run.evaluation import evaluate_run
 
     chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
-    scores = evaluate_run(run, [*(overrides or ()), *chosen], terminal)
+    with stdout_reserved(as_json):
+        scores = evaluate_run(run, [*(overrides or ()), *chosen], terminal)
     if as_json:
         print_json(scores)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 import psutil
 import pytest
 
-from orchestrator.pool.local_ray import RESTFUL, private_environment, without_observers
+from orchestrator.pool.local_ray import RESTFUL, private_environment, silenced, without_observers
 
 RAYS_OWN = ("TrainStateActor", "_StatsActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
@@ -65,7 +65,9 @@ def ray_cluster(*, metrics=False):
         try:
             patch.setenv("RAY_ADDRESS", cluster.address)
             ray.init(cluster.address, log_to_driver=False)
-            yield Nodes(cluster)
+            # A command silences only a Ray that it joined itself, and leaves it before it prints.
+            with silenced():
+                yield Nodes(cluster)
         finally:
             ray.shutdown()
             cluster.shutdown()

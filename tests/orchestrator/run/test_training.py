@@ -203,3 +203,17 @@ def test_eval_tests_again_on_another_file(make_config, train_on_gloo, tmp_path, 
     assert raysft(capsys, "eval", run.folder).status == 2
     with pytest.raises(InputError, match="not the base"):
         evaluate(run.folder, {"data.test": other, "model.path": tiny_model("mistral")})
+
+
+def test_what_a_scorer_prints_stays_out_of_the_json(
+    make_config, train_on_gloo, data_files, tmp_path, capfd
+):
+    run = train_on_gloo(
+        make_config(f"data.test={data_files['test']}", "blind_test.max_new_tokens=3")
+    )
+    (scorer := tmp_path / "scorer.py").write_text(
+        "import os\ndef score(answer, row): print('own'); return os.system('echo child')"
+    )
+    result = raysft(capfd, "eval", run.folder, f"blind_test.scorer={scorer}:score", "--json")
+    assert json.loads(result.out)["rows"] == 5
+    assert {"own", "child"} <= set(result.err.splitlines())
