@@ -31,6 +31,12 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def traced(trace_file):
+    """strace stops a thread at every call until its first traced one. All begin with set_robust_list."""
+    calls = "trace=connect,sendto,set_robust_list"
+    return ["strace", "-f", "--seccomp-bpf", "-e", calls, "-o", trace_file]
+
+
 def outside_calls(trace):
     """In strace's output. A question to a name server counts, wherever that is."""
     calls = re.findall(r'port=htons\((\d+)\)[^}]*?"([\d.:a-f]+)"', trace)

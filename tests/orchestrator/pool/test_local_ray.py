@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import plain
 from tests.support.cli import raysft, write_config
-from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation
+from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation, traced
 from tests.support.processes import Command
 from tests.support.runs import Run, assert_same_curves
 
@@ -34,17 +34,7 @@ def test_two_workers_train_test_and_record_quietly_and_call_nobody(
     (tmp_path / "trainers" / "__init__.py").write_text("raise ImportError('a folder of the user')")
     require_isolation("strace")
     trace, path = tmp_path / "trace", write_config(config, tmp_path / "c.yaml")
-    traced = [
-        *ISOLATED,
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-e",
-        "trace=connect,sendto",
-        "-o",
-        str(trace),
-    ]
-    with Command("train", path, folder=tmp_path, prefix=traced) as command:
+    with Command("train", path, folder=tmp_path, prefix=[*ISOLATED, *traced(trace)]) as command:
         assert command.finish() == 0
     assert outside_calls(trace.read_text()) == set()
     run = Run(config.output / "run")

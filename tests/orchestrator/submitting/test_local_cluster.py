@@ -15,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation
+from tests.support.namespaces import ISOLATED, is_loopback, outside_calls, require_isolation, traced
 from tests.support.processes import Command
 from tests.support.runs import Run
 
@@ -36,10 +36,10 @@ class LocalCluster:
         self.trace, self.output, log = folder / "trace", folder / "kept", folder / "up.log"
         config = yaml.safe_load(UP.with_name("cluster.yaml").read_text())
         (folder / "cluster.yaml").write_text(yaml.safe_dump(config | {"idle_timeout_minutes": 30}))
-        traced = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", self.trace]
+        arguments = [folder / "cluster.yaml", "--port", "0"]
         with log.open("w") as file:
             self.process = psutil.Popen(
-                [*ISOLATED, *traced, sys.executable, UP, folder / "cluster.yaml", "--port", "0"],
+                [*ISOLATED, *traced(self.trace), sys.executable, UP, *arguments],
                 cwd=folder,
                 env={**os.environ, "RAYSFT_OUTPUT": str(self.output)},
                 stdout=file,
