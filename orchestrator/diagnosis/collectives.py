@@ -1,6 +1,5 @@
 """Runs collectives on workers that cover the cluster's nodes."""
 
-import time
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +9,6 @@ from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.inventory import free_gpus
 from orchestrator.pool.messages import Assignment, GroupShape
-from orchestrator.pool.pool import SEATING_SECONDS
 from trainers.job import LinkJob
 
 CPU_WORKERS, CPU_SHARE = 2, 0.01
@@ -45,9 +43,8 @@ def time_collectives(
     lines: list[dict[str, Any]] = []
     group = WorkerGroup(GroupShape(seats, 1, {"GPU": 1} if gpus else {"CPU": CPU_SHARE}), env)
     try:
-        deadline = time.monotonic() + SEATING_SECONDS
         while not group.is_seated():
-            if time.monotonic() > deadline:
+            if group.overdue:
                 raise RunFailed(
                     f"{len(seats)} workers did not start and reach each other. Other jobs may hold "
                     "the GPUs, or a firewall may stand between the nodes."

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.pool.hosting import host_group
-from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat
+from orchestrator.pool.messages import Arrived, Assignment, Failure, GroupEnded, GroupShape, Seat
 from orchestrator.pool.pulse import PULSE_SECONDS, HangWatch, Pulse
 from trainers.events import Loaded, Outcome, Ready
 from trainers.job import LinkJob
@@ -21,6 +21,7 @@ MOST_NAMED = 8
 class Exchange:
     def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
         self._shape, self._env = shape, env
+        self._arrivals = 0
         self._seats: list[Seat] = []
         self._jobs: list[Assignment | None] = []
         self._paused_job = -1
@@ -37,8 +38,11 @@ class Exchange:
         else:
             await self.post([GroupEnded(None)])
 
-    async def environment(self) -> dict[str, str]:
-        """Handed over here because Ray shows a run's config and runtime_env in its dashboard."""
+    async def arrive(self) -> dict[str, str]:
+        """Gives the environment, because Ray shows a run's config and runtime_env in its dashboard."""
+        self._arrivals += 1
+        if self._arrivals == self._shape.workers:
+            await self.post([Arrived()])
         return self._env
 
     async def meet(self, seat: Seat) -> list[Seat]:

@@ -14,10 +14,20 @@ from ray.util.placement_group import PlacementGroup
 from orchestrator.errors import MachineFault, RunFailed, WorkersLost, first_line
 from orchestrator.pool.exchange import Exchange
 from orchestrator.pool.inventory import draining_nodes
-from orchestrator.pool.messages import Assignment, Failure, GroupEnded, GroupShape, Seat, Seated
+from orchestrator.pool.messages import (
+    Arrived,
+    Assignment,
+    Failure,
+    GroupEnded,
+    GroupShape,
+    Seat,
+    Seated,
+)
 from trainers.events import Outcome
 
 POLL_SECONDS, STOP_SECONDS = 1.0, 20.0
+# After this, another job has probably taken the nodes between our finding them and Ray Train's asking.
+ARRIVAL_SECONDS = 180
 # A rank that fails stays connected, so a broken connection means that a process is gone.
 BROKEN_CONNECTION = (
     "Connection closed",
@@ -41,6 +51,7 @@ class WorkerGroup:
         self._jobs = 0
         self._busy = False
         self._ended = False
+        self._due = time.monotonic() + ARRIVAL_SECONDS
         self._older_groups = set(ray.util.placement_group_table())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=4 * shape.workers + 100)
@@ -52,10 +63,18 @@ class WorkerGroup:
         """Whether one of its nodes has been given notice."""
         return bool(draining_nodes() & set(self._shape.nodes))
 
+    @property
+    def overdue(self) -> bool:
+        """Whether the workers should have been seated by now."""
+        return time.monotonic() > self._due
+
     def is_seated(self) -> bool:
         """Waits a moment. True once all workers have landed and have reached each other."""
         if isinstance(event := self._next(), Seated):
             self.seats, self.transports = event.seats, event.transports
+        elif isinstance(event, Arrived):
+            # They hold their nodes, and starting again would only repeat slow imports.
+            self._due = time.monotonic() + max(ARRIVAL_SECONDS, self._shape.hang_seconds)
         elif self._lost_a_node():  # Ray Train would wait for it for ever.
             raise WorkersLost("A node was lost while its workers were starting.")
         return bool(self.seats)

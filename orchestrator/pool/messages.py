@@ -54,6 +54,11 @@ class Seat:
 
 
 @dataclass(frozen=True)
+class Arrived:
+    """Every worker is on its node, and has yet to import torch and to reach the others."""
+
+
+@dataclass(frozen=True)
 class Seated:
     seats: list[Seat]
     transports: list[str]

@@ -36,9 +36,6 @@ from trainers import transport
 from trainers.events import Outcome, Report
 from trainers.job import Job, TrainJob
 
-# Long enough for cold imports from a network disk. After it, another job has probably taken the
-# nodes between our finding them and Ray Train's asking for them.
-SEATING_SECONDS = 180
 FINDING_SECONDS = 5
 
 
@@ -153,7 +150,8 @@ class Pool:
             self.release()
             if time.monotonic() > deadline:
                 raise RunFailed(
-                    f"Ray Train did not start {self._least.describe()} within parallel.wait_minutes."
+                    f"Ray Train did not start {self._least.describe()} within parallel.wait_minutes. "
+                    "If the nodes take minutes to import torch, raise parallel.hang_minutes."
                 )
             self._terminal.say("The workers did not start; looking for nodes again.")
         self._layout = next(choice for choice in self._choices if choice.world == len(nodes))
@@ -235,11 +233,10 @@ class Pool:
             60 * config.parallel.hang_minutes,
         )
         self._group = WorkerGroup(shape, transport.SETTINGS[config.network] | config.env)
-        deadline = time.monotonic() + SEATING_SECONDS
         while not self._group.is_seated():
             if not wanted():
                 raise Unwanted
-            if time.monotonic() > deadline:
+            if self._group.overdue:
                 return False
         return True
 

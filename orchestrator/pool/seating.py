@@ -27,7 +27,7 @@ def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
     os.environ["OMP_NUM_THREADS"] = str(shape.threads or threads)
     if not gpus:  # Ray leaves a machine's GPUs in sight of a worker that holds none.
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    os.environ.update(ray.get(exchange.environment.remote()))
+    os.environ.update(ray.get(exchange.arrive.remote()))
 
     with collector_paused():
         import torch

@@ -8,6 +8,7 @@ from orchestrator import InputError, RunFailed, train
 from orchestrator.config.schema import ParallelSection
 from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.planning.layout import Layout
+from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.inventory import Inventory
 from orchestrator.pool.messages import GroupShape
 from orchestrator.pool.placement import make_request
@@ -113,6 +114,24 @@ def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys)
         train(make_config("parallel={labels: {zone: b}, wait_minutes: 0.12}"))
     assert re.search("Waiting for 1 GPU, labelled zone=b; 5 GPUs are free", capsys.readouterr().out)
     cluster.util.remove_placement_group(held)
+    assert_nothing_left()
+
+
+def test_a_group_is_overdue_without_its_nodes_but_not_for_slow_imports(cluster, monkeypatch):
+    monkeypatch.setattr("orchestrator.pool.group.ARRIVAL_SECONDS", 0)
+    held = cluster.util.placement_group([{"GPU": 1}], bundle_label_selector=[{"zone": "b"}])
+    assert held.wait(30)
+    nodes = list(cluster.util.placement_group_table(held)["bundles_to_node_id"].values())
+    group = WorkerGroup(GroupShape(nodes, 1, {"GPU": 1}, hang_seconds=600), {})
+    try:
+        assert not group.is_seated() and group.overdue
+        cluster.util.remove_placement_group(held)
+        while not group.is_seated():
+            overdue_while_importing = group.overdue
+        assert not overdue_while_importing
+    finally:
+        group.release()
+        group.wait_for_end()
     assert_nothing_left()
 
 
