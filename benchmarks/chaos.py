@@ -19,7 +19,7 @@ os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 from benchmarks.ray_train_alone import seconds_after_lost_node
 from orchestrator import load_config
-from orchestrator.storage.copies import local_run
+from orchestrator.runs.copies import local_run
 from tests.support import s3, tiny
 from tests.support.chaos import Victim
 from tests.support.clusters import ray_cluster

@@ -24,8 +24,7 @@ if GPUS:  # Before the pool reads it.
     os.environ["RAYSFT_TEST_DEVICE"] = "cuda"
 
 from orchestrator import InputError, RunFailed, load_config, plan  # noqa: E402
-from orchestrator.run.training import train_run  # noqa: E402
-from orchestrator.terminal import Terminal  # noqa: E402
+from orchestrator.workflows.train import train_run  # noqa: E402
 from tests.support import tiny  # noqa: E402
 from tests.support.gloo import GlooPool, end_groups  # noqa: E402
 from tests.support.runs import Run  # noqa: E402
@@ -106,8 +105,8 @@ def write_data(home):
 
 
 def measure(config):
-    with mock.patch("orchestrator.run.training.Pool", ThisMachine):
-        record = train_run(config, Terminal(), must_learn=False)
+    with mock.patch("orchestrator.workflows.train.Pool", ThisMachine):
+        record = train_run(config, must_learn=False)
     run, found = Run(config.output / config.name), record["performance"]
     seconds = statistics.median(run.curve("step_seconds")[1:])
     return {

@@ -11,7 +11,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trainers.model_files import download
+from trainers.storage.model_files import download
 
 # The peers need a number. No row of the benchmarks is as long.
 NO_CUT = 2048

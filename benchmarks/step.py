@@ -34,8 +34,8 @@ from benchmarks.watching import watch
 from orchestrator import load_config
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
-from trainers.loading import skeleton
-from trainers.products import product as linear_product
+from trainers.kernels.matmul import product as linear_product
+from trainers.modeling.loading import skeleton
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT, EPOCH = 8, 8, 10

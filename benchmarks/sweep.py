@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import peers
 from orchestrator import load_config
-from trainers.model_files import download
+from trainers.storage.model_files import download
 
 CONFIG = Path(__file__).parents[1] / "examples" / "triage" / "sweep.yaml"
 POLL_SECONDS = 0.05

@@ -9,8 +9,8 @@ import torch
 
 from orchestrator import train
 from orchestrator.planning.hardware import Hardware
+from trainers.distributed.ranks import Ranks
 from trainers.memory_use import capacity_bytes
-from trainers.ranks import Ranks
 from trainers.worker import Worker
 
 
@@ -34,5 +34,5 @@ class OwnProcess(AbstractContextManager):
 
 
 if __name__ == "__main__":
-    with mock.patch("orchestrator.run.training.Pool", OwnProcess):
+    with mock.patch("orchestrator.workflows.train.Pool", OwnProcess):
         train(sys.argv[1], sys.argv[2:])

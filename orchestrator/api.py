@@ -1,6 +1,7 @@
 """What the commands do, for Python. Heavy libraries load at the first call, not at import."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,23 +25,25 @@ def train(
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns the run's record."""
     config = load_config(config, overrides)
-    terminal = _terminal(verbose)
-    from orchestrator.run.training import train_run
+    with _shown(verbose):
+        from orchestrator.workflows.train import train_run
 
-    return train_run(config, terminal)
+        return train_run(config)
 
 
 def sweep(
     config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Runs the config's sweep, or goes on with it, and returns what sweep.json holds."""
+    from orchestrator.cli.display.sweep import SweepView
     from orchestrator.tuning.space import Space
 
     config = load_config(config, overrides)
-    space, terminal = Space(config), _terminal(verbose)
-    from orchestrator.tuning.command import run_sweep
+    space = Space(config)
+    with _shown(verbose, SweepView):
+        from orchestrator.workflows.sweep import run_sweep
 
-    return run_sweep(config, space, terminal)
+        return run_sweep(config, space)
 
 
 def rehearse(
@@ -48,10 +51,10 @@ def rehearse(
 ) -> dict[str, Any]:
     """Runs the config here on a shrunken model, and returns what that proved and what it did not."""
     config = load_config(config, overrides)
-    terminal = _terminal(verbose)
-    from orchestrator.run.rehearsal import rehearse as run_rehearsal
+    with _shown(verbose):
+        from orchestrator.workflows.rehearse import rehearse as run_rehearsal
 
-    return run_rehearsal(config, terminal)
+        return run_rehearsal(config)
 
 
 def plan(
@@ -65,36 +68,38 @@ def plan(
 ) -> dict[str, Any]:
     """What `raysft plan --json` prints."""
     config = load_config(config, overrides)
-    terminal = _terminal(verbose=False)
-    from orchestrator.planning.command import describe_hardware, plan_config
+    with _shown(verbose=False):
+        from orchestrator.workflows.plan import describe_hardware, plan_config
 
-    hardware = describe_hardware(
-        None if cluster is None else Path(cluster), gpu_memory, gpus_per_node
-    )
-    return plan_config(config, hardware, terminal, gpus).summary()
+        hardware = describe_hardware(
+            None if cluster is None else Path(cluster), gpu_memory, gpus_per_node
+        )
+        return plan_config(config, hardware, gpus).summary()
 
 
 def inspect_data(config: "ConfigSource", overrides: Overrides = ()) -> dict[str, Any]:
     """Prepares the data and returns each split's counts, as `raysft data --json` prints them."""
     config = load_config(config, overrides)
-    terminal = _terminal(verbose=False)
-    from orchestrator.data.preparation import inspected
-    from orchestrator.model import open_model
+    with _shown(verbose=False):
+        from orchestrator.data.preparation import inspected
+        from orchestrator.models.model import open_model
 
-    return inspected(config, open_model(config, terminal), terminal).summary()
+        return inspected(config, open_model(config)).summary()
 
 
 def evaluate(
     run: str | PathLike[str], overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Blind-tests a run again, on `data.test` if that is overridden, and returns the scores."""
-    terminal = _terminal(verbose)
-    from orchestrator.run.evaluation import evaluate_run
+    with _shown(verbose):
+        from orchestrator.workflows.evaluate import evaluate_run
 
-    return evaluate_run(run, overrides, terminal)
+        return evaluate_run(run, overrides)
 
 
-def _terminal(verbose: bool) -> Any:
-    from orchestrator.terminal import Terminal
+def _shown(verbose: bool, *views: Any) -> AbstractContextManager[object]:
+    """A program sees a command's progress as the command line would show it."""
+    from orchestrator.cli.display.training import RunView
+    from orchestrator.cli.terminal import showing
 
-    return Terminal(verbose=verbose)
+    return showing(RunView, *views, verbose=verbose)

@@ -50,7 +50,17 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
     """Drawing takes longer than a tiny run. The report's own tests put it back."""
-    monkeypatch.setattr("orchestrator.report.draw_into", lambda *_: None)
+    for workflow in ("train", "sweep"):
+        monkeypatch.setattr(f"orchestrator.workflows.{workflow}.write_report", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def terminal():
+    from orchestrator.cli.display.training import RunView
+    from orchestrator.cli.terminal import showing
+
+    with showing(RunView) as shown:
+        yield shown
 
 
 @pytest.fixture(scope="session")
@@ -103,15 +113,16 @@ def make_config(tmp_path, tiny_model, data_files):
 @pytest.fixture
 def train_on_gloo(monkeypatch):
     """`raysft train` with all its real parts but Ray."""
-    from orchestrator.run.training import train_run
-    from orchestrator.terminal import Terminal
+    from orchestrator.workflows.train import train_run
     from tests.support.gloo import GlooPool
     from tests.support.runs import Run
 
     def run(config, pause_at=None, **options):
-        for module in ("training", "evaluation"):
-            monkeypatch.setattr(f"orchestrator.run.{module}.Pool", partial(GlooPool, **options))
-        train_run(config, Terminal(), until_step=pause_at)
+        for module in ("train", "evaluate"):
+            monkeypatch.setattr(
+                f"orchestrator.workflows.{module}.Pool", partial(GlooPool, **options)
+            )
+        train_run(config, until_step=pause_at)
         return Run(config.output / config.name)
 
     return run

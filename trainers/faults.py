@@ -4,7 +4,7 @@ import errno
 import os
 import re
 
-from trainers.stores import StoreDown
+from trainers.storage.stores import StoreDown
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 # By text, as safetensors, gloo, NCCL and CUDA each raise kinds of their own.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trainers.order import MicroBatchLimit
+from trainers.batching.order import MicroBatchLimit
 
 Schedule = Literal["cosine", "linear", "constant"]
 Offload = Literal["cpu", "nvme"]

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from trainers.batching.order import rows_of_step, steps_per_epoch
+from trainers.batching.tokens import TokenFile
+from trainers.distributed.ranks import Ranks
 from trainers.events import Ending, Measured, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
 from trainers.memory_use import peak_bytes
-from trainers.order import rows_of_step, steps_per_epoch
 from trainers.out_of_memory import explained
-from trainers.ranks import Ranks
 from trainers.schedule import Cadence, Progress, learning_rate
-from trainers.tokens import TokenFile
 
 VALIDATION_WINDOW = 4096
 

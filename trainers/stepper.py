@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from trainers.adapter import Adapter
-from trainers.anatomy import Anatomy, is_within
-from trainers.attention import has_varlen
-from trainers.batches import Dealer
-from trainers.checkpoints import Checkpoints
-from trainers.coverage import coverage
-from trainers.dealing import Costs
+from trainers.batching.batches import Dealer
+from trainers.batching.load_balancing import Costs
+from trainers.batching.tokens import TokenFile
+from trainers.checkpoints.saving import Checkpoints
 from trainers.engines.base import Engine
 from trainers.events import Notice, Ready, Report
-from trainers.forward import Scores, StepMode, scoring
 from trainers.job import TrainJob
-from trainers.linear_attention import missing_kernels
+from trainers.kernels.linear_attention import missing_kernels
 from trainers.loop import Step, StepResult
-from trainers.own_work import OwnWork
-from trainers.probe import choose_mode
-from trainers.routing import DEFAULT_BALANCE, RouterWatch
+from trainers.modeling.adapter import Adapter
+from trainers.modeling.attention import has_varlen
+from trainers.modeling.coverage import coverage
+from trainers.modeling.forward import Scores, StepMode, scoring
+from trainers.modeling.module_map import Anatomy, is_within
+from trainers.modeling.probe import choose_mode
+from trainers.modeling.routing import DEFAULT_BALANCE, RouterWatch
 from trainers.schedule import Progress
-from trainers.tokens import TokenFile
+from trainers.step_timer import OwnWork
 
 Probed = dict[object, tuple[StepMode, str | None]]
 """The probe's findings on one loaded base, for jobs that differ only in their numbers."""

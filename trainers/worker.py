@@ -11,10 +11,9 @@ from functools import partial
 import torch
 
 from trainers import out_of_memory
-from trainers.adapter import read_spec
-from trainers.anatomy import anatomy_of
-from trainers.engines import create_engine
+from trainers.distributed.ranks import Ranks
 from trainers.engines.base import Engine
+from trainers.engines.factory import create_engine
 from trainers.events import (
     Event,
     Loaded,
@@ -27,15 +26,16 @@ from trainers.events import (
     WorkerError,
 )
 from trainers.faults import is_machine_fault
-from trainers.generation import answer_prompts
+from trainers.generation.answering import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, TrainJob
-from trainers.loading import compute_dtype
 from trainers.loop import Loop
-from trainers.megatron import train_with_megatron
-from trainers.model_files import folder_with_weights
-from trainers.own_work import OwnWork
-from trainers.ranks import Ranks
+from trainers.megatron.training import train_with_megatron
+from trainers.modeling.adapter import read_spec
+from trainers.modeling.loading import compute_dtype
+from trainers.modeling.module_map import anatomy_of
+from trainers.step_timer import OwnWork
 from trainers.stepper import EngineStepper, Probed
+from trainers.storage.model_files import folder_with_weights
 
 
 class Worker:

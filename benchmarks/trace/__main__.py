@@ -13,8 +13,8 @@ from itertools import product
 from pathlib import Path
 
 from orchestrator import InputError
+from orchestrator.cli.terminal import quiet_libraries
 from orchestrator.planning.hardware import GIB
-from orchestrator.terminal import Terminal
 
 RECIPES = Path(__file__).parents[2] / "configs"
 HEADINGS = ("Recipe", "Row's tokens", "Rows", "Planned", "Traced", "Error")
@@ -66,7 +66,7 @@ def _count(text: str) -> int:
 def main() -> None:
     options = parse()
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
-    Terminal()  # It quiets the libraries, if it is made before they are imported.
+    quiet_libraries()  # Before they are imported.
     from benchmarks.trace.cases import Case, measure
 
     overrides = [word for word in options.words if "=" in word]

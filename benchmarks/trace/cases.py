@@ -11,14 +11,13 @@ from pathlib import Path
 from benchmarks.trace.jobs import Peak, trace_answering, trace_training
 from orchestrator import InputError, load_config
 from orchestrator.config.schema import Config
-from orchestrator.model import Model, open_model
+from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.answering import plan_answering
 from orchestrator.planning.checks import check_layout
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.shape import shape_of
-from orchestrator.terminal import Terminal
 from trainers.job import LoraSpec
 
 USUAL_GPU_MEMORY, USUAL_LENGTH = 80.0, 2048
@@ -65,9 +64,9 @@ def _in_own_process(case: Case, rank: int) -> Result:
 
 
 def _measure(case: Case, rank: int) -> Result:
-    config, terminal = _config_of(case), Terminal().muted()
-    model = open_model(config, terminal)
-    lora = lora_spec(config, model, terminal)
+    config = _config_of(case)
+    model = open_model(config)
+    lora = lora_spec(config, model)
     shape = shape_of(model.skeleton, lora)
     if shape.fused_scan and any(layer.scan for layer in shape.layers):
         raise InputError("mamba-ssm's kernels have no stand-in. Trace where it is not installed.")
@@ -91,7 +90,7 @@ def _training(plan: Plan, model: Model, lora: LoraSpec | None, home: Path) -> Re
     if parallel.pp > 1:
         return result("not traced: a pipeline's ranks are not alike")
     if work.megatron:
-        check_layout(work.config, model, work.shape, Terminal().muted(), on_gpu=False)
+        check_layout(work.config, model, work.shape, on_gpu=False)
     setup = f"{work.rows} at once{', recompute' * work.recompute}"
     return result(setup, trace_training(plan, model, lora, home))
 

@@ -10,9 +10,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.trace.tensors import FakeTensors
-from trainers.partial_model import Absent
-from trainers.pipeline_stage import Link
-from trainers.ranks import Ranks
+from trainers.distributed.ranks import Ranks
+from trainers.engines.pipeline_stage import Link
+from trainers.modeling.partial_model import Absent
 
 
 def join(fake: FakeTensors, rank: int, workers: int, per_node: int) -> Ranks:

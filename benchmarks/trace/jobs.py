@@ -8,11 +8,11 @@ import torch
 
 from benchmarks.trace import group, kernels, values
 from benchmarks.trace.tensors import FakeTensors
-from orchestrator.model import Model
+from orchestrator.models.model import Model
 from orchestrator.planning.answering import AnsweringPlan
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.workload import Workload
-from orchestrator.run.jobs import engine_spec
+from orchestrator.training.jobs import engine_spec
 from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, OptimizerSpec, TrainJob
 from trainers.worker import Worker
 

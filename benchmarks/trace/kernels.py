@@ -15,16 +15,18 @@ DELTA_RULE_CHUNK = 64
 
 
 def install(fake: FakeTensors) -> None:
-    import trainers.attention
+    import trainers.modeling.attention
 
     # The product asks this before it takes a path that is only for CPUs.
     torch.Tensor.is_cpu = property(lambda _tensor: False)
-    trainers.attention.has_varlen = lambda _device, dtype, width: (
+    trainers.modeling.attention.has_varlen = lambda _device, dtype, width: (
         dtype.itemsize == 2 and width <= 256
     )
     F.rms_norm = lambda inputs, _shape, weight=None, eps=None: RmsNorm.apply(inputs, weight)
     F.dropout, F.scaled_dot_product_attention = _dropout, _attend
-    trainers.attention.causal_lower_right = lambda *_: None  # The kernel needs no tensor for it.
+    trainers.modeling.attention.causal_lower_right = lambda *_: (
+        None
+    )  # The kernel needs no tensor for it.
     _decode_experts_as_on_gpus()
     fake.workspaces[torch.ops.torch_attn._varlen_attn_backward.default] = _flash_backward_bytes
 

@@ -9,8 +9,8 @@ from torch.nn.attention.varlen import varlen_attn
 from benchmarks.trace.kernels import RmsNorm
 from benchmarks.trace.values import skip_saving
 from tests.support.tiny import make_tokenizer
-from trainers.megatron import prepare_imports
 from trainers.megatron.cpu import layers
+from trainers.megatron.training import prepare_imports
 
 
 def install(folder: Path) -> None:

@@ -12,15 +12,15 @@ import pyarrow as pa
 import torch
 import transformers.modeling_utils
 
+import trainers.generation.stored_adapter
 import trainers.stepper
-import trainers.stored_adapter
 from benchmarks.trace.tensors import FakeTensors, aten
-from orchestrator.model import Model
-from trainers.adapter import Adapter
-from trainers.forward import StepMode
+from orchestrator.models.model import Model
+from trainers.batching.tokens import SCHEMA
 from trainers.job import LoraSpec
-from trainers.model_files import SINGLE_FILE
-from trainers.tokens import SCHEMA
+from trainers.modeling.adapter import Adapter
+from trainers.modeling.forward import StepMode
+from trainers.storage.model_files import SINGLE_FILE
 
 PACKED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -98,7 +98,7 @@ def write_adapter(model: Model, lora: LoraSpec, folder: Path) -> Path:
         adapter = Adapter(copy.deepcopy(model.skeleton), lora, 0, meta, torch.Tensor.detach)
     adapter.write_config(folder, model.spec)
     tensors = adapter.parameters | adapter.buffers
-    trainers.stored_adapter.StoredTensors = lambda _files: SimpleNamespace(
+    trainers.generation.stored_adapter.StoredTensors = lambda _files: SimpleNamespace(
         shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
         read=lambda name: torch.empty_like(tensors[name], device="cpu"),
     )

@@ -2,13 +2,13 @@
 
 import torch
 
+from orchestrator import events
 from orchestrator.config.schema import Config
-from orchestrator.model import Model
+from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.answering import plan_answering
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.shape import shape_of
-from orchestrator.terminal import Terminal
 
 CONVERSATION_TOKENS = 8192
 
@@ -24,19 +24,16 @@ def free_gib(device: torch.device) -> float:
 
 
 def spread(
-    config: Config,
-    model: Model,
-    devices: list[torch.device],
-    models: int,
-    max_new_tokens: int,
-    terminal: Terminal,
+    config: Config, model: Model, devices: list[torch.device], models: int, max_new_tokens: int
 ) -> tuple[int, ...]:
     """The layers on each of the fewest devices that hold so many models and a long conversation."""
     if len(devices) == 1:
         return ()
+    with events.muted():
+        lora = lora_spec(config, model)
     plan = plan_answering(
         config.model_copy(update={"parallel": type(config.parallel)()}),
-        shape_of(model.skeleton, lora_spec(config, model, terminal.muted())),
+        shape_of(model.skeleton, lora),
         Hardware(min(map(free_gib, devices)) / models),
         min(CONVERSATION_TOKENS, model.positions or CONVERSATION_TOKENS),
         max_new_tokens=max_new_tokens,
@@ -44,5 +41,5 @@ def spread(
         workers=len(devices),
     )
     if plan.ranks_per_copy > 1:
-        terminal.say(f"The model's layers are spread over {plan.ranks_per_copy} GPUs.", "dim")
+        events.say(f"The model's layers are spread over {plan.ranks_per_copy} GPUs.", "faint")
     return plan.stages

@@ -7,17 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from orchestrator.data.conversations import Conversation, conversation_of
-from orchestrator.data.reading import BadRow
-from orchestrator.data.template import ChatTemplate
+from orchestrator import events
+from orchestrator.data.schemas.conversations import conversation_of
 from orchestrator.errors import InputError
-from orchestrator.model import Model
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.names import PREDICTIONS_FILE
-from orchestrator.run.own_tokens import is_whole, whole_tokens
-from orchestrator.run.result import Result
-from orchestrator.terminal import Terminal
-from trainers.tokens import TokenFile
+from orchestrator.models.model import Model
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.names import PREDICTIONS_FILE
+from orchestrator.runs.result import Result
+from orchestrator.runs.tokens import is_whole, whole_tokens
+from orchestrator.templates.chat_template import ChatTemplate
+from orchestrator.templates.conversation import BadRow, Conversation
+from trainers.batching.tokens import TokenFile
 
 SYSTEM_MARK, USER_MARK = "RAYSFTSYSTEM", "RAYSFTUSER"
 ROWS_COMPARED = 200
@@ -42,7 +42,7 @@ def conversation_in(line: str) -> Conversation | None:
     return conversation_of(row, for_test=True) if is_row else None
 
 
-def trained_system_prompt(result: Result, model: Model, terminal: Terminal) -> str | None:
+def trained_system_prompt(result: Result, model: Model) -> str | None:
     """The one that the training rows share, or else the test's. Without it, a model is another."""
     template = model.template
 
@@ -54,12 +54,12 @@ def trained_system_prompt(result: Result, model: Model, terminal: Terminal) -> s
     except BadRow:  # The template has no system turn.
         return None
     after = rest.partition(USER_MARK)[0]
-    tokens = _training_tokens(result, model, terminal)
+    tokens = _training_tokens(result, model)
     found = set(_in_training(tokens, template, before, after))
     if found <= {None}:
         found = set(_in_test(result.folder))
     if tokens is None and not found:
-        terminal.warn(
+        events.warn(
             "The run's training tokens are not here, so no system prompt is known. "
             "If it was trained with one, give it with --system."
         )
@@ -69,11 +69,11 @@ def trained_system_prompt(result: Result, model: Model, terminal: Terminal) -> s
     return None if is_default else system
 
 
-def _training_tokens(result: Result, model: Model, terminal: Terminal) -> Path | None:
+def _training_tokens(result: Result, model: Model) -> Path | None:
     if is_whole(own := result.folder.tokens("train"), "train", result.record):
         return own
     try:
-        return whole_tokens(result.folder, result.record, result.config, model, terminal).train
+        return whole_tokens(result.folder, result.record, result.config, model).train
     except InputError:
         return None
 

@@ -1,21 +1,23 @@
 """A loaded result, answering one conversation at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+from orchestrator import events
 from orchestrator.chat.devices import local_devices, spread
-from orchestrator.chat.display import Show, showing
 from orchestrator.chat.prompts import tokens_of
-from orchestrator.data.conversations import Conversation
-from orchestrator.data.reading import BadRow
 from orchestrator.errors import InputError, RunFailed
-from orchestrator.model import Model
-from orchestrator.run.result import Result
-from orchestrator.terminal import Terminal
+from orchestrator.models.model import Model
+from orchestrator.runs.result import Result
+from orchestrator.templates.conversation import BadRow, Conversation
 from trainers.events import WorkerError
+from trainers.generation.streaming import Talker
 from trainers.job import ModelSpec
 from trainers.out_of_memory import is_out_of_memory
-from trainers.talking import Talker
+
+Show = Callable[[str, str], None]
+"""Takes who answers, and all of that answer so far."""
+Showing = Callable[[list[str]], AbstractContextManager[Show]]
 
 BASE = "base"
 # What a character decodes to until its last byte has come.
@@ -23,13 +25,11 @@ UNFINISHED = "\ufffd"
 
 
 class Session:
-    def __init__(
-        self, result: Result, terminal: Terminal, *, with_base: bool, max_new_tokens: int
-    ) -> None:
-        self._terminal, self._max_new_tokens = terminal, max_new_tokens
+    def __init__(self, result: Result, *, with_base: bool, max_new_tokens: int) -> None:
+        self._max_new_tokens = max_new_tokens
         self._sides = [result.weights.name, *([BASE] if with_base else [])]
         section = result.config.model
-        base = result.open_base(terminal) if with_base or not result.full else None
+        base = result.open_base() if with_base or not result.full else None
         whole = ModelSpec(
             result.weights, dtype=section.dtype, trust_remote_code=section.trust_remote_code
         )
@@ -38,10 +38,10 @@ class Session:
             self.model.template = result.template(result.weights)
         self.template, self._positions = self.model.template, self.model.positions
         if base:
-            base.download_weights(terminal)
+            base.download_weights()
         devices = local_devices(result.config)
         models = 2 if result.full and base else 1
-        stages = spread(result.config, self.model, devices, models, max_new_tokens, terminal)
+        stages = spread(result.config, self.model, devices, models, max_new_tokens)
         with _explained():
             self._talker = Talker(
                 base.spec if base else None,
@@ -50,7 +50,7 @@ class Session:
                 stages,
             )
 
-    def answer(self, conversation: Conversation) -> str:
+    def answer(self, conversation: Conversation, showing: Showing) -> str:
         """Shows each side's answer, and gives the tuned one's."""
         prompt, room = tokens_of(conversation, self.template), self._max_new_tokens
         if self._positions:
@@ -64,7 +64,7 @@ class Session:
         for side, (_, ended) in answers.items():
             if not ended:
                 limit = "--max-new-tokens" if room == self._max_new_tokens else "its last position"
-                self._terminal.say(f"(The {side} was cut off after {room} tokens: {limit}.)", "dim")
+                events.say(f"(The {side} was cut off after {room} tokens: {limit}.)", "faint")
         return answers[self._sides[0]][0]
 
     def _stream(self, prompt: list[int], room: int, side: str, show: Show) -> tuple[str, bool]:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import typer
 
 from orchestrator.cli import data, diagnosis, importing, report, results, submit, training
+from orchestrator.cli.streams import Forgiving, forgive_standard_streams
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.extras import naming_missing_extras
-from orchestrator.streams import Forgiving, forgive_standard_streams
 
 app = typer.Typer(
     help="Fine-tune language models on Ray: from chat data to a blind-tested adapter.",
@@ -60,7 +60,7 @@ def main() -> None:
         with naming_missing_extras():
             app(prog_name="raysft")
     except (InputError, RunFailed) as error:
-        from orchestrator.terminal import Terminal
+        from orchestrator.cli.terminal import Terminal
 
         Terminal(to_stderr=True).error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -4,8 +4,14 @@ from typing import Annotated
 
 import typer
 
-from orchestrator import api
-from orchestrator.cli.options import AsJson, ConfigFile, Overrides, print_json, stdout_reserved
+from orchestrator.cli.options import (
+    AsJson,
+    ConfigFile,
+    Overrides,
+    loaded_config,
+    print_json,
+    stdout_reserved,
+)
 
 
 def data(
@@ -15,18 +21,18 @@ def data(
     as_json: AsJson = False,
 ) -> None:
     """Show counts, problems, an audit, and sample rows with the loss mask coloured."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    loaded = api.load_config(config, overrides or ())
-    terminal = Terminal(to_stderr=as_json)
-    from orchestrator.data.display import show_data
-    from orchestrator.data.preparation import inspected
-    from orchestrator.model import open_model
+    loaded = loaded_config(config, overrides)
+    with showing(to_stderr=as_json) as terminal:
+        from orchestrator.cli.display.data import show_data
+        from orchestrator.data.preparation import inspected
+        from orchestrator.models.model import open_model
 
-    with stdout_reserved(as_json):
-        model = open_model(loaded, terminal)
-        prepared = inspected(loaded, model, terminal)
-    if as_json:
-        print_json(prepared.summary())
-    else:
-        show_data(prepared, model.template, samples, terminal)
+        with stdout_reserved(as_json):
+            model = open_model(loaded)
+            prepared = inspected(loaded, model)
+        if as_json:
+            print_json(prepared.summary())
+        else:
+            show_data(prepared, model.template, samples, terminal)

@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator import api
-from orchestrator.cli.options import AsJson, Overrides, Verbose, print_json, stdout_reserved
+from orchestrator.cli.options import (
+    AsJson,
+    Overrides,
+    Verbose,
+    loaded_config,
+    print_json,
+    stdout_reserved,
+)
 from orchestrator.errors import InputError, RunFailed
-from trainers import transport
+from trainers.distributed import transport
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -34,20 +40,21 @@ def doctor(
     verbose: Verbose = False,
 ) -> None:
     """Check each kind of node: GPUs, imports, memory, disk, storage, RDMA, a small collective."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    loaded, terminal = _loaded(config, overrides), Terminal(verbose=verbose, to_stderr=as_json)
-    from orchestrator.diagnosis.display import show_examination
-    from orchestrator.diagnosis.doctor import examine
+    loaded = _loaded(config, overrides)
+    with showing(verbose=verbose, to_stderr=as_json) as terminal:
+        from orchestrator.cli.display.diagnosis import show_examination
+        from orchestrator.diagnosis.doctor import examine
 
-    with stdout_reserved(as_json):
-        found = examine(loaded, terminal, wait_minutes)
-    if as_json:
-        print_json(found)
-    else:
-        show_examination(found, terminal)
-    if found["problems"]:
-        raise RunFailed("\n".join(found["problems"]))
+        with stdout_reserved(as_json):
+            found = examine(loaded, wait_minutes)
+        if as_json:
+            print_json(found)
+        else:
+            show_examination(found, terminal)
+        if found["problems"]:
+            raise RunFailed("\n".join(found["problems"]))
 
 
 def netbench(
@@ -67,35 +74,38 @@ def netbench(
     verbose: Verbose = False,
 ) -> None:
     """Measure all-reduce and all-to-all, within nodes and across them."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    loaded, terminal = _loaded(config, overrides), Terminal(verbose=verbose, to_stderr=as_json)
-    networks = [
-        name.strip() for name in (network or (loaded.network if loaded else "auto")).split(",")
-    ]
-    counts = [count.strip() for count in workers.split(",")] if workers else []
-    if not set(networks) <= set(transport.SETTINGS):
-        raise InputError(
-            f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
-        )
-    if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
-        raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
-    if train and loaded is None:
-        raise InputError("--train times a config. Name one.")
-    from orchestrator.diagnosis import display
-    from orchestrator.diagnosis.netbench import measure_links, measure_training
+    loaded = _loaded(config, overrides)
+    with showing(verbose=verbose, to_stderr=as_json) as terminal:
+        networks = [
+            name.strip() for name in (network or (loaded.network if loaded else "auto")).split(",")
+        ]
+        counts = [count.strip() for count in workers.split(",")] if workers else []
+        if not set(networks) <= set(transport.SETTINGS):
+            raise InputError(
+                f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
+            )
+        if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
+            raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
+        if train and loaded is None:
+            raise InputError("--train times a config. Name one.")
+        from orchestrator.cli.display import diagnosis as display
+        from orchestrator.workflows.netbench import measure_links, measure_training
 
-    sizes = [int(count) for count in counts]
-    with stdout_reserved(as_json):
-        if train and loaded:
-            lines = measure_training(loaded, sizes, networks, terminal)
+        sizes = [int(count) for count in counts]
+        with stdout_reserved(as_json):
+            if train and loaded:
+                lines = measure_training(loaded, sizes, networks)
+            else:
+                lines = measure_links(loaded, sizes, networks, largest)
+        if as_json:
+            print_json(
+                {"training" if train else "collectives": lines, "warnings": terminal.warnings}
+            )
         else:
-            lines = measure_links(loaded, sizes, networks, largest, terminal)
-    if as_json:
-        print_json({"training" if train else "collectives": lines, "warnings": terminal.warnings})
-    else:
-        (display.show_scaling if train else display.show_links)(lines, terminal)
+            (display.show_scaling if train else display.show_links)(lines, terminal)
 
 
 def _loaded(config: Path | None, overrides: list[str] | None) -> "Config | None":
-    return None if config is None else api.load_config(config, overrides or ())
+    return None if config is None else loaded_config(config, overrides)

@@ -19,15 +19,15 @@ def import_config(
     ] = None,
 ) -> None:
     """Print the config for a job of LLaMA-Factory or ms-swift. Nothing in it is run."""
-    from orchestrator.importing.translation import import_job
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
+    from orchestrator.importers.translation import import_job
 
-    imported = import_job(file, workers)
-    if sys.stdout.isatty() and sys.stderr.isatty():  # One screen needs the report once.
-        print(imported.config)
-    else:
-        sys.stdout.buffer.write(imported.with_comments().encode())
-        sys.stdout.flush()
-    terminal = Terminal(to_stderr=True)
-    for line in imported.report:
-        terminal.say(line, "bold" if line.startswith(("Imported", "Not carried")) else "")
+    with showing(to_stderr=True) as terminal:
+        imported = import_job(file, workers)
+        if sys.stdout.isatty() and sys.stderr.isatty():  # One screen needs the report once.
+            print(imported.config)
+        else:
+            sys.stdout.buffer.write(imported.with_comments().encode())
+            sys.stdout.flush()
+        for line in imported.report:
+            terminal.say(line, "bold" if line.startswith(("Imported", "Not carried")) else "")

@@ -6,9 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config.")]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
@@ -18,6 +21,12 @@ Overrides = Annotated[
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+
+
+def loaded_config(file: Path, overrides: list[str] | None) -> "Config":
+    from orchestrator.config.loading import load
+
+    return load(file, overrides or ())
 
 
 @contextmanager

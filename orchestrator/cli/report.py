@@ -20,10 +20,11 @@ def report(
     ] = False,
 ) -> None:
     """Draw a run or a sweep as one HTML file, or compare runs."""
-    from orchestrator.report.command import make_report
-    from orchestrator.storage.copies import local_run, place_here
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
+    from orchestrator.runs.copies import local_run, place_here
+    from orchestrator.workflows.report import make_report
 
     if len(runs) == 1:
         to = to or place_here(runs[0], "report-shared.html" if share else "report.html")
-    Terminal().say(str(make_report([local_run(run) for run in runs], to, share=share)))
+    with showing() as terminal:
+        terminal.say(str(make_report([local_run(run) for run in runs], to, share=share)))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import AsJson, RunPath, print_json
-from orchestrator.run.names import TRAIN_TOKENS
+from orchestrator.runs.names import TRAIN_TOKENS
 
 BaseOverrides = Annotated[
     list[str] | None,
@@ -26,20 +26,20 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In an answer.")] = 512,
 ) -> None:
     """Talk to a run's result. When piped, each line is a prompt."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    terminal = Terminal(to_stderr=True)
-    from orchestrator.chat.command import chat_with_run
-    from orchestrator.storage.copies import local_run
+    with showing(to_stderr=True) as terminal:
+        from orchestrator.cli.chat import chat_with_run
+        from orchestrator.runs.copies import local_run
 
-    chat_with_run(
-        local_run(run, *([TRAIN_TOKENS] if system is None else [])),
-        overrides or (),
-        terminal,
-        with_base=base,
-        system=system,
-        max_new_tokens=max_new_tokens,
-    )
+        chat_with_run(
+            local_run(run, *([TRAIN_TOKENS] if system is None else [])),
+            overrides or (),
+            terminal,
+            with_base=base,
+            system=system,
+            max_new_tokens=max_new_tokens,
+        )
 
 
 def export(
@@ -51,14 +51,14 @@ def export(
     ] = None,
 ) -> None:
     """Write the adapter, or a merged model, with tokenizer, template and model card."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    terminal = Terminal()
-    from orchestrator.export.command import export_run
-    from orchestrator.storage.copies import local_run, place_here
+    with showing():
+        from orchestrator.runs.copies import local_run, place_here
+        from orchestrator.workflows.export import export_run
 
-    to = to or place_here(run, "merged" if merge else "export")
-    export_run(local_run(run), overrides or (), terminal, merge=merge, to=to)
+        to = to or place_here(run, "merged" if merge else "export")
+        export_run(local_run(run), overrides or (), merge=merge, to=to)
 
 
 def runs(
@@ -68,17 +68,19 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs and sweeps, with status, best loss and blind score."""
-    from orchestrator.run.listing import list_runs, show_runs
-    from orchestrator.storage.copies import local_records
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.display.runs import show_runs
+    from orchestrator.cli.terminal import showing
+    from orchestrator.runs.copies import local_records
+    from orchestrator.runs.listing import list_runs
 
-    terminal = Terminal(to_stderr=as_json)
-    found = list_runs(folder := local_records(output), terminal)
-    if folder != Path(output):
-        found = [
-            run | {"path": run["path"].replace(str(folder), output.rstrip("/"))} for run in found
-        ]
-    if as_json:
-        print_json(found)
-    else:
-        show_runs(found, folder, terminal)
+    with showing(to_stderr=as_json) as terminal:
+        found = list_runs(folder := local_records(output))
+        if folder != Path(output):
+            found = [
+                run | {"path": run["path"].replace(str(folder), output.rstrip("/"))}
+                for run in found
+            ]
+        if as_json:
+            print_json(found)
+        else:
+            show_runs(found, folder, terminal)

@@ -37,18 +37,18 @@ def submit(
     ] = None,
 ) -> None:
     """Run on a cluster, with this raysft and the files that the config names."""
-    from orchestrator.submitting.command import submit_config
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
+    from orchestrator.workflows.submit import submit_config
 
-    status = submit_config(
-        config,
-        overrides or (),
-        Terminal(),
-        address=address,
-        run=run,
-        detach=detach,
-        fetch=fetch,
-        shared=shared or (),
-        send_env=send_env or (),
-    )
-    raise typer.Exit(status)
+    with showing():
+        status = submit_config(
+            config,
+            overrides or (),
+            address=address,
+            run=run,
+            detach=detach,
+            fetch=fetch,
+            shared=shared or (),
+            send_env=send_env or (),
+        )
+        raise typer.Exit(status)

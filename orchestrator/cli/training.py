@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from orchestrator import api
 from orchestrator.cli.options import (
     AsJson,
     ConfigFile,
     Overrides,
     RunPath,
     Verbose,
+    loaded_config,
     print_json,
     stdout_reserved,
 )
@@ -27,12 +27,29 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train, or resume, and blind-test the best step."""
-    (api.rehearse if rehearse else api.train)(config, overrides or (), verbose=verbose)
+    from orchestrator.cli.display.training import RunView
+    from orchestrator.cli.terminal import showing
+
+    loaded = loaded_config(config, overrides)
+    with showing(RunView, verbose=verbose):
+        from orchestrator.workflows import rehearse as rehearsal
+        from orchestrator.workflows.train import train_run
+
+        (rehearsal.rehearse if rehearse else train_run)(loaded)
 
 
 def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
     """Search sweep.space for the best adapter, and blind-test it."""
-    api.sweep(config, overrides or (), verbose=verbose)
+    from orchestrator.cli.display.sweep import SweepView
+    from orchestrator.cli.display.training import RunView
+    from orchestrator.cli.terminal import showing
+    from orchestrator.tuning.space import Space
+
+    space = Space(loaded := loaded_config(config, overrides))
+    with showing(RunView, SweepView, verbose=verbose):
+        from orchestrator.workflows.sweep import run_sweep
+
+        run_sweep(loaded, space)
 
 
 def plan(
@@ -51,20 +68,20 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show ranks, memory, rough times and what would fit, from the model's config.json alone."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.terminal import showing
 
-    loaded = api.load_config(config, overrides or ())
-    terminal = Terminal(to_stderr=as_json)
-    from orchestrator.planning.command import describe_hardware, plan_config
-    from orchestrator.planning.display import show_plan
+    loaded = loaded_config(config, overrides)
+    with showing(to_stderr=as_json) as terminal:
+        from orchestrator.cli.display.plan import show_plan
+        from orchestrator.workflows.plan import describe_hardware, plan_config
 
-    hardware = describe_hardware(cluster, gpu_memory, gpus_per_node)
-    with stdout_reserved(as_json):
-        planned = plan_config(loaded, hardware, terminal, gpus)
-    if as_json:
-        print_json(planned.summary())
-    else:
-        show_plan(planned, terminal)
+        hardware = describe_hardware(cluster, gpu_memory, gpus_per_node)
+        with stdout_reserved(as_json):
+            planned = plan_config(loaded, hardware, gpus)
+        if as_json:
+            print_json(planned.summary())
+        else:
+            show_plan(planned, terminal)
 
 
 def evaluate(
@@ -75,13 +92,14 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Blind-test a run again: base against adapter."""
-    from orchestrator.terminal import Terminal
+    from orchestrator.cli.display.training import RunView
+    from orchestrator.cli.terminal import showing
 
-    terminal = Terminal(verbose=verbose, to_stderr=as_json)
-    from orchestrator.run.evaluation import evaluate_run
+    with showing(RunView, verbose=verbose, to_stderr=as_json):
+        from orchestrator.workflows.evaluate import evaluate_run
 
-    chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
-    with stdout_reserved(as_json):
-        scores = evaluate_run(run, [*(overrides or ()), *chosen], terminal)
-    if as_json:
-        print_json(scores)
+        chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
+        with stdout_reserved(as_json):
+            scores = evaluate_run(run, [*(overrides or ()), *chosen])
+        if as_json:
+            print_json(scores)

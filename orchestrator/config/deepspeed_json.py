@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config.keys import assign, flattened, lookup
 from orchestrator.config.schema import Config, ParallelSection
 from orchestrator.errors import InputError
-from orchestrator.text_files import read_small_text
+from orchestrator.files.text import read_small_text
 
 ADOPTED = {
     "zero_optimization.stage": "zero",

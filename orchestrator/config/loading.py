@@ -19,8 +19,8 @@ from orchestrator.config.rules import ENGINE_KEYS, Conflict, settled
 from orchestrator.config.schema import Config
 from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
-from orchestrator.text_files import read_small_text
-from trainers.stores import is_uri
+from orchestrator.files.text import read_small_text
+from trainers.storage.stores import is_uri
 
 URI_KEYS = ("output", "model.path", *SOURCE_KEYS)
 FILE_KEYS = ("output", *SOURCE_KEYS)

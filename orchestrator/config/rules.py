@@ -5,7 +5,7 @@ import math
 
 from orchestrator.config.deepspeed_json import Conflict, adopt_deepspeed_json
 from orchestrator.config.schema import DEFAULT_EPOCHS, Config, ParallelSection
-from trainers.megatron_arguments import RESERVED
+from trainers.megatron.arguments import RESERVED
 
 __all__ = ["ENGINE_KEYS", "Conflict", "settled"]
 

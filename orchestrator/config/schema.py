@@ -27,7 +27,7 @@ from orchestrator.config.values import (
     Whole,
 )
 from orchestrator.config.yaml_text import typed
-from trainers.stores import is_uri
+from trainers.storage.stores import is_uri
 
 DEFAULT_EPOCHS = 3
 

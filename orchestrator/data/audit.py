@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data import cache, facts
+from orchestrator.data import cache
 from orchestrator.data.similarity import near_duplicates
-from orchestrator.data.splits import Split
+from orchestrator.data.tokens import facts
+from orchestrator.data.tokens.splits import Split
+from orchestrator.files import findings
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MOST_EXAMPLES = 5
@@ -86,7 +88,7 @@ def repeats_among(
 def _leaks(held: Split, train: Split) -> list[RowPairs]:
     """The held rows whose prompt is in training; and of the others, those that nearly are."""
     key = cache.key_of("leaks", held.key, train.key)
-    if (leaks := cache.recall(key)) is None:
+    if (leaks := findings.recall(key)) is None:
         prompts, wordings = facts.read_columns(held.facts, "prompt", "wording")
         theirs = facts.read_columns(train.facts, "opening", "prompt", "wording")
         exact = _matches(prompts, theirs[0]) | _matches(prompts, theirs[1])
@@ -94,7 +96,7 @@ def _leaks(held: Split, train: Split) -> list[RowPairs]:
             pa.concat_arrays(list(_words(held))), lambda: _words(train), train.counts.kept
         ) | _matches(wordings, theirs[2])
         leaks = [sorted(exact.items()), sorted(p for p in near.items() if p[0] not in exact)]
-        cache.remember(key, leaks)
+        findings.remember(key, leaks)
     return list(leaks)
 
 

@@ -5,24 +5,18 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from orchestrator.data.counts import Counts
 from orchestrator.errors import InputError
-from orchestrator.text_files import open_bytes
-from trainers import tokens
-from trainers.stores import cache_folder
+from orchestrator.files.text import file_sha256
+from trainers.batching import tokens
+from trainers.storage.stores import cache_folder
 
 # Raise it when the same input would be prepared differently.
 PREPARATION_VERSION = 3
 TOKENS_FILE, FACTS_FILE, COUNTS_FILE = "tokens.arrow", "facts.arrow", "counts.json"
-
-
-def file_sha256(path: Path) -> str:
-    with open_bytes(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def key_of(*parts: Any) -> str:
@@ -45,20 +39,6 @@ def cached(key: str, build: Callable[[Path], Counts]) -> tuple[Path, Counts]:
         counts = _read(entry)
     assert counts is not None
     return entry / TOKENS_FILE, counts
-
-
-def remember(key: str, value: Any) -> None:
-    """For small findings, which can be made again if they are lost."""
-    with suppress(OSError):
-        (folder := cache_folder() / "findings").mkdir(parents=True, exist_ok=True)
-        (folder / key).write_text(json.dumps(value))
-
-
-def recall(key: str) -> Any:
-    try:
-        return json.loads((cache_folder() / "findings" / key).read_text())
-    except (OSError, ValueError):
-        return None
 
 
 def _write(entry: Path, build: Callable[[Path], Counts]) -> None:

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.config.schema import Config
 from orchestrator.data.audit import Audit, audit
-from orchestrator.data.selection import hold_out, mixed
-from orchestrator.data.splits import Split, prepare_split
-from orchestrator.data.template import FALLBACK_REMARKS
-from orchestrator.data.template_warnings import (
+from orchestrator.data.tokens.selection import hold_out, mixed
+from orchestrator.data.tokens.splits import Split, prepare_split
+from orchestrator.models.model import Model
+from orchestrator.templates.chat_template import FALLBACK_REMARKS
+from orchestrator.templates.checks import (
     endless_answers,
     misread_arguments,
     template_warnings,
 )
-from orchestrator.model import Model
-from orchestrator.terminal import Terminal
 
 MOST_FIELDS_NAMED = 8
 
@@ -41,54 +41,52 @@ class PreparedData:
         return {split.name: split.summary() | audits.get(split.name, {}) for split in self.splits}
 
 
-def prepare_data(
-    config: Config, model: Model, terminal: Terminal, *, by_prompt: bool = True
-) -> PreparedData:
-    train, validation = prepare_training(config, model, terminal, by_prompt=by_prompt)
+def prepare_data(config: Config, model: Model, *, by_prompt: bool = True) -> PreparedData:
+    train, validation = prepare_training(config, model, by_prompt=by_prompt)
     if _has_conversations(train):
         for warning in template_warnings(model.template):
-            terminal.warn(warning)
+            events.warn(warning)
     # Not the test's remarks: another test split must not change the template, and block a resume.
     model.template.settle({*train.counts.remarks, *validation.counts.remarks})
-    test = prepare_test(config, model, terminal)
+    test = prepare_test(config, model)
     splits = [split for split in (train, validation, test) if split]
     audits = {split.name: audit(split, train) for split in splits}
     for split in splits:
-        _warn_of_leaks(split, audits[split.name], terminal)
+        _warn_of_leaks(split, audits[split.name])
     return PreparedData(train, validation, test, audits)
 
 
 def prepare_training(
-    config: Config, model: Model, terminal: Terminal, *, by_prompt: bool = True
+    config: Config, model: Model, *, by_prompt: bool = True
 ) -> tuple[Split, Split]:
     """The training and validation splits."""
     data = config.data
-    train = _prepared("train", config, model, terminal)
+    train = _prepared("train", config, model)
     if data.validation:
-        validation = _prepared("validation", config, model, terminal)
+        validation = _prepared("validation", config, model)
         if data.group_by:
-            terminal.warn("data.group_by is ignored, because data.validation is given.")
+            events.warn("data.group_by is ignored, because data.validation is given.")
     else:
         train, validation = hold_out(
             train, data.validation_fraction, config.seed, data.group_by, by_prompt=by_prompt
         )
         held, rows = validation.counts.kept, validation.counts.kept + train.counts.kept
         if held > 2 * max(1, rows * data.validation_fraction):
-            terminal.warn(
+            events.warn(
                 f"validation: {held:,} of {rows:,} rows are held out, because rows that belong "
                 "together stay on one side. With data.validation, all would be trained on."
             )
     if weights := [source.weight for source in data.with_defaults(data.train) if source.weight]:
         train = mixed(train, weights, config.seed)
-        terminal.say(
+        events.say(
             f"train: the weights add {train.counts.repeated:,} repeats, "
             f"so an epoch has {train.counts.kept:,} rows."
         )
     return train, validation
 
 
-def prepare_test(config: Config, model: Model, terminal: Terminal) -> Split | None:
-    return _prepared("test", config, model, terminal) if config.data.test else None
+def prepare_test(config: Config, model: Model) -> Split | None:
+    return _prepared("test", config, model) if config.data.test else None
 
 
 def other_sources(name: str, config: Config) -> list[Path | Source]:
@@ -115,10 +113,10 @@ def reasons_not_to_train(config: Config, model: Model, data: PreparedData) -> li
     return reasons
 
 
-def inspected(config: Config, model: Model, terminal: Terminal) -> PreparedData:
-    data = prepare_data(config, model, terminal)
+def inspected(config: Config, model: Model) -> PreparedData:
+    data = prepare_data(config, model)
     for reason in reasons_not_to_train(config, model, data):
-        terminal.warn(f"`train` will refuse this. {reason}")
+        events.warn(f"`train` will refuse this. {reason}")
     return data
 
 
@@ -127,31 +125,29 @@ def _has_conversations(split: Split) -> bool:
     return set(split.counts.formats) != {"text"}
 
 
-def _prepared(name: str, config: Config, model: Model, terminal: Terminal) -> Split:
+def _prepared(name: str, config: Config, model: Model) -> Split:
     data, others = config.data, other_sources(name, config)
-    split = prepare_split(
-        name, getattr(data, name), data, model.template, model.positions, terminal, others
-    )
-    _report(split, config, model, terminal)
+    split = prepare_split(name, getattr(data, name), data, model.template, model.positions, others)
+    _report(split, config, model)
     return split
 
 
-def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> None:
+def _report(split: Split, config: Config, model: Model) -> None:
     counts, limit = split.counts, f"data.max_length={config.data.max_length}"
     if config.data.max_length is None:
         limit = f"the model's {model.positions} positions"
 
     def warn(number: int, what: str) -> None:
         if number:
-            terminal.warn(f"{split.name}: {number:,} of {counts.rows:,} rows {what}")
+            events.warn(f"{split.name}: {number:,} of {counts.rows:,} rows {what}")
 
     for file, note in counts.notes:
-        terminal.warn(f"{split.sources[file]}: {note}.")
+        events.warn(f"{split.sources[file]}: {note}.")
     unused = sorted(counts.unused_fields)
     if unused or (len(counts.formats) > 1 and split.name != "test"):
         read = ", ".join(f"{name} ({number:,})" for name, number in counts.formats.items())
         names = ", ".join(unused[:MOST_FIELDS_NAMED]) + ", ..." * (len(unused) > MOST_FIELDS_NAMED)
-        terminal.say(f"{split.name}: read as {read}{f'; not trained on: {names}' * bool(unused)}.")
+        events.say(f"{split.name}: read as {read}{f'; not trained on: {names}' * bool(unused)}.")
     if split.name == "test":
         why = f"their prompts fill all {model.positions} positions of the model"
     elif config.data.overlong == "drop":
@@ -172,14 +168,14 @@ def _report(split: Split, config: Config, model: Model, terminal: Terminal) -> N
         warn(number, remark + " The template saved with the run does the same." * saved)
 
 
-def _warn_of_leaks(split: Split, found: Audit, terminal: Terminal) -> None:
+def _warn_of_leaks(split: Split, found: Audit) -> None:
     exact, near = found.exact_leaks, found.near_leaks
     if exact is None or near is None:
         return
     if split.name == "test":  # The blind test leaves out, and names, those that are the same.
         if near.count:
             ours, theirs = near.examples[0]
-            terminal.warn(
+            events.warn(
                 f"test: {near.count:,} of {split.counts.kept:,} prompts are much like a training "
                 f"row's, as {ours} is like {theirs}. If they ask the same thing, remove them."
             )
@@ -191,7 +187,7 @@ def _warn_of_leaks(split: Split, found: Audit, terminal: Terminal) -> None:
         remedy = "data.group_by keeps rows that belong together on one side"
     else:
         remedy = "Its loss will look better than the model is. Remove them from one side"
-    terminal.warn(
+    events.warn(
         f"{split.name}: {exact.count + near.count:,} of {split.counts.kept:,} prompts leak from "
         f"train ({exact.count:,} exactly, {near.count:,} nearly), as {ours} does from {theirs}. "
         f"{remedy}."

@@ -10,6 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from orchestrator import events
+from orchestrator.config.redaction import scrubbed
 from orchestrator.config.schema import Config, ParallelSection
 from orchestrator.diagnosis import worker_imports
 from orchestrator.diagnosis.collectives import time_collectives
@@ -21,28 +23,24 @@ from orchestrator.extras import naming_missing_extras
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.inventory import free_gpus, take_inventory
 from orchestrator.pool.placement import selected_labels
-from orchestrator.redaction import scrubbed
-from orchestrator.storage.output import lasting_output
-from orchestrator.terminal import Terminal
-from trainers import transport
-from trainers.stores import Store, StoreDown, StoreRefused
+from orchestrator.runs.output import lasting_output
+from trainers.distributed import transport
+from trainers.storage.stores import Store, StoreDown, StoreRefused
 
 ANSWER_SECONDS, COLLECTIVE_BYTES = 90, 2**20
 # Facts that are a library's error, which may hold a value of `env`.
 QUOTING = {"error", "storage_problem", "cause"}
 
 
-def examine(
-    config: Config | None, terminal: Terminal, wait_minutes: float | None = None
-) -> dict[str, Any]:
+def examine(config: Config | None, wait_minutes: float | None = None) -> dict[str, Any]:
     """With a config, its model, engine, output, labels, network and env are the ones checked."""
-    exam = _Examination(config, terminal)
-    output = lasting_output(config, terminal) if config else None
+    exam = _Examination(config)
+    output = lasting_output(config) if config else None
     minutes = exam.parallel.wait_minutes if wait_minutes is None else wait_minutes
-    with connected(verbose=terminal.verbose), _probe_in(output) as probe:
+    with connected(verbose=events.verbose.get()), _probe_in(output) as probe:
         inventory = take_inventory()
         resource = training_resource(inventory, exam.parallel.device)
-        with one_of_each(inventory, exam.labels, resource, minutes, terminal) as (up, unseen):
+        with one_of_each(inventory, exam.labels, resource, minutes) as (up, unseen):
             nodes = exam.ask_nodes(up, probe, resource)
             collective = exam.try_collective()
     workers = [node for node in nodes if node["resources"][resource.lower()]]
@@ -85,12 +83,12 @@ def features_for(config: Config | None, resource: str) -> tuple[list[str], list[
 
 
 class _Examination:
-    def __init__(self, config: Config | None, terminal: Terminal) -> None:
+    def __init__(self, config: Config | None) -> None:
         self.parallel = config.parallel if config else ParallelSection()
         self.labels = selected_labels(self.parallel)
         self.problems: list[str] = []
         self.warnings: list[str] = []
-        self._config, self._terminal = config, terminal
+        self._config = config
         self._env = transport.SETTINGS[config.network] | config.env if config else {}
 
     def ask_nodes(self, up: list[Node], probe: str | None, resource: str) -> list[dict[str, Any]]:
@@ -136,7 +134,7 @@ class _Examination:
             else:
                 order = ImportOrder([], [], None, gpu=False)
             calls[key] = (order, self._env, seconds)
-        self._terminal.say("Importing on each node what a worker imports ...")
+        events.say("Importing on each node what a worker imports ...")
         longest = ANSWER_SECONDS + seconds * len(needed + if_installed)
         return self._ask(node_imports, calls, longest)
 
@@ -145,9 +143,9 @@ class _Examination:
             return None
         try:
             with naming_missing_extras():
-                from orchestrator.model import open_model
+                from orchestrator.models.model import open_model
 
-                return open_model(self._config, self._terminal).settings.get("model_type")
+                return open_model(self._config).settings.get("model_type")
         except InputError as error:
             self.problems.append(str(error))
         except ImportError as error:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from orchestrator.diagnosis.worker_imports import check_imports, distinct, is_installed
-from trainers.stores import Store, StoreDown, StoreRefused, cache_folder, is_uri
+from trainers.storage.stores import Store, StoreDown, StoreRefused, cache_folder, is_uri
 
 GIB, STORE_SECONDS = 2**30, 10
 LIBRARIES = (

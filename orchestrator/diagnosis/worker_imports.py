@@ -46,7 +46,7 @@ FEATURES = {
             "from peft import LoraConfig, get_peft_model",
             "from torch.distributed.fsdp import fully_shard",
         ),
-        ("import orchestrator.pool.serving, trainers.worker, trainers.engines.fsdp",),
+        ("import orchestrator.pool.worker_loop, trainers.worker, trainers.engines.fsdp",),
     ),
     "deepspeed": Feature(
         ("deepspeed",), ("import deepspeed",), ("import trainers.engines.deepspeed",)

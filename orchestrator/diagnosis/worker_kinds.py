@@ -7,10 +7,10 @@ from typing import Any
 
 import ray
 
+from orchestrator import events
 from orchestrator.diagnosis.collectives import live_nodes
 from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind
 from orchestrator.pool.inventory import ACCELERATOR_RESOURCE, Inventory
-from orchestrator.terminal import Terminal
 
 Node = dict[str, Any]
 NODE_ID, HEAD = "ray.io/node-id", "node:__internal_head__"
@@ -45,7 +45,7 @@ def worker_kinds(inventory: Inventory, labels: dict[str, str], resource: str) ->
 
 @contextmanager
 def one_of_each(
-    inventory: Inventory, labels: dict[str, str], resource: str, minutes: float, terminal: Terminal
+    inventory: Inventory, labels: dict[str, str], resource: str, minutes: float
 ) -> Iterator[tuple[list[Node], list[str]]]:
     """Gives the nodes to examine, and a description of each kind that did not come. Until the end,
     one node of each other kind is kept from going idle."""
@@ -61,9 +61,7 @@ def one_of_each(
             if now >= notice:
                 names = "; ".join(describe(kinds[index]) for index in lacking)
                 left = f"{round((deadline - now) / 60, 1):g}"
-                terminal.say(
-                    f"Waiting up to {left} minutes for the autoscaler to start {names} ..."
-                )
+                events.say(f"Waiting up to {left} minutes for the autoscaler to start {names} ...")
                 notice += NOTICE_SECONDS
             time.sleep(POLL_SECONDS)
         requests.withdraw(lacking)

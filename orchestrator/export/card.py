@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from orchestrator.blind.standing import leaked_rows
-from orchestrator.terminal import metric_format, printable
-from trainers.stores import is_uri
+from orchestrator.runs.scores import leaked_rows
+from orchestrator.wording import metric_format, printable
+from trainers.storage.stores import is_uri
 
 MOST_METRICS = 40
 LOAD_MODEL = """\

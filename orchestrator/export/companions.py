@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.model import GENERATION_FILE, Model
-from orchestrator.run.files import write_json
+from orchestrator.files.atomic import write_json
+from orchestrator.models.model import GENERATION_FILE, Model
 
 FROM_BASE = ("*processor*config.json", "*.py", "LICENSE*", "NOTICE*")
 QUANTIZATION_KEYS = ("quantization_config", "expert_dtype")

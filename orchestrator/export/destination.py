@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import InputError
-from orchestrator.model import EXPORT_FILE
-from orchestrator.run.files import sync, write_json
-from trainers.checkpoint_state import file_sizes
+from orchestrator.files.atomic import sync, write_json
+from orchestrator.models.model import EXPORT_FILE
+from trainers.checkpoints.state import file_sizes
 
 MANIFEST_FILE, MANIFEST_FORMAT = EXPORT_FILE, 1
 # Inside the target, which may be a mount point or the current folder and so cannot be renamed.

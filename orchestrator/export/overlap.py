@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.model import Model
-from orchestrator.run.folder import RECORD_FORMAT, RunFolder
-from orchestrator.run.misshapen import MISSHAPEN
-from orchestrator.run.names import MARKERS
-from orchestrator.run.result import Result
+from orchestrator.models.model import Model
+from orchestrator.runs.folder import RECORD_FORMAT, RunFolder
+from orchestrator.runs.misshapen import MISSHAPEN
+from orchestrator.runs.names import MARKERS
+from orchestrator.runs.result import Result
 from trainers.job import ModelSpec
 
 RUN_PARTS = (

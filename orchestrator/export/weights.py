@@ -8,24 +8,24 @@ from pathlib import Path
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from orchestrator.data.template import ChatTemplate
+from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.export.card import NF4_FILE
 from orchestrator.export.companions import copy_files, write_model_settings
 from orchestrator.export.serving import VLLM_RANKS, ServedAdapter, ServedModel
-from orchestrator.model import GENERATION_FILE, Model
-from orchestrator.run.files import write_json
-from orchestrator.run.result import Result
-from orchestrator.terminal import Terminal
-from trainers.adapter import WEIGHTS_FILE, read_spec
-from trainers.anatomy import anatomy_of
+from orchestrator.files.atomic import write_json
+from orchestrator.models.model import GENERATION_FILE, Model
+from orchestrator.runs.result import Result
+from orchestrator.templates.chat_template import ChatTemplate
 from trainers.merging import portable
 from trainers.merging.changes import Change, adapter_changes, whole_weights
 from trainers.merging.merge import Merge
 from trainers.merging.quantized import nf4_changes
 from trainers.merging.stored import StoredTensors
-from trainers.model_files import folder_with_weights, weight_files
-from trainers.quantization import nf4_config
+from trainers.modeling.adapter import WEIGHTS_FILE, read_spec
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.quantization import nf4_config
+from trainers.storage.model_files import folder_with_weights, weight_files
 
 # Shares of the update. Beyond the second, 16 bits are used only if the user asks for them.
 NOTABLE_ROUNDING, MOST_ROUNDING = 0.001, 0.25
@@ -87,14 +87,12 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
     return written
 
 
-def write_model(
-    result: Result, model: Model, draft: Path, asked_dtype: str, terminal: Terminal
-) -> Written:
+def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> Written:
     if result.full and result.config.parallel.engine == "megatron":
         # Megatron saves under the published names already.
         source, fp8 = result.weights, False
     else:
-        model.download_weights(terminal)
+        model.download_weights()
         source, fp8 = folder_with_weights(model.spec), "quantization_config" in model.settings
     base = StoredTensors(weight_files(source), fp8=fp8)
     if not result.full:
@@ -122,7 +120,7 @@ def write_model(
             f"The model takes {merge.size / 2**30:.1f} GiB, and {free / 2**30:.1f} are free there. "
             "Name a folder on another disk with --to."
         )
-    with terminal.progress("writing files", merge.file_count) as advance:
+    with events.progress("writing files", merge.file_count) as advance:
         for done in merge.write(draft):
             advance(done, "")
     name = _name(merge.dtype)

@@ -1,15 +1,15 @@
 """What a config's LoRA covers in its model."""
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.model import Model
-from orchestrator.terminal import Terminal
+from orchestrator.models.model import Model
 from trainers.job import LoraSpec
 
 
-def lora_spec(config: Config, model: Model, terminal: Terminal) -> LoraSpec | None:
-    from trainers.anatomy import anatomy_of
-    from trainers.targets import TargetError, resolve_saved_modules, resolve_targets
+def lora_spec(config: Config, model: Model) -> LoraSpec | None:
+    from trainers.modeling.module_map import anatomy_of
+    from trainers.modeling.targets import TargetError, resolve_saved_modules, resolve_targets
 
     lora, anatomy = config.lora, anatomy_of(model.skeleton)
     if config.train.router and not anatomy.routers:
@@ -27,5 +27,5 @@ def lora_spec(config: Config, model: Model, terminal: Terminal) -> LoraSpec | No
         raise InputError(f"{key}: {error}") from None
     if anatomy.odd_linears and {"all-linear", "attention"} & set(lora.targets):
         names = sorted({name.rpartition(".")[2] for name in anatomy.odd_linears})
-        terminal.warn(f"LoRA leaves out {', '.join(names)}: not a plain matrix product.")
+        events.warn(f"LoRA leaves out {', '.join(names)}: not a plain matrix product.")
     return LoraSpec(lora.rank, lora.alpha, modules, experts, saved, lora.dropout, lora.rslora)

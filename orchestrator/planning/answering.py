@@ -10,7 +10,7 @@ from orchestrator.config.schema import Config
 from orchestrator.planning.answering_memory import AnsweringMemory, Load, Share
 from orchestrator.planning.hardware import GIB, Footprint, Hardware
 from orchestrator.planning.shape import ModelShape
-from trainers.decoding_rules import last_cut
+from trainers.generation.decoding_rules import last_cut
 from trainers.job import PREFILL_TOKENS, EngineSpec
 
 MOST_PROMPTS, ASSUMED_NEW_TOKENS, SHORTEST_CLASS = 32, 256, 64

@@ -8,7 +8,7 @@ from orchestrator.planning.answering_mixers import Mixer
 from orchestrator.planning.hardware import FLOAT32, Hardware
 from orchestrator.planning.memory import NF4_BYTES, NF4_SCALE_BYTES
 from orchestrator.planning.shape import Layer, ModelShape
-from trainers.decoding_rules import chunk_width, layer_kinds, takes_chunks
+from trainers.generation.decoding_rules import chunk_width, layer_kinds, takes_chunks
 
 
 @dataclass(frozen=True)

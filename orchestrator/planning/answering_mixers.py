@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.planning.activations import DELTA_RULE_CHUNK
 from orchestrator.planning.hardware import FLOAT32
 from orchestrator.planning.shape import ModelShape
-from trainers.decoding_rules import ATTENTION, COMPRESSED, WINDOWED
+from trainers.generation.decoding_rules import ATTENTION, COMPRESSED, WINDOWED
 
 
 @dataclass(frozen=True)

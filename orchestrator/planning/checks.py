@@ -3,17 +3,17 @@
 from contextlib import suppress
 from importlib.util import find_spec
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.model import Model
+from orchestrator.models.model import Model
 from orchestrator.planning import megatron_rules, megatron_software
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import ModelShape
-from orchestrator.terminal import Terminal
 
 
 def check_layout(
-    config: Config, model: Model, shape: ModelShape, terminal: Terminal, *, on_gpu: bool = False
+    config: Config, model: Model, shape: ModelShape, *, on_gpu: bool = False
 ) -> tuple[Layout, list[str]]:
     """The layout, and the software that it lacks."""
     layout = megatron_rules.layout_of(config, shape)
@@ -21,7 +21,7 @@ def check_layout(
         megatron_rules.megatron_targets(config)
         megatron_software.check_pass_through(config)
         if doubt := megatron_rules.check_mtp(config.parallel.mtp, shape, model.spec.folder):
-            terminal.warn(doubt)
+            events.warn(doubt)
         if "auto_map" in model.settings and not config.model.trust_remote_code:
             raise InputError(
                 "model.trust_remote_code: this model brings its own code, which ms-swift always "

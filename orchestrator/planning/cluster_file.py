@@ -10,8 +10,8 @@ from typing import Any
 from orchestrator.config import yaml_text
 from orchestrator.config.keys import lookup
 from orchestrator.errors import InputError
+from orchestrator.files.text import read_small_text
 from orchestrator.planning.hardware import Hardware, card_memory
-from orchestrator.text_files import read_small_text
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 GPU_LIMITS = ("nvidia.com/gpu", "amd.com/gpu")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.hardware import GIB, Hardware
@@ -10,7 +11,6 @@ from orchestrator.planning.length import Cost, length_advice
 from orchestrator.planning.plan import ESTIMATE_ERROR, Plan, make_plan
 from orchestrator.planning.proposals import Proposal, Search, fewest_first
 from orchestrator.planning.shape import ModelShape
-from orchestrator.terminal import Terminal
 
 
 def best_runnable(
@@ -38,11 +38,11 @@ def shorter_rows(plan: Plan, cost: Cost | None = None) -> str:
     )
 
 
-def refuse_what_cannot_fit(plan: Plan, terminal: Terminal, cost: Cost | None = None) -> None:
+def refuse_what_cannot_fit(plan: Plan, cost: Cost | None = None) -> None:
     """Within the estimate's error, and on CPU, where memory is shared, it only warns."""
     work, hardware = plan.work, plan.hardware
     if hardware.on_gpu and (idle := idle_advice(plan)):
-        terminal.warn(idle)
+        events.warn(idle)
     if plan.fits is not False:
         return
     needed, there = plan.peak_bytes / GIB, hardware.memory_gib
@@ -51,7 +51,7 @@ def refuse_what_cannot_fit(plan: Plan, terminal: Terminal, cost: Cost | None = N
     if (plan.fullness or 0) <= 1 + ESTIMATE_ERROR or not (
         hardware.on_gpu and work.config.parallel.check_memory
     ):
-        terminal.warn(f"{problem} It may run out of memory. {shorter}".strip())
+        events.warn(f"{problem} It may run out of memory. {shorter}".strip())
         return
     sizes = fewest_first(work.config, replace(hardware, most_workers=None))
     others = Search(work.config, work.shape, hardware, work.length, sizes).proposals()

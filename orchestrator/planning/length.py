@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from orchestrator.data.splits import Split
-from trainers.tokens import TokenFile
+from orchestrator.data.tokens.splits import Split
+from trainers.batching.tokens import TokenFile
 
 Cost = Callable[[int], str]
 # Below this no task is left, and the model itself is what does not fit.

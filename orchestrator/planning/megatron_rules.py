@@ -18,8 +18,8 @@ from orchestrator.planning.pipeline import (
     parse_stages,
 )
 from orchestrator.planning.shape import ModelShape
-from trainers.megatron_arguments import FUSED_TARGETS
-from trainers.model_files import INDEX_FILE, SINGLE_FILE
+from trainers.megatron.arguments import FUSED_TARGETS
+from trainers.storage.model_files import INDEX_FILE, SINGLE_FILE
 
 # Those that both transformers and mcore-bridge 1.6 have. Asking the bridge takes a quarter of a
 # minute and Transformer Engine; a test holds this list to its registry.

@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.shape import ModelShape
-from trainers.megatron_arguments import NEEDS_TRANSFORMER_ENGINE
+from trainers.megatron.arguments import NEEDS_TRANSFORMER_ENGINE
 
 OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
 DEEPSEEK_V4_NEEDS = (

@@ -98,9 +98,9 @@ class ModelShape:
 
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
-    from trainers.anatomy import anatomy_of, is_within
-    from trainers.fused_layers import is_llama_norm
-    from trainers.routing import expert_count
+    from trainers.kernels.fused_layers import is_llama_norm
+    from trainers.modeling.module_map import anatomy_of, is_within
+    from trainers.modeling.routing import expert_count
 
     anatomy, text = anatomy_of(skeleton), skeleton.config.get_text_config()
     experts = expert_count(skeleton.config) if anatomy.routers else 0

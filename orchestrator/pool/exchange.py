@@ -9,9 +9,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from orchestrator.pool.heartbeat import PULSE_SECONDS, HangWatch, Pulse
 from orchestrator.pool.hosting import host_group
 from orchestrator.pool.messages import Arrived, Assignment, Failure, GroupEnded, GroupShape, Seat
-from orchestrator.pool.pulse import PULSE_SECONDS, HangWatch, Pulse
 from trainers.events import Loaded, Outcome, Ready
 from trainers.job import LinkJob
 

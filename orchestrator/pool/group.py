@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
+from orchestrator.config.redaction import scrubbed
 from orchestrator.errors import WorkersLost, first_line
 from orchestrator.pool.draining import drain
 from orchestrator.pool.exchange import Exchange
@@ -33,7 +34,6 @@ from orchestrator.pool.messages import (
     Seated,
     Unwatched,
 )
-from orchestrator.redaction import scrubbed
 from trainers.events import Activity, Loaded, Notice, Outcome, Ready
 from trainers.job import AnswerJob
 

@@ -13,7 +13,7 @@ from orchestrator.config.data_section import DataSection
 from orchestrator.pool.cluster import cluster_address
 from trainers.imports import collector_paused
 
-SLOW_IMPORT = "trainers.loading"
+SLOW_IMPORT = "trainers.modeling.loading"
 SMALL_BYTES = 32 * 2**20
 
 

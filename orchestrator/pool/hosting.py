@@ -26,7 +26,7 @@ def host_group(exchange: Any, shape: GroupShape) -> None:
     """Returns when the group has ended."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig
 
-    from orchestrator.pool.serving import SharedGpus, serve
+    from orchestrator.pool.worker_loop import SharedGpus, serve
 
     # Ray Train wants a folder, though nothing of ours passes through it.
     with tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir()) as storage:

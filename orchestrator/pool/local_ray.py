@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from orchestrator.pool import janitor
+from orchestrator.pool import reaper
 
 LOOPBACK = "127.0.0.1"
 # Ray puts Unix sockets in its folder, and their paths may be only 107 bytes long.
@@ -57,7 +57,7 @@ def private_environment() -> Iterator[Path]:
     }
     with ExitStack() as stack:
         # Its input closes when this block ends, or when this process dies.
-        command = [sys.executable, "-P", janitor.__file__, str(folder)]
+        command = [sys.executable, "-P", reaper.__file__, str(folder)]
         stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         )

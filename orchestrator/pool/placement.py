@@ -12,13 +12,13 @@ from typing import Any
 
 import ray
 
+from orchestrator import events
 from orchestrator.config.schema import ParallelSection
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.checks import check_nodes
 from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.inventory import Inventory
-from orchestrator.terminal import Terminal
 
 FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5, 60
 Wanted = Callable[[], int]
@@ -134,7 +134,7 @@ def _supply(inventory: Inventory, request: Request) -> float:
     return max(seats(inventory.live), seats(inventory.addable))
 
 
-def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wanted) -> list[str]:
+def find_nodes(request: Request, deadline: float, wanted: Wanted) -> list[str]:
     """Each rank's node. A pending group is also what makes the autoscaler add nodes."""
     group = reserve(request, 1)
     others: list[Any] = []
@@ -156,7 +156,7 @@ def find_nodes(request: Request, deadline: float, terminal: Terminal, wanted: Wa
                     raise RunFailed(
                         f"Gave up waiting for {state}. Free some, or raise parallel.wait_minutes."
                     )
-                terminal.say(f"Waiting for {state} ...")
+                events.say(f"Waiting for {state} ...")
                 notice += NOTICE_SECONDS
         nodes = ray.util.placement_group_table(group)["bundles_to_node_id"].values()
         return [node for node in sorted(nodes) for _ in range(request.block)]

@@ -9,15 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
-from orchestrator.model import Model
+from orchestrator.models.model import Model
 from orchestrator.planning.cluster_file import hardware_of
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layout import Layout
+from orchestrator.pool.checkpoint_transfer import DriverFerry
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.elastic import Growth, size_available
-from orchestrator.pool.ferry import DriverFerry
 from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.head_start import connect_while_importing
 from orchestrator.pool.inventory import Inventory, take_inventory
@@ -30,9 +31,8 @@ from orchestrator.pool.placement import (
     make_request,
     selected_labels,
 )
-from orchestrator.storage.mirror import Mirror
-from orchestrator.terminal import Terminal
-from trainers import transport
+from orchestrator.runs.mirror import Mirror
+from trainers.distributed import transport
 from trainers.events import Outcome, Report
 from trainers.job import Job, TrainJob
 
@@ -44,17 +44,12 @@ class Pool:
     """Ray starts when it is first needed. Workers, and the base that they hold, stay for the next job."""
 
     def __init__(
-        self,
-        config: Config,
-        model: Model,
-        terminal: Terminal,
-        groups: int = 1,
-        mirror: Mirror | None = None,
+        self, config: Config, model: Model, groups: int = 1, mirror: Mirror | None = None
     ) -> None:
         """`groups` is how many pools will share the cluster's CPUs."""
-        self._config, self._model, self._terminal = config, model, terminal
+        self._config, self._model = config, model
         self._groups, self._mirror = groups, mirror
-        self._warn = terminal.warn
+        self._warn = events.bound(events.warn)
         self._exits = ExitStack()
         self._private: bool | None = None
         self._group: WorkerGroup | None = None
@@ -79,10 +74,10 @@ class Pool:
             for thread in self._ending:
                 thread.join()
 
-    def sibling(self, config: Config, model: Model, terminal: Terminal, groups: int) -> "Pool":
+    def sibling(self, config: Config, model: Model, groups: int) -> "Pool":
         """Another pool for the same command."""
-        other = Pool(config, model, terminal, groups, self._mirror)
-        # Its own terminal may be muted, and what befalls a node is news.
+        other = Pool(config, model, groups, self._mirror)
+        # It may work muted, and what befalls a node is news.
         other._requests, other._warn = self._requests, self._warn
         return other
 
@@ -147,7 +142,7 @@ class Pool:
         parallel = self._config.parallel
         self._least = self._request(layout)
         if self._private:
-            self._model.download_weights(self._terminal)
+            self._model.download_weights()
         deadline = time.monotonic() + 60 * parallel.wait_minutes
         while not self._seat(nodes := self._find_nodes(deadline, wanted), wanted):
             self.release()
@@ -156,7 +151,7 @@ class Pool:
                     f"Ray Train did not start {self._least.describe()} within parallel.wait_minutes. "
                     "If the nodes take minutes to import torch, raise parallel.hang_minutes."
                 )
-            self._terminal.say("The workers did not start; looking for nodes again.")
+            events.say("The workers did not start; looking for nodes again.")
         self._check_seats()
         self._layout = next(choice for choice in self._choices if choice.world == len(nodes))
 
@@ -224,8 +219,8 @@ class Pool:
         ):
             with suppress(RunFailed):  # One of the nodes has gone since they were counted.
                 soon = time.monotonic() + FINDING_SECONDS
-                return find_nodes(replace(least, workers=size), soon, self._terminal, wanted)
-        return find_nodes(least, deadline, self._terminal, wanted)
+                return find_nodes(replace(least, workers=size), soon, wanted)
+        return find_nodes(least, deadline, wanted)
 
     def _seat(self, nodes: list[str], wanted: Wanted) -> bool:
         config, request = self._config, self._least
@@ -256,14 +251,14 @@ class Pool:
                 raise InputError(
                     f"{lack}. Mend the driver or torch there, or set parallel.device=cpu."
                 )
-            self._terminal.warn(f"{lack}, so they train on CPU, which is slower.")
+            events.warn(f"{lack}, so they train on CPU, which is slower.")
         wants_rdma = self._config.network == "rdma" and len({seat["node"] for seat in seats}) > 1
         if wants_rdma and (no_rdma := transport.lack_of_rdma(seats[0]["transports"])):
-            self._terminal.warn(no_rdma)
+            events.warn(no_rdma)
 
     def _connect(self) -> None:
         if self._private is None:
-            self._private = self._exits.enter_context(connected(verbose=self._terminal.verbose))
+            self._private = self._exits.enter_context(connected(verbose=events.verbose.get()))
 
     def _inventory(self) -> Inventory:
         self._connect()

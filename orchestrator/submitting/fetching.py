@@ -3,17 +3,16 @@
 import json
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from orchestrator import events
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.submitting.following import log_lines
-from orchestrator.submitting.handover import READY
 from orchestrator.submitting.jobs_api import JobsApi
 from orchestrator.submitting.local_copy import MARK, update_copy
 from orchestrator.submitting.package import CONFIG_FILE, build_package, size_text
-from orchestrator.terminal import Terminal
 
 QUIET_MEBIBYTES = 50
 
@@ -32,24 +31,24 @@ def check_destination(folder: Path) -> None:
         )
 
 
-def fetch_run(api: JobsApi, output: str, name: str, folder: Path, terminal: Terminal) -> None:
+def fetch_run(api: JobsApi, output: str, name: str, folder: Path) -> None:
     """The head does the reading, so this machine needs no right to the cluster's storage."""
     config = {"name": name, "output": output, "model": {"path": "-"}, "data": {"train": "-"}}
     job = api.start(
         {
-            "entrypoint": f"python -m orchestrator.submitting.handover {CONFIG_FILE}",
+            "entrypoint": f"python -m orchestrator.cli.handover {CONFIG_FILE}",
             "runtime_env": {"working_dir": api.upload(build_package(config))},
         }
     )
     try:
-        offer = _wait_for_offer(api, job, terminal)
+        offer = _wait_for_offer(api, job)
         with tempfile.TemporaryDirectory(prefix=".fetching-", dir=folder.parent) as scratch:
             archive = Path(scratch, "run.tar")
-            _download(api, api.details(job)["driver_node_id"], offer, archive, terminal)
+            _download(api, api.details(job)["driver_node_id"], offer, archive)
             with tarfile.open(archive) as packed:
                 packed.extractall(Path(scratch, "run"), filter="data")
             check_destination(folder)
-            update_copy(Path(scratch, "run"), folder, terminal)
+            update_copy(Path(scratch, "run"), folder)
     except (OSError, tarfile.TarError) as error:
         raise RunFailed(
             f"The run could not be fetched into {folder}: {first_line(error)}"
@@ -57,26 +56,27 @@ def fetch_run(api: JobsApi, output: str, name: str, folder: Path, terminal: Term
     finally:
         with suppress(RunFailed):
             api.stop(job)
-    terminal.say(f"Fetched {size_text(offer['bytes'])}, without checkpoints: {folder}", "bold")
+    events.say(f"Fetched {size_text(offer['bytes'])}, without checkpoints: {folder}", "strong")
 
 
-def _wait_for_offer(api: JobsApi, job: str, terminal: Terminal) -> dict[str, Any]:
+def _wait_for_offer(api: JobsApi, job: str) -> dict[str, Any]:
     cause = None
-    for line in log_lines(api, job, terminal):
+    for line in log_lines(api, job):
         if line.startswith(READY):
             return dict(json.loads(line.removeprefix(READY)))
         cause = line.strip() or cause
     raise RunFailed(f"Nothing was fetched. {cause or api.details(job).get('message')}")
 
 
-def _download(
-    api: JobsApi, node: str, offer: dict[str, Any], archive: Path, terminal: Terminal
-) -> None:
+def _download(api: JobsApi, node: str, offer: dict[str, Any], archive: Path) -> None:
     mebibytes = offer["bytes"] // 2**20
-    shown = terminal if mebibytes >= QUIET_MEBIBYTES else terminal.muted()
-    with archive.open("wb") as file, shown.progress("Fetching, MiB", mebibytes) as advance:
+    quiet = events.muted() if mebibytes < QUIET_MEBIBYTES else nullcontext()
+    with archive.open("wb") as file, quiet, events.progress("Fetching, MiB", mebibytes) as advance:
         for block in api.log_file(node, offer["file"]):
             file.write(block)
             advance(file.tell() // 2**20, "")
     if archive.stat().st_size != offer["bytes"]:
         raise RunFailed("The download broke off. Fetch again, with --run none.")
+
+
+READY = "raysft-handover-1 "

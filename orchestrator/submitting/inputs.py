@@ -9,20 +9,20 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from orchestrator import events
 from orchestrator.config import yaml_text
 from orchestrator.config.data_section import Source
 from orchestrator.config.environment import is_harmless, swept_secrets
 from orchestrator.config.keys import SOURCE_KEYS
 from orchestrator.config.loading import TEMPLATE_SUFFIXES, parse_overrides
 from orchestrator.config.schema import Config
-from orchestrator.data.reading import is_row, read_records
-from orchestrator.data.schemas import Layout
-from orchestrator.data.sources import source_paths
+from orchestrator.data.readers.formats import is_row, read_records
+from orchestrator.data.readers.sources import source_paths
+from orchestrator.data.schemas.layout import Layout
 from orchestrator.errors import InputError
+from orchestrator.files.text import read_small_text
 from orchestrator.submitting.model_files import model_files
 from orchestrator.submitting.python_files import with_imports
-from orchestrator.terminal import Terminal
-from orchestrator.text_files import read_small_text
 
 PATH_KEYS = (
     *SOURCE_KEYS,
@@ -72,16 +72,12 @@ def cluster_output(config: Config, rooted: dict[str, str]) -> str:
 
 
 def gather_inputs(
-    config: Config,
-    rooted: dict[str, str],
-    shared: Sequence[Path],
-    terminal: Terminal,
-    send_env: Sequence[str] = (),
+    config: Config, rooted: dict[str, str], shared: Sequence[Path], send_env: Sequence[str] = ()
 ) -> Inputs:
     """`shared` are folders that the cluster mounts too; `send_env`, secrets that may be sent."""
     tree = config.model_dump(mode="json", exclude_unset=True)
-    tree["env"] = _sendable_env(config, send_env, terminal)
-    gatherer = _Gatherer(config, rooted, shared, terminal)
+    tree["env"] = _sendable_env(config, send_env)
+    gatherer = _Gatherer(config, rooted, shared)
     gatherer.inputs.config = {
         **{key: gatherer.rewritten(key, value) for key, value in tree.items()},
         "name": config.name,
@@ -90,7 +86,7 @@ def gather_inputs(
     return gatherer.inputs
 
 
-def _sendable_env(config: Config, send_env: Sequence[str], terminal: Terminal) -> dict[str, str]:
+def _sendable_env(config: Config, send_env: Sequence[str]) -> dict[str, str]:
     """Ray keeps an upload on the head, and unpacks it on every node."""
     if not set(send_env) <= config.env.keys():
         raise InputError("--send-env takes only the name of a variable that the config's env sets.")
@@ -98,7 +94,7 @@ def _sendable_env(config: Config, send_env: Sequence[str], terminal: Terminal) -
         raise InputError(f"sweep.space: {swept[0]} may hold a secret. Remove it there.")
     sent = {n: value for n, value in config.env.items() if n in send_env or is_harmless(n, value)}
     for name in sorted(config.env.keys() - sent.keys()):
-        terminal.warn(
+        events.warn(
             f"env.{name} may be a secret, and is not sent; the workers use their nodes' own {name}. "
             f"To put it in the upload, give --send-env {name}."
         )
@@ -106,11 +102,9 @@ def _sendable_env(config: Config, send_env: Sequence[str], terminal: Terminal) -
 
 
 class _Gatherer:
-    def __init__(
-        self, config: Config, rooted: dict[str, str], shared: Sequence[Path], terminal: Terminal
-    ) -> None:
+    def __init__(self, config: Config, rooted: dict[str, str], shared: Sequence[Path]) -> None:
         self.inputs = Inputs()
-        self._config, self._rooted, self._terminal = config, rooted, terminal
+        self._config, self._rooted = config, rooted
         self._shared = [Path(os.path.abspath(folder)) for folder in shared]  # noqa: PTH100
         self._places: dict[tuple[Path, ...], str] = {}
 
@@ -172,7 +166,7 @@ class _Gatherer:
         data = self._config.data
         entries = [attrgetter(key)(self._config) or () for key in SOURCE_KEYS if key != kind]
         source, *others = data.with_defaults([given, *chain.from_iterable(entries)])
-        files = source_paths(source, kind.rpartition(".")[2], self._terminal, others)
+        files = source_paths(source, kind.rpartition(".")[2], others)
         if files != [source.path]:
             for file in files:
                 _check_rows(file, source)

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import requests
 
+from orchestrator import events
 from orchestrator.addresses import is_loopback
 from orchestrator.errors import InputError, RunFailed
-from orchestrator.terminal import Terminal
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 CONNECT_SECONDS, ANSWER_SECONDS, TRANSFER_SECONDS = 10, 120, 24 * 3600
@@ -68,7 +68,7 @@ def read_token() -> str | None:
 
 
 class JobsApi:
-    def __init__(self, address: str, terminal: Terminal) -> None:
+    def __init__(self, address: str) -> None:
         self.address = address
         self._session = requests.Session()
         on_this_machine = is_loopback(urlsplit(address).hostname or "")
@@ -76,9 +76,9 @@ class JobsApi:
         try:
             answer = self._send("GET", "/api/version")
             if answer.status_code in (401, 403):
-                answer = self._sign_in(terminal, on_this_machine)
+                answer = self._sign_in(on_this_machine)
             elif answer.ok and not on_this_machine:
-                terminal.warn(f"{address} wants no token: whoever reaches it can run code there.")
+                events.warn(f"{address} wants no token: whoever reaches it can run code there.")
             self.ray_version = str(answer.json()["ray_version"])
         except Unreachable as error:
             raise InputError(f"{error} {HOW_TO_REACH}") from None
@@ -124,15 +124,13 @@ class JobsApi:
             except requests.RequestException:
                 raise Unreachable(f"The connection to {self.address} broke.") from None
 
-    def _sign_in(self, terminal: Terminal, on_this_machine: bool) -> requests.Response:
+    def _sign_in(self, on_this_machine: bool) -> requests.Response:
         """Only a cluster that asks is sent the token."""
         remedy = "Put the cluster's in RAY_AUTH_TOKEN, or in ~/.ray/auth_token."
         if (token := read_token()) is None:
             raise InputError(f"{self.address} wants a token. {remedy}")
         if self.address.startswith("http://") and not on_this_machine:
-            terminal.warn(
-                f"The token goes to {self.address} unencrypted. Forward the port instead."
-            )
+            events.warn(f"The token goes to {self.address} unencrypted. Forward the port instead.")
 
         def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
             request.headers["Authorization"] = f"Bearer {token}"

@@ -6,9 +6,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from orchestrator.data.cache import file_sha256
+from orchestrator import events
 from orchestrator.errors import RunFailed
-from orchestrator.run.names import (
+from orchestrator.files.text import file_sha256
+from orchestrator.runs.names import (
     MARKERS,
     METRICS_FILE,
     PREDICTIONS_FILE,
@@ -16,7 +17,6 @@ from orchestrator.run.names import (
     REGRESSION_FILE,
     SWEEP_FILE,
 )
-from orchestrator.terminal import Terminal
 
 MARK = ".fetched"
 """Marks a folder as a copy, and holds the hash of each file as it was fetched."""
@@ -31,7 +31,7 @@ LOADED_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 Hashes = dict[str, str]
 
 
-def update_copy(fetched: Path, folder: Path, terminal: Terminal) -> None:
+def update_copy(fetched: Path, folder: Path) -> None:
     """Moves the files of `fetched` into `folder`."""
     _refuse_another_run(fetched, folder)
     folder.mkdir(exist_ok=True)
@@ -44,7 +44,7 @@ def update_copy(fetched: Path, folder: Path, terminal: Terminal) -> None:
         last = {name: sha for name, sha in known.items() if Path(name).is_relative_to(part)}
         if new == last and new.keys() <= here.keys():
             if part.name != REPORT and not new.items() <= here.items():
-                terminal.warn(
+                events.warn(
                     f"{folder / part} was changed or damaged here, and is kept. "
                     "To have the cluster's, move it away and fetch again."
                 )
@@ -52,7 +52,7 @@ def update_copy(fetched: Path, folder: Path, terminal: Terminal) -> None:
         ours = [name for name, sha in here.items() if sha in (last.get(name), new.get(name))]
         in_the_way = [name for name in here.keys() - ours if _is_in_the_way(name, part, new)]
         if in_the_way and part.name not in TRAINING_OUTPUT:
-            terminal.warn(
+            events.warn(
                 f"{folder / part} was made or changed here, and is kept. "
                 "To have the cluster's too, fetch into another folder."
             )
@@ -68,7 +68,7 @@ def update_copy(fetched: Path, folder: Path, terminal: Terminal) -> None:
         known = {name: sha for name, sha in known.items() if name not in last} | new
         (folder / MARK).write_text(json.dumps(known))
     if aside.exists():
-        terminal.warn(f"Files that no fetch is known to have brought were moved to {aside}.")
+        events.warn(f"Files that no fetch is known to have brought were moved to {aside}.")
 
 
 def _refuse_another_run(fetched: Path, folder: Path) -> None:

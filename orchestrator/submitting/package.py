@@ -12,7 +12,6 @@ from typing import Any
 
 import yaml
 
-import orchestrator
 from orchestrator.errors import InputError
 from orchestrator.submitting.inputs import Upload
 
@@ -64,7 +63,7 @@ def size_text(size: int) -> str:
 
 
 def _our_code() -> dict[str, Path]:
-    root = Path(orchestrator.__file__).parents[1]
+    root = Path(__file__).parents[2]
     files = {
         file.relative_to(root).as_posix(): file
         for package in OUR_PACKAGES

@@ -10,8 +10,8 @@ from typing import Any
 
 from orchestrator.config.environment import without_secrets
 from orchestrator.config.keys import flattened
-from orchestrator.redaction import scrubbed
-from orchestrator.run.names import (
+from orchestrator.config.redaction import scrubbed
+from orchestrator.runs.names import (
     METRICS_FILE,
     RECORD_FILE,
 )

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import InputError
-from orchestrator.terminal import Terminal
 
 # How long an ending command waits for a tracker that is getting nowhere.
 PATIENCE_SECONDS, INTERRUPTED_SECONDS = 30.0, 3.0
@@ -39,7 +39,7 @@ def check_tracking(config: Config) -> None:
 
 
 @contextmanager
-def tracked(config: Config, folder: Path, terminal: Terminal) -> Iterator[None]:
+def tracked(config: Config, folder: Path) -> Iterator[None]:
     """Tracks the run in `folder`, or the trials of the sweep there as a group.
 
     What is on disk when the block ends is sent before it returns: the blind test, and for a sweep
@@ -49,15 +49,13 @@ def tracked(config: Config, folder: Path, terminal: Terminal) -> Iterator[None]:
     with ExitStack() as stack:
         for tracker in ("SwanLab", "TensorBoard"):
             if getattr(config.tracking, tracker.lower()):
-                stack.enter_context(_following(tracker, config.tracking, folder, terminal))
+                stack.enter_context(_following(tracker, config.tracking, folder))
         yield
 
 
 @contextmanager
-def _following(
-    tracker: str, settings: TrackingSection, folder: Path, terminal: Terminal
-) -> Iterator[None]:
-    follower = _Follower(tracker, settings, folder, terminal)
+def _following(tracker: str, settings: TrackingSection, folder: Path) -> Iterator[None]:
+    follower = _Follower(tracker, settings, folder)
     interrupted = False
     try:
         yield
@@ -66,20 +64,17 @@ def _following(
         raise
     finally:
         if not follower.finish(INTERRUPTED_SECONDS if interrupted else PATIENCE_SECONDS):
-            terminal.warn(
+            events.warn(
                 f"{tracker} did not take everything, so its curves may stop short. "
                 "metrics.jsonl has every step."
             )
             if tracker == "SwanLab" and settings.swanlab == "online" and not interrupted:
                 offline = settings.model_copy(update={"swanlab": "offline"})
-                _Follower(tracker, offline, folder, terminal).finish(PATIENCE_SECONDS)
+                _Follower(tracker, offline, folder).finish(PATIENCE_SECONDS)
 
 
 class _Follower:
-    def __init__(
-        self, tracker: str, settings: TrackingSection, folder: Path, terminal: Terminal
-    ) -> None:
-        self._terminal = terminal
+    def __init__(self, tracker: str, settings: TrackingSection, folder: Path) -> None:
         self._heard = time.monotonic()
         self._process: subprocess.Popen[bytes] | None = None
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -97,9 +92,9 @@ class _Follower:
                 start_new_session=True,
             )
         except OSError as error:
-            terminal.warn(f"{tracker} could not be started ({error.strerror}).")
+            events.warn(f"{tracker} could not be started ({error.strerror}).")
             return
-        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener = threading.Thread(target=events.bound(self._listen), daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
@@ -109,7 +104,7 @@ class _Follower:
             with suppress(ValueError):  # Not ours: something printed as Python started.
                 kind, text = json.loads(line)
                 if text:
-                    (self._terminal.warn if kind == "warning" else self._terminal.say)(text)
+                    (events.warn if kind == "warning" else events.say)(text)
 
     def finish(self, patience: float) -> bool:
         """Whether everything was sent. The wait begins anew with each sign of progress."""

@@ -13,13 +13,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.blind.standing import is_of_trial
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import first_line
-from orchestrator.run.names import (
+from orchestrator.runs.names import (
     RECORD_FILE,
     SWEEP_FILE,
 )
+from orchestrator.runs.scores import is_of_trial
 from orchestrator.tracking.feed import Feed, read_document
 from orchestrator.tracking.tracker import Tell, TrackedRun, Tracker
 

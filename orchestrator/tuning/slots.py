@@ -3,15 +3,15 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator import events
 from orchestrator.errors import InputError, MachineFault, RunFailed
 from orchestrator.pool.placement import Unwanted
 from orchestrator.pool.pool import Pool
-from orchestrator.run.inputs import Inputs
-from orchestrator.terminal import Terminal
+from orchestrator.training.inputs import Inputs
 
 LOOK_SECONDS, CLOSING_SECONDS = 0.5, 120
 
@@ -45,13 +45,9 @@ class Slots:
     """Groups start one at a time, or each would take the nodes that another had just found."""
 
     def __init__(
-        self,
-        most: int,
-        demand: Callable[[], Demand],
-        new_pool: Callable[[Inputs, Terminal], Pool],
-        terminal: Terminal,
+        self, most: int, demand: Callable[[], Demand], new_pool: Callable[[Inputs], Pool]
     ) -> None:
-        self._most, self._demand, self._new_pool, self._terminal = most, demand, new_pool, terminal
+        self._most, self._demand, self._new_pool = most, demand, new_pool
         self._changed = threading.Condition()
         self._waiting: list[Order] = []
         self._pools: dict[Pool, tuple[Any, ...]] = {}
@@ -92,7 +88,7 @@ class Slots:
             thread.join(CLOSING_SECONDS)
 
     def _spawn(self, target: Callable[..., None], *arguments: Any) -> None:
-        thread = threading.Thread(target=target, args=arguments, daemon=True)
+        thread = threading.Thread(target=events.bound(target), args=arguments, daemon=True)
         thread.start()
         self._threads.append(thread)
 
@@ -128,11 +124,11 @@ class Slots:
 
     def _open(self, order: Order) -> None:
         inputs = order.inputs
-        # While another group works, waiting for one more is no news.
-        terminal = self._terminal.muted() if self._pools else self._terminal
-        pool = self._new_pool(inputs, terminal)
+        pool = self._new_pool(inputs)
         try:
-            pool.start(inputs.layout, wanted=lambda: self._wanted(order.kind))
+            # While another group works, waiting for one more is no news.
+            with events.muted() if self._pools else nullcontext():
+                pool.start(inputs.layout, wanted=lambda: self._wanted(order.kind))
         except BaseException:
             pool.close()
             raise

@@ -7,30 +7,29 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from orchestrator import events
 from orchestrator.config.loading import load
 from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.files.atomic import copy_file, link_or_copy
 from orchestrator.planning.fallback import Shortfall
 from orchestrator.pool.pool import Pool
-from orchestrator.run.attempt import Attempt
-from orchestrator.run.endings import NOTHING_LEARNT
-from orchestrator.run.files import copy_file, link_or_copy
-from orchestrator.run.identity import refuse_changes
-from orchestrator.run.inputs import Checker, Inputs
-from orchestrator.run.own_tokens import is_whole, store_tokens
-from orchestrator.run.recovery import Retries, shortfalls_in
-from orchestrator.run.resuming import mend_finished
-from orchestrator.run.training import begun_run, changed_inputs, new_attempt, take_over
-from orchestrator.terminal import Terminal
-from orchestrator.tuning.ledger import Ledger, Trial
+from orchestrator.runs.endings import NOTHING_LEARNT
+from orchestrator.runs.identity import begun_run, refuse_changes
+from orchestrator.runs.resuming import mend_finished
+from orchestrator.runs.tokens import is_whole, store_tokens
+from orchestrator.training.attempt import Attempt, changed_inputs, new_attempt, take_over
+from orchestrator.training.inputs import Checker, Inputs
+from orchestrator.training.retries import Retries, shortfalls_in
 from orchestrator.tuning.rungs import rescaled, rung_steps
 from orchestrator.tuning.slots import NoWorkers, Slots
 from orchestrator.tuning.space import Space, described
+from orchestrator.tuning.sweep_state import Ledger, Trial
 
 
 class Trials:
-    def __init__(self, space: Space, ledger: Ledger, terminal: Terminal) -> None:
-        self._space, self._ledger, self._terminal = space, ledger, terminal
-        self._checker, self._checking = Checker(terminal), threading.Lock()
+    def __init__(self, space: Space, ledger: Ledger) -> None:
+        self._space, self._ledger = space, ledger
+        self._checker, self._checking = Checker(), threading.Lock()
         self._base_validations: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._reference_steps = 0
         self._records: dict[int, dict[str, Any]] = {}
@@ -63,9 +62,9 @@ class Trials:
         """Against the sweep's own record, which outlasts the trials' folders. Gives today's."""
         home = self._ledger.folder
         inputs = self._checker.check(self._space.config_of(trial.params), record, home)
-        attempt = new_attempt(inputs, home, self._terminal)
+        attempt = new_attempt(inputs, home)
         refuse_changes(changed_inputs(attempt, record), home.path)
-        mend_finished(home, record, self._terminal, inputs.model.save_tokenizer)
+        mend_finished(home, record, inputs.model.save_tokenizer)
         store_tokens(inputs.data, home, record)
         return attempt.record
 
@@ -73,7 +72,7 @@ class Trials:
         """The first trial that is checked sets the rungs."""
         try:
             inputs = self.inputs(trial)
-            attempt = new_attempt(inputs, self._ledger.folder_of(trial), self._terminal)
+            attempt = new_attempt(inputs, self._ledger.folder_of(trial))
         except InputError as error:
             if not self._reference_steps:
                 raise
@@ -113,9 +112,7 @@ class Trials:
                 record = self._records.get(trial.number, {})
                 saved = self._ledger.folder_of(trial).last_saved_step()
                 if (pause := retries.pause_after(error.__cause__ or error, saved)) is not None:
-                    self._terminal.say(
-                        f"Trial {trial.number} will be tried again. {first_line(error)}"
-                    )
+                    events.say(f"Trial {trial.number} will be tried again. {first_line(error)}")
                     trial.status = "waiting"
                 else:
                     trial.status = "diverged" if record.get("ending") == "diverged" else "failed"
@@ -128,9 +125,10 @@ class Trials:
 
     def _run_to(self, trial: Trial, rung: int, slots: Slots) -> None:
         trial.status = "waiting"
-        inputs, muted = self.inputs(trial), self._terminal.muted()
+        inputs = self.inputs(trial)
         folder = self._ledger.folder_of(trial)
-        attempt = replace(new_attempt(inputs, folder, muted), exam=None)
+        with events.muted() as warnings:
+            attempt = replace(new_attempt(inputs, folder), exam=None)
         job, rungs = attempt.job, self._ledger.rungs
         trial.planned_steps = until = job.steps
         if rung < len(rungs):
@@ -146,7 +144,8 @@ class Trials:
             self._records[trial.number] = attempt.record
             try:
                 # `advance` tries again, on whichever workers are free.
-                attempt.run(pool, until, restarts=False)
+                with events.muted(), events.listening(warnings):
+                    attempt.run(pool, until, restarts=False, warnings=warnings)
             finally:  # Before these workers take the next trial.
                 self._note_base_validation(attempt)
                 self._shortfalls[trial.number] = shortfalls_in(attempt.record)
@@ -171,9 +170,9 @@ class Trials:
                     slots.run(inputs, work)
             finally:
                 self._note_progress(trial)
-        for warning in muted.warnings:
+        for warning in warnings:
             if warning != NOTHING_LEARNT:
-                self._terminal.warn(warning)
+                events.warn(warning)
         record = self._records[trial.number]
         if record["status"] == "finished" or trial.steps >= until:
             validations = [line for line in folder.read_metrics() if 0 < line["step"] <= until]

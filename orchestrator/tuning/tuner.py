@@ -15,13 +15,14 @@ from ray.exceptions import RayError
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler
 
+from orchestrator import events
 from orchestrator.errors import RunFailed, first_line
 from orchestrator.tuning.client import Client, Desk, Request
 from orchestrator.tuning.halving import Halving
-from orchestrator.tuning.ledger import Ledger, Trial
 from orchestrator.tuning.search import METRIC, Guesser, LedgerSearch
 from orchestrator.tuning.slots import Slots
 from orchestrator.tuning.space import Space
+from orchestrator.tuning.sweep_state import Ledger, Trial
 from orchestrator.tuning.trials import Trials
 
 CLIENT_RESTARTS = 3
@@ -62,7 +63,7 @@ class Tuner(tune.Callback):
         name = f"raysft-desk-{uuid.uuid4().hex}"
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         desk = ray.remote(num_cpus=0, label_selector=here)(Desk).options(name=name).remote()
-        threading.Thread(target=self._serve, args=[desk], daemon=True).start()
+        threading.Thread(target=events.bound(self._serve), args=[desk], daemon=True).start()
         pinned = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": PIN}])
         try:
             with mock.patch.dict(os.environ, TUNE_SETTINGS):
@@ -117,7 +118,9 @@ class Tuner(tune.Callback):
         with suppress(RayError):
             while True:
                 request = ray.get(desk.next_request.remote())
-                threading.Thread(target=self._answer, args=[desk, request], daemon=True).start()
+                threading.Thread(
+                    target=events.bound(self._answer), args=[desk, request], daemon=True
+                ).start()
 
     def _answer(self, desk: Any, request: Request) -> None:
         number, rung = request

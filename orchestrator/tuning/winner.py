@@ -5,43 +5,41 @@ from typing import Any
 
 import yaml
 
+from orchestrator import events
 from orchestrator.config.environment import REDACTED
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.run.delivery import is_as_delivered, restore_result
-from orchestrator.run.files import (
+from orchestrator.files.atomic import (
     copy_folder,
     link_or_copy,
     publish_folder,
     write_atomically,
 )
-from orchestrator.run.inputs import Inputs
-from orchestrator.run.own_tokens import SPLITS, store_tokens
-from orchestrator.run.recovery import Retries
-from orchestrator.run.training import new_attempt
-from orchestrator.terminal import Terminal
-from orchestrator.tuning.ledger import Ledger, Trial
+from orchestrator.runs.delivery import is_as_delivered, restore_result
+from orchestrator.runs.tokens import SPLITS, store_tokens
+from orchestrator.training.attempt import new_attempt
+from orchestrator.training.inputs import Inputs
+from orchestrator.training.retries import Retries
 from orchestrator.tuning.slots import Slots
+from orchestrator.tuning.sweep_state import Ledger, Trial
 
 BEST_CONFIG = "best.yaml"
 
 
-def crown(
-    trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots, terminal: Terminal
-) -> dict[str, Any]:
+def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> dict[str, Any]:
     """Gives the winner's record."""
     home, source = ledger.folder, ledger.folder_of(trial)
     full = inputs.config.lora is None
     result, record = home.result(full=full), source.read_record() or {}
-    if not restore_result(source, record, terminal, inputs.model.save_tokenizer).as_trained:
+    if not restore_result(source, record, inputs.model.save_tokenizer).as_trained:
         raise InputError(
             f"{source.result(full=full)}, the best trial's, is not as training left it. Move it "
             "away if you edited it; if it is damaged, put it back from a backup."
         )
     if result.exists() and not is_as_delivered(home, home.read_record() or record):
-        terminal.warn(f"{result} is not as the sweep left it. It is now {home.set_aside(result)}.")
+        events.warn(f"{result} is not as the sweep left it. It is now {home.set_aside(result)}.")
     for folder in (source.result(full=full), source.tokenizer):
         copy_folder(folder, home.staging / folder.name)
         publish_folder(home.staging / folder.name, home.path / folder.name, home.staging)
@@ -52,7 +50,7 @@ def crown(
     config = load(inputs.config, {"output": ledger.config.output, "name": ledger.config.name})
     write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
 
-    attempt = new_attempt(inputs, home, terminal)
+    attempt = new_attempt(inputs, home)
     record.pop("trial")
     record |= {"name": config.name, "config": config.recorded(), "data": attempt.record["data"]}
     home.write_record(record | {"status": "running"})
@@ -67,7 +65,7 @@ def crown(
                 failure = {"stage": "blind_test", "message": str(error)}
                 home.write_record(record | {"status": "failed", "error": failure})
                 raise
-            terminal.say(f"{error} The blind test will be tried again.")
+            events.say(f"{error} The blind test will be tried again.")
             time.sleep(pause)
     home.write_record(record := record | {"status": "finished"})
     return record

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from orchestrator.terminal import printable
+from orchestrator.wording import printable
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.processes import Command

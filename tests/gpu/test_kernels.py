@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from tests.trainers.test_fused_layers import check_norm, check_rotation
-from trainers import attention
-from trainers.adapter import Adapter
-from trainers.batches import Batch
-from trainers.forward import StepMode, scoring
+from tests.trainers.kernels.test_fused_layers import check_norm, check_rotation
+from trainers.batching.batches import Batch
+from trainers.batching.tokens import TokenSequence
 from trainers.job import LoraSpec
-from trainers.tokens import TokenSequence
+from trainers.modeling import attention
+from trainers.modeling.adapter import Adapter
+from trainers.modeling.forward import StepMode, scoring
 
 GPU = torch.device("cuda:0")
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from orchestrator import InputError, load_config, sweep
-from orchestrator.tuning.ledger import Ledger, SweepFolder
+from orchestrator.tuning.sweep_state import Ledger, SweepFolder
 from tests.support.cli import raysft
 from tests.support.releases import SWEEP, unpack_release
 from tests.support.tiny import chat

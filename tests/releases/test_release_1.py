@@ -68,7 +68,7 @@ def test_a_finished_run_and_sweep_keep_their_results(stored, train_on_gloo, caps
 @pytest.mark.parametrize("name", ["finished", "finished-sweep"])
 def test_every_command_opens_them(stored, name, capsys, monkeypatch):
     folder = stored / "runs" / name
-    monkeypatch.setattr("orchestrator.run.evaluation.Pool", GlooPool)
+    monkeypatch.setattr("orchestrator.workflows.evaluate.Pool", GlooPool)
     scores = evaluate(folder)
     assert (scores["rows"], scores["seen_rows"]) == (1, 1)
     for command in (["export"], ["export", "--merge"], ["report"]):

@@ -8,12 +8,12 @@ from safetensors.torch import save_file
 
 from tests.support.gloo import run_on
 from tests.support.plain import load_base
-from trainers.adapter import WEIGHTS_FILE, Adapter
-from trainers.anatomy import anatomy_of
+from trainers.batching.tokens import SCHEMA
 from trainers.events import Answered
 from trainers.job import AnswerJob, EngineSpec, LoraSpec, ModelSpec
-from trainers.targets import resolve_targets
-from trainers.tokens import SCHEMA
+from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.targets import resolve_targets
 
 NEW_TOKENS = 6
 # So many that some answers of a random model end early, and that most prompts hold one.

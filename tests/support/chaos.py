@@ -6,10 +6,10 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 
-from orchestrator.run.folder import RunFolder
+from orchestrator.runs.folder import RunFolder
 from tests.support.cli import write_config
 from tests.support.processes import Command
-from trainers.stores import cache_folder, is_uri
+from trainers.storage.stores import cache_folder, is_uri
 
 
 class Victim(ExitStack):

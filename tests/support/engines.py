@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainers.adapter import Adapter
-from trainers.batches import Batch
-from trainers.engines import create_engine
-from trainers.forward import StepMode, scoring
+from trainers.batching.batches import Batch
+from trainers.batching.tokens import TokenSequence
+from trainers.engines.factory import create_engine
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
-from trainers.tokens import TokenSequence
+from trainers.modeling.adapter import Adapter
+from trainers.modeling.forward import StepMode, scoring
 
 SPECS = {
     "ddp": EngineSpec("ddp"),

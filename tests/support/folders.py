@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from orchestrator import load_config
-from orchestrator.blind.scoring import Question, Rubric, compare, mark
-from orchestrator.run.files import write_json
+from orchestrator.evaluation.scoring import Question, Rubric, compare, mark
+from orchestrator.files.atomic import write_json
 from tests.support.tiny import write_jsonl
 
 _made = {}
@@ -19,8 +19,7 @@ _made = {}
 def real_record(tmp_path_factory, tiny_model, data_files):
     """Of a run that is trained once, whichever test files ask."""
     if not _made:
-        from orchestrator.run import training
-        from orchestrator.terminal import Terminal
+        from orchestrator.workflows import train as training
         from tests.support.gloo import GlooPool
 
         settings = {
@@ -31,7 +30,7 @@ def real_record(tmp_path_factory, tiny_model, data_files):
             "blind_test": {"max_new_tokens": 2},
         }
         with mock.patch.object(training, "Pool", GlooPool):
-            _made.update(training.train_run(load_config(settings), Terminal()))
+            _made.update(training.train_run(load_config(settings)))
     return json.loads(json.dumps(_made))
 
 

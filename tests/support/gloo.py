@@ -31,7 +31,7 @@ def _serve(rank, size, local_size, meeting, jobs, events):
     import deepspeed
     import torch
 
-    from trainers.ranks import Ranks, file_store, join
+    from trainers.distributed.ranks import Ranks, file_store, join
     from trainers.worker import Worker
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

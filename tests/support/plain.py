@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, get_scheduler
 
 from tests.support.tiny import read_jsonl
-from trainers.order import rows_of_step
+from trainers.batching.order import rows_of_step
 
 
 def encode(tokenizer, row):

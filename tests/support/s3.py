@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from trainers.stores import Store, StoreDown, StoreRefused
+from trainers.storage.stores import Store, StoreDown, StoreRefused
 
 ROOT = Path(__file__).parents[2]
 WEED = shutil.which("weed", path=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]))

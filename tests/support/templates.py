@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from orchestrator.data.conversations import conversation_of
-from orchestrator.data.template import ChatTemplate
+from orchestrator.data.schemas.conversations import conversation_of
+from orchestrator.templates.chat_template import ChatTemplate
 
 TRL_TEMPLATES = Path(sys.prefix) / "trl-templates" / "trl" / "chat_templates"
 SPECIAL = re.compile(

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from trainers.batches import Batch
-from trainers.forward import Scores
+from trainers.batching.batches import Batch
+from trainers.distributed.ranks import Ranks
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
-from trainers.ranks import Ranks
+from trainers.modeling.forward import Scores
 
 Moment = Literal["exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")

@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainers.batches import Batch
+from trainers.batching.batches import Batch
 from trainers.engines.base import Objective
 from trainers.engines.torch_engine import TorchEngine
-from trainers.forward import Scores
 from trainers.job import ModelSpec, OptimizerSpec
-from trainers.loading import load_model
-from trainers.precision import in_half
+from trainers.modeling.forward import Scores
+from trainers.modeling.loading import load_model
+from trainers.modeling.precision import in_half
 
 
 class DdpEngine(TorchEngine):

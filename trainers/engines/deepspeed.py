@@ -15,17 +15,17 @@ from deepspeed import utils as zero_state
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from torch import nn
 
-from trainers.anatomy import anatomy_of
-from trainers.batches import Batch
+from trainers.batching.batches import Batch
+from trainers.distributed.ranks import Ranks
 from trainers.engines.base import MOMENTS, Engine, Moment, Objective, adamw, set_adam_steps
 from trainers.engines.deepspeed_config import Sizes, deepspeed_config
 from trainers.events import WorkerError
-from trainers.forward import Scores
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
-from trainers.loading import load_model, replace_parameters, shard_of, skeleton
-from trainers.model_files import folder_with_weights
-from trainers.precision import float32_parameters, in_float32
-from trainers.ranks import Ranks
+from trainers.modeling.forward import Scores
+from trainers.modeling.loading import load_model, replace_parameters, shard_of, skeleton
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.precision import float32_parameters, in_float32
+from trainers.storage.model_files import folder_with_weights
 
 
 class DeepSpeedEngine(Engine):

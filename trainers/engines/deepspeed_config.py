@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from trainers.anatomy import anatomy_of
 from trainers.engines.base import FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW
 from trainers.job import DEEPSPEED_BUCKET, LARGE_LAYER, EngineSpec
+from trainers.modeling.module_map import anatomy_of
 
 
 @dataclass(frozen=True)

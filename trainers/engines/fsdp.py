@@ -9,15 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainers.anatomy import anatomy_of
-from trainers.batches import Batch
+from trainers.batching.batches import Batch
 from trainers.engines.base import Objective
 from trainers.engines.torch_engine import TorchEngine
 from trainers.events import WorkerError
-from trainers.forward import Scores
 from trainers.job import ModelSpec, OptimizerSpec
-from trainers.loading import load_model, replace_parameters, shard_of
-from trainers.precision import float32_parameters, in_float32
+from trainers.modeling.forward import Scores
+from trainers.modeling.loading import load_model, replace_parameters, shard_of
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.precision import float32_parameters, in_float32
 
 
 class FsdpEngine(TorchEngine):

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from trainers.batches import Batch
+from trainers.batching.batches import Batch
 from trainers.engines.base import Objective
+from trainers.engines.pipeline_stage import Link, connect
 from trainers.engines.torch_engine import TorchEngine
-from trainers.forward import Scores
 from trainers.job import ModelSpec
-from trainers.loading import replace_parameters, shard_of, skeleton
-from trainers.model_files import folder_with_weights
-from trainers.partial_model import load_layers
-from trainers.pipeline_stage import Link, connect
+from trainers.modeling.forward import Scores
+from trainers.modeling.loading import replace_parameters, shard_of, skeleton
+from trainers.modeling.partial_model import load_layers
+from trainers.storage.model_files import folder_with_weights
 
 
 class PipelineEngine(TorchEngine):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from trainers.batches import Batch
+from trainers.batching.batches import Batch
 from trainers.engines.base import (
     FIRST_LOSS_SCALE,
     LOSS_SCALE_WINDOW,
@@ -17,8 +17,8 @@ from trainers.engines.base import (
     adamw,
     set_adam_steps,
 )
-from trainers.forward import Scores
 from trainers.job import OptimizerSpec
+from trainers.modeling.forward import Scores
 
 
 class TorchEngine(Engine):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainers.checksums import WrittenFiles
+from trainers.checkpoints.tensor_files import LARGEST_FILE, read_folder, save_tensors
+from trainers.distributed.ranks import Ranks
 from trainers.engines.base import MOMENTS, set_adam_steps
 from trainers.megatron.parameters import Trained
-from trainers.ranks import Ranks
-from trainers.tensor_files import LARGEST_FILE, read_folder, save_tensors
+from trainers.storage.checksums import WrittenFiles
 
 KINDS = ("param", *MOMENTS)
 

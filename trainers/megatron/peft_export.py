@@ -16,13 +16,13 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from trainers.adapter import WEIGHTS_FILE, Adapter
-from trainers.anatomy import anatomy_of
-from trainers.coverage import coverage
+from trainers.checkpoints.tensor_files import save_tensors
 from trainers.events import WorkerError
 from trainers.job import LoraSpec, ModelSpec
-from trainers.targets import shortest_suffixes
-from trainers.tensor_files import save_tensors
+from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
+from trainers.modeling.coverage import coverage
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.targets import shortest_suffixes
 
 FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 EXPERT = re.compile(r"\.experts\.(\d+)\.(\w+)$")

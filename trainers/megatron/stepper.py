@@ -11,24 +11,24 @@ import torch
 import torch.nn.functional as F
 from megatron.core import mpu, tensor_parallel
 
-from trainers.anatomy import anatomy_of
-from trainers.batches import Batch, Dealer, DealtBatch
-from trainers.checkpoint_state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
-from trainers.checksums import WrittenFiles
-from trainers.coverage import coverage
+from trainers.batching.batches import Batch, Dealer, DealtBatch
+from trainers.batching.order import MicroBatchLimit
+from trainers.batching.tokens import TokenFile
+from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
+from trainers.distributed.ranks import Ranks
 from trainers.events import Notice, Ready, Report
 from trainers.job import TrainJob
-from trainers.loading import compute_dtype, skeleton
 from trainers.loop import Step, StepResult
+from trainers.megatron.arguments import UNPACKED_ARCHITECTURES, swift_arguments
 from trainers.megatron.host import Host, MicroBatch, swift_model_type
 from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
-from trainers.megatron_arguments import UNPACKED_ARCHITECTURES, swift_arguments
-from trainers.model_files import folder_with_weights
-from trainers.order import MicroBatchLimit
-from trainers.ranks import Ranks
+from trainers.modeling.coverage import coverage
+from trainers.modeling.loading import compute_dtype, skeleton
+from trainers.modeling.module_map import anatomy_of
 from trainers.schedule import Progress
-from trainers.tokens import TokenFile
+from trainers.storage.checksums import WrittenFiles
+from trainers.storage.model_files import folder_with_weights
 
 IGNORED_LABEL = -100
 

@@ -9,10 +9,10 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trainers.adapter import NAME, Adapter, read_spec
 from trainers.events import WorkerError
 from trainers.job import LoraSpec
 from trainers.merging.stored import StoredTensors
+from trainers.modeling.adapter import NAME, Adapter, read_spec
 
 PREFIX = "base_model.model."
 

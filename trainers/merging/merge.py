@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from trainers.checkpoints.tensor_files import save_tensors
 from trainers.merging.changes import Change
 from trainers.merging.placing import place_changes
 from trainers.merging.stored import StoredTensors
-from trainers.model_files import INDEX_FILE, SINGLE_FILE
-from trainers.stored_names import Destination, StoredNames
-from trainers.tensor_files import save_tensors
+from trainers.modeling.stored_names import Destination, StoredNames
+from trainers.storage.model_files import INDEX_FILE, SINGLE_FILE
 
 SAMPLED_TENSORS = 16
 

@@ -9,7 +9,7 @@ import torch
 
 from trainers.events import WorkerError
 from trainers.merging.changes import Change
-from trainers.stored_names import Destination, ExpertPart, StoredNames
+from trainers.modeling.stored_names import Destination, ExpertPart, StoredNames
 
 Where = int | EllipsisType | torch.Tensor
 Patch = Callable[[], Iterator[tuple[Where, torch.Tensor, bool]]]

@@ -10,12 +10,12 @@ import transformers
 from peft.tuners.lora import LoraLayer
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 
-from trainers.adapter import CONFIG_FILE, WEIGHTS_FILE, read_spec
+from trainers.checkpoints.tensor_files import save_tensors
 from trainers.job import ModelSpec
 from trainers.merging.changes import PREFIX, adapted_weight, check_fit, on_skeleton
 from trainers.merging.stored import StoredTensors
-from trainers.targets import shortest_suffixes
-from trainers.tensor_files import save_tensors
+from trainers.modeling.adapter import CONFIG_FILE, WEIGHTS_FILE, read_spec
+from trainers.modeling.targets import shortest_suffixes
 
 
 def fold_rslora(folder: Path) -> bool:

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from trainers.merging.changes import Change
 from trainers.merging.stored import StoredTensors
-from trainers.quantization import nf4_modules, through_nf4
-from trainers.stored_names import StoredNames
+from trainers.modeling.quantization import nf4_modules, through_nf4
+from trainers.modeling.stored_names import StoredNames
 
 
 def nf4_changes(

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from orchestrator.chat.display import showing
-from orchestrator.terminal import printable
+from orchestrator.cli.display.chat import showing
+from orchestrator.wording import printable
 from tests.support.cli import raysft
 from tests.support.shipping import stock_model
 from tests.support.tiny import chat, uneven_rows, write_jsonl

@@ -10,13 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import InputError, inspect_data, plan
 from orchestrator.data.preparation import prepare_data
-from orchestrator.data.selection import held_groups, held_prompts
-from orchestrator.model import open_model
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.inputs import Checker
-from orchestrator.terminal import Terminal
+from orchestrator.data.tokens.selection import held_groups, held_prompts
+from orchestrator.models.model import open_model
+from orchestrator.runs.folder import RunFolder
+from orchestrator.training.inputs import Checker
 from tests.support.tiny import CHATML, WORDS, chat, make_tokenizer, write_jsonl
-from trainers.tokens import TokenFile
+from trainers.batching.tokens import TokenFile
 
 END_OF_TURN = 2
 
@@ -25,13 +24,13 @@ END_OF_TURN = 2
 def prepared(make_config, tmp_path):
     def prepare(rows, *overrides):
         config = make_config(f"data.train={write_jsonl(tmp_path / 'r.jsonl', rows)}", *overrides)
-        return prepare_data(config, open_model(config, Terminal()), Terminal())
+        return prepare_data(config, open_model(config))
 
     return prepare
 
 
 def checked(config):
-    return Checker(Terminal()).check(config, None, RunFolder(config.output / config.name))
+    return Checker().check(config, None, RunFolder(config.output / config.name))
 
 
 def last_labels(split):

@@ -6,9 +6,8 @@ import pytest
 
 from orchestrator import InputError, inspect_data
 from orchestrator.data.preparation import prepare_data
-from orchestrator.data.template import ChatTemplate
-from orchestrator.model import open_model
-from orchestrator.terminal import Terminal
+from orchestrator.models.model import open_model
+from orchestrator.templates.chat_template import ChatTemplate
 from tests.support import plain
 from tests.support.cli import raysft, write_config
 from tests.support.templates import WEATHER
@@ -164,8 +163,8 @@ def test_only_rows_that_decide_the_curve_change_the_saved_template(make_config, 
 
     def saved(split):
         config = make_config(f"data.{split}={rows}")
-        model = open_model(config, Terminal())
-        prepare_data(config, model, Terminal())
+        model = open_model(config)
+        prepare_data(config, model)
         said = " ".join("".join(capsys.readouterr()).split())
         assert f"{split}: 1 of 1 rows hold what the chat template has no place for" in said
         return model.template.text != CHATML, "The template saved with the run" in said

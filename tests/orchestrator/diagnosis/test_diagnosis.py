@@ -10,7 +10,7 @@ from orchestrator.diagnosis.problems import find_problems
 from tests.support.cli import raysft, write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
 from tests.support.gloo import GlooPool
-from trainers.transport import lack_of_rdma, transports_in
+from trainers.distributed.transport import lack_of_rdma, transports_in
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +97,8 @@ def test_doctor_outlives_an_import_that_crashes(nodes, make_config, tmp_path, ca
 
 @pytest.mark.slow
 def test_netbench_times_a_config_over_worker_counts(make_config, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("orchestrator.run.training.Pool", GlooPool)
-    monkeypatch.setattr("orchestrator.diagnosis.netbench.connected", lambda **_: nullcontext())
+    monkeypatch.setattr("orchestrator.workflows.train.Pool", GlooPool)
+    monkeypatch.setattr("orchestrator.workflows.netbench.connected", lambda **_: nullcontext())
     path = write_config(config := make_config(), tmp_path / "c.yaml")
     one, two = json.loads(
         raysft(capsys, "netbench", path, "--train", "--workers", "1,2", "--json").out

@@ -11,18 +11,17 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, conv
 from transformers.core_model_loading import Chunk, Interleave, Transpose, WeightConverter
 
 from orchestrator import InputError
-from orchestrator.export.command import export_run
-from orchestrator.terminal import Terminal
+from orchestrator.workflows.export import export_run
 from tests.support.shipping import TOKENS, distance, logits
 from tests.support.tiny import make_model
 from trainers.job import ModelSpec
-from trainers.loading import load_model
 from trainers.merging.stored import StoredTensors
-from trainers.quantization import steady_nf4_layers
+from trainers.modeling.loading import load_model
+from trainers.modeling.quantization import steady_nf4_layers
 
 
 def merged(run, *overrides):
-    export_run(run.folder, overrides, Terminal(), merge=True, to=run.folder.parent / "out")
+    export_run(run.folder, overrides, merge=True, to=run.folder.parent / "out")
     return run.folder.parent / "out"
 
 
@@ -84,7 +83,7 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(trained, tiny_m
     assert distance(logits(folder := merged(run)), tested) < 1e-4
     assert layout(folder) == layout(spec.folder)
 
-    export_run(run.folder, (), Terminal())
+    export_run(run.folder, ())
     code = (run.folder / "export/README.md").read_text().split("```")[1].removeprefix("python")
     exec(code, names := {"BASE": spec.folder, "FOLDER": run.folder / "export"})
     for layer in names["model"].modules():
@@ -196,7 +195,7 @@ def test_tensors_that_loading_splits_or_shuffles_get_their_share(trained, monkey
         tensors[f"{mlp}.w13.weight"] = torch.stack([gate, up], 1).flatten(0, 1)
         tensors[f"{mlp}.w2.weight"] = down.T.contiguous()
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    monkeypatch.setattr("orchestrator.model.Model.has_weights_of", lambda *_: True)
+    monkeypatch.setattr("orchestrator.models.model.Model.has_weights_of", lambda *_: True)
     assert distance(logits(folder := merged(run)), expected) < 1e-4
     assert layout(folder) == layout(base)
 

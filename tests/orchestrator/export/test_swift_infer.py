@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from orchestrator.terminal import printable
+from orchestrator.wording import printable
 from tests.support.cli import raysft
 from tests.support.tiny import chat, read_jsonl, write_jsonl
 

@@ -17,10 +17,10 @@ from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.shape import shape_of
 from tests.support.answering import random_prompts
 from tests.support.plain import load_base
-from trainers.decoding import Decoder
-from trainers.decoding_rules import last_cut
-from trainers.generation import batches_of
-from trainers.loading import skeleton
+from trainers.generation.answering import batches_of
+from trainers.generation.decoding import Decoder
+from trainers.generation.decoding_rules import last_cut
+from trainers.modeling.loading import skeleton
 
 
 def config_of(folder, *overrides):

@@ -7,18 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import load_config
-from orchestrator.model import open_model
+from orchestrator.models.model import open_model
 from orchestrator.planning.fallback import Choice, Shortfall, next_choice, starting_choice
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.shape import shape_of
-from orchestrator.terminal import Terminal
 
 
 @pytest.fixture(scope="module")
 def plan_of(tiny_model):
     job = {"model": {"path": tiny_model()}, "data": {"train": "absent.jsonl"}}
-    shape = shape_of(open_model(load_config(job), Terminal()).skeleton, None)
+    shape = shape_of(open_model(load_config(job)).skeleton, None)
 
     def plan(parallel=None, **train):
         config = load_config({**job, "train": train, "parallel": parallel or {}})

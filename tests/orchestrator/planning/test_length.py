@@ -6,9 +6,8 @@ import pytest
 from orchestrator import InputError, inspect_data, load_config, train
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import make_plan
-from orchestrator.run.folder import RunFolder
-from orchestrator.run.inputs import Checker
-from orchestrator.terminal import Terminal
+from orchestrator.runs.folder import RunFolder
+from orchestrator.training.inputs import Checker
 from tests.support.gloo import GlooPool
 from tests.support.tiny import chat, write_jsonl
 
@@ -29,8 +28,8 @@ def test_the_refusal_gives_the_length_that_fits_and_its_cost(
     rows = write_jsonl(tmp_path / "r.jsonl", [chat("a", " red" * n) for n in (9, 20, 90_000)])
     model = tiny_model(max_position_embeddings=2**17, hidden_size=256, intermediate_size=2048)
     config = make_config(f"data.train={rows}", f"model.path={model}")
-    shape = Checker(Terminal()).check(config, None, RunFolder(tmp_path)).shape
-    monkeypatch.setattr("orchestrator.run.training.Pool", partial(SmallGpus, 1.5))
+    shape = Checker().check(config, None, RunFolder(tmp_path)).shape
+    monkeypatch.setattr("orchestrator.workflows.train.Pool", partial(SmallGpus, 1.5))
     with pytest.raises(InputError) as refusal:
         train(config, keys)
     advice = r"data.max_length=(\d+) does, and would (?:cut|drop) 1 of 10 rows and lose ([\d.]+)%"

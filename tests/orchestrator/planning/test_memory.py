@@ -15,8 +15,8 @@ from benchmarks.published_memory import RUNS, planned
 from benchmarks.trace.tensors import FakeTensors
 from benchmarks.trace.values import probed_mode
 from orchestrator.planning.shape import shape_of
-from trainers.probe import choose_mode
-from trainers.ranks import Ranks
+from trainers.distributed.ranks import Ranks
+from trainers.modeling.probe import choose_mode
 
 ROOT = Path(__file__).parents[3]
 GIB = 2**30

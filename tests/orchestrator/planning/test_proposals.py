@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import InputError, inspect_data, load_config, plan
-from orchestrator.model import open_model
+from orchestrator.models.model import open_model
 from orchestrator.planning import proposals
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.fitting import best_runnable, refuse_what_cannot_fit
@@ -16,7 +16,6 @@ from orchestrator.planning.idle import idle_advice
 from orchestrator.planning.parallel_keys import layout_keys
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.shape import shape_of
-from orchestrator.terminal import Terminal
 from tests.support.cli import raysft, write_config
 
 V4, LLAMA, QWEN, MOE = "deepseek-v4-flash", "llama-70b", "qwen3-4b", "qwen3-30b-a3b"
@@ -36,8 +35,8 @@ def job(shared_data):
 def shape(job):
     @cache
     def of(model):
-        opened = open_model(job(model), Terminal())
-        return shape_of(opened.skeleton, lora_spec(job(model), opened, Terminal()))
+        opened = open_model(job(model))
+        return shape_of(opened.skeleton, lora_spec(job(model), opened))
 
     return of
 
@@ -111,7 +110,7 @@ def test_auto_takes_no_remedy_and_the_refusals_list_them(job, shape):
     with pytest.raises(InputError, match=listed):
         best_runnable(job(LLAMA, "parallel=auto"), shape(LLAMA), one, 2048)
     with pytest.raises(InputError, match=listed):
-        refuse_what_cannot_fit(make_plan(job(LLAMA), shape(LLAMA), one, 2048), Terminal())
+        refuse_what_cannot_fit(make_plan(job(LLAMA), shape(LLAMA), one, 2048))
 
 
 @pytest.mark.parametrize(
@@ -168,12 +167,12 @@ def test_the_advised_batch_leaves_nothing_idle(job, shape, rows, replicas, stage
         assert first.traffic.bubble <= 0.2
 
 
-def test_train_warns_of_idle_gpus(job, shape):
-    terminal, hardware = Terminal(), Hardware(80)
+def test_train_warns_of_idle_gpus(job, shape, terminal):
+    hardware = Hardware(80)
     work = job(QWEN, "parallel.workers=16"), shape(QWEN)
-    refuse_what_cannot_fit(make_plan(*work, replace(hardware, on_gpu=False), 512), terminal)
+    refuse_what_cannot_fit(make_plan(*work, replace(hardware, on_gpu=False), 512))
     assert terminal.warnings == []
-    refuse_what_cannot_fit(make_plan(*work, hardware, 512), terminal)
+    refuse_what_cannot_fit(make_plan(*work, hardware, 512))
     assert "8 of 16 GPUs idle" in terminal.warnings[0]
 
 

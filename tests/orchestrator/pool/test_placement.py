@@ -12,7 +12,7 @@ from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.inventory import Inventory
 from orchestrator.pool.messages import GroupShape
 from orchestrator.pool.placement import make_request
-from orchestrator.pool.seating import check_landing
+from orchestrator.pool.rendezvous import check_landing
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster

@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import InputError, load_config
-from orchestrator.blind.scorer import load_scorer
 from orchestrator.config import yaml_text
-from orchestrator.data.sources import find_files
+from orchestrator.data.readers.sources import find_files
+from orchestrator.evaluation.scorer import load_scorer
 from orchestrator.submitting import package
 from orchestrator.submitting.inputs import gather_inputs, rooted_paths
-from orchestrator.terminal import Terminal
 
 RECIPES = sorted(Path(__file__).parents[3].glob("configs/*.yaml"))
 
@@ -27,7 +26,7 @@ RECIPES = sorted(Path(__file__).parents[3].glob("configs/*.yaml"))
 def ship(laptop, tmp_path):
     def unpacked(*overrides, shared=(), file=Path("job.yaml")):
         rooted = rooted_paths(file, overrides)
-        inputs = gather_inputs(load_config(file, overrides), rooted, shared, Terminal())
+        inputs = gather_inputs(load_config(file, overrides), rooted, shared)
         content = package.build_package(inputs.config, inputs.uploads)
         zipfile.ZipFile(io.BytesIO(content)).extractall(tmp_path / "cluster")
         return tmp_path / "cluster"
@@ -58,7 +57,7 @@ def test_it_holds_our_code_and_what_the_config_names_and_nothing_else(ship):
     )
     found = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).split()
     assert [Path(path).is_relative_to(folder) for path in found] == [True] * 3
-    assert list(folder.glob("orchestrator/report/templates/*.html"))
+    assert list(folder.glob("orchestrator/reporting/templates/*.html"))
 
 
 def test_files_folders_globs_and_sources_give_the_same_rows_there(ship, laptop):
@@ -73,8 +72,7 @@ def test_files_folders_globs_and_sources_give_the_same_rows_there(ship, laptop):
     here, there = load_config("job.yaml", overrides), load_config(folder / "job.yaml")
     for split in ("train", "test"):
         ours, theirs = (
-            find_files(split, c.data.with_defaults(getattr(c.data, split)), Terminal())
-            for c in (here, there)
+            find_files(split, c.data.with_defaults(getattr(c.data, split))) for c in (here, there)
         )
         assert [file.identity() for file in ours] == [file.identity() for file in theirs]
         assert all(file.path.is_relative_to(folder) for file in theirs)

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.run.files import write_atomically
+from orchestrator.files.atomic import write_atomically
 from orchestrator.tracking import following
 from orchestrator.tracking.feed import Feed, scalars_of
 from tests.support.folders import metrics_of, write_run

@@ -12,8 +12,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from orchestrator import InputError
-from orchestrator.terminal import Terminal
+from orchestrator import InputError, events
 from orchestrator.tracking import followers, tracked
 from tests.support.folders import metrics_of, write_run, write_sweep
 from tests.support.trackers import OfflineRun, swanlab_server, tensorboard_points
@@ -54,9 +53,9 @@ def follow(make_config, real_record, tmp_path):
     def follow(host, losses=(3, 2, 1), **changes):
         folder = write_run(tmp_path / "run", real_record, metrics_of(losses), **changes)
         config = make_config("tracking.swanlab=online", f"tracking.host={host}")
-        with tracked(config, folder, terminal := Terminal()):
+        with events.gathering_warnings() as warnings, tracked(config, folder):
             pass
-        return " ".join(terminal.warnings)
+        return " ".join(warnings)
 
     return follow
 
@@ -146,10 +145,12 @@ def test_a_stored_key_goes_only_to_its_own_host(follow, server, dead_port, monke
     assert not server.keys
 
 
-def test_a_sweep_is_a_group_and_its_winner_has_the_blind_test(make_config, real_record, tmp_path):
+def test_a_sweep_is_a_group_and_its_winner_has_the_blind_test(
+    terminal, make_config, real_record, tmp_path
+):
     trials = [({}, "completed", [3, 2, 1]), ({}, "pruned", [3, 2.5]), ({}, "waiting", None)]
     config = make_config("tracking={swanlab: offline, tensorboard: true}")
-    with tracked(config, folder := tmp_path / "wide", terminal := Terminal()):
+    with tracked(config, folder := tmp_path / "wide"):
         write_sweep(folder, real_record, trials, RIGHT)
     assert not terminal.warnings
     winner, pruned = runs = [OfflineRun(folder / "trials" / name) for name in ("000", "001")]
@@ -169,9 +170,9 @@ def test_a_follower_ends_with_a_killed_driver(make_config, real_record, server, 
     folder = write_run(tmp_path / "run", real_record, metrics_of([3, 2]), status="running")
     config = make_config("tracking.swanlab=online", f"tracking.host={server.address}")
     script = (
-        "import json, pathlib, sys; from orchestrator import load_config, terminal, tracking\n"
+        "import json, pathlib, sys; from orchestrator import load_config, tracking\n"
         "config, folder = load_config(json.loads(sys.argv[1])), pathlib.Path(sys.argv[2])\n"
-        "with tracking.tracked(config, folder, terminal.Terminal()): input()"
+        "with tracking.tracked(config, folder): input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script, json.dumps(config.recorded()), folder],

@@ -188,7 +188,7 @@ def test_early_stopping_and_a_change_of_engine(megatron, make_config, train_on_g
 
 
 def _known_to_the_bridge(_worker, _ranks):
-    from trainers.megatron import prepare_imports
+    from trainers.megatron.training import prepare_imports
 
     prepare_imports(on_gpu=False)
     from transformers import CONFIG_MAPPING

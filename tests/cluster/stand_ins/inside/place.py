@@ -9,7 +9,6 @@ from orchestrator.planning.layout import Layout
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.inventory import take_inventory
 from orchestrator.pool.placement import find_nodes, make_request
-from orchestrator.terminal import Terminal
 
 accelerator, *sizes = sys.argv[1:]
 with connected(verbose=False) as private:
@@ -18,7 +17,7 @@ with connected(verbose=False) as private:
         try:
             parallel = ParallelSection(accelerator=accelerator)
             request = make_request(Layout(size), parallel, take_inventory())
-            nodes = find_nodes(request, math.inf, Terminal(), lambda: 1)
+            nodes = find_nodes(request, math.inf, lambda: 1)
             print(f"{size} placed on {len(set(nodes))}", flush=True)
         except InputError as error:
             print(f"{size} refused: {error}", flush=True)

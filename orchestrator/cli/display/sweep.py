@@ -1,0 +1,104 @@
+"""The leaderboard."""
+
+import time
+
+from rich import box
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.cli.terminal import Terminal
+from orchestrator.tuning.events import SearchEnded, SweepChanged, SweepFinished, SweepStarted
+from orchestrator.tuning.space import Space, described, shown
+from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.wording import printable
+
+MOST_ROWS, REDRAW_SECONDS = 20, 0.5
+STYLES = {"running": "cyan", "pruned": "dim", "waiting": "dim", "failed": "red", "diverged": "red"}
+
+
+class SweepView:
+    """A live table on a terminal; elsewhere, a line for each change."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal, self._console = terminal, terminal.console
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._said: dict[int, str | None] = {}
+        self._drawn = 0.0
+
+    def __call__(self, event: object) -> None:
+        match event:
+            case SweepStarted(space, ledger):
+                self._said = {trial.number: _line(trial) for trial in ledger.trials}
+                _show_start(space, ledger, self._terminal)
+            case SweepChanged(space, ledger):
+                self._redraw(space, ledger)
+            case SearchEnded():
+                self._live.stop()
+            case SweepFinished(space, ledger):
+                _show_end(space, ledger, self._terminal)
+
+    def _redraw(self, space: Space, ledger: Ledger) -> None:
+        live = self._console.is_terminal
+        if live and time.monotonic() - self._drawn > REDRAW_SECONDS:
+            self._drawn, rows = time.monotonic(), min(MOST_ROWS, self._console.height - 7)
+            self._live.start()
+            self._live.update(leaderboard(space, ledger, rows), refresh=True)
+        for trial in ledger.trials:
+            line = _line(trial)
+            if line and (trial.error or not live) and self._said.get(trial.number) != line:
+                self._said[trial.number] = line
+                self._terminal.say(line)
+
+
+def _show_start(space: Space, ledger: Ledger, terminal: Terminal) -> None:
+    keys, rungs = " and ".join(space.dimensions), ledger.rungs
+    terminal.say(
+        f"{ledger.folder.path.name}: {space.size} trials ({space.search}) of {keys}", "bold"
+    )
+    if rungs:
+        steps = " and ".join(map(str, rungs))
+        terminal.say(
+            f"One in {space.settings.reduction} goes on at step{'s' * (len(rungs) > 1)} {steps}."
+        )
+    if begun := sum(trial.steps > 0 for trial in ledger.trials):
+        terminal.say(f"Going on: {begun} of them have begun.")
+
+
+def leaderboard(space: Space, ledger: Ledger, rows: int = MOST_ROWS) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("trial", *space.dimensions, "steps", "best step", "validation loss"):
+        table.add_column(Text(printable(heading)), justify="right", overflow="fold")
+    table.add_column("status")
+    ranked = ledger.ranked()
+    running = [trial for trial in ranked if trial.status == "running"]
+    listed = [*running, *(trial for trial in ranked if trial not in running)][:rows]
+    for trial in (trial for trial in ranked if trial in listed):
+        best = (
+            ("", "") if trial.best_step is None else (trial.best_step, f"{trial.best_val_loss:.4f}")
+        )
+        values = (shown(trial.params[key]) for key in space.dimensions)
+        cells = (trial.number, *values, trial.steps, *best, trial.status.replace("_", " "))
+        style = "bold" if trial is ledger.best else STYLES.get(trial.status)
+        table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
+    if len(ranked) > rows:
+        table.caption = f"and {len(ranked) - rows} more"
+    return table
+
+
+def _line(trial: Trial) -> str | None:
+    if trial.status in ("waiting", "running"):
+        return None
+    loss = f", validation loss {trial.best_val_loss:.4f}" if trial.best_step else ""
+    cause = f": {trial.error}" if trial.error else ""
+    state = f"{trial.status.replace('_', ' ')} at step {trial.steps}"
+    return f"trial {trial.number} ({described(trial.params)}) {state}{loss}{cause}"
+
+
+def _show_end(space: Space, ledger: Ledger, terminal: Terminal) -> None:
+    terminal.show(leaderboard(space, ledger))
+    summary = ledger.document()
+    ran, whole = summary["steps_run"], summary["steps_unpruned"]
+    terminal.say(f"Ran {ran:,} of {whole:,} steps, which saved {1 - ran / whole:.0%}.")
+    for hint in ledger.hints:
+        terminal.say(hint, "yellow")

@@ -1,0 +1,1 @@
+"""Turns a row of any schema into a conversation."""

@@ -1,0 +1,1 @@
+"""Turns a split's rows into a token file."""

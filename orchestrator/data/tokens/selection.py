@@ -1,0 +1,160 @@
+"""New splits from a prepared one: rows held out for validation, and rows repeated by weight."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data import cache
+from orchestrator.data.counts import WRITTEN, Counts
+from orchestrator.data.tokens import facts
+from orchestrator.data.tokens.splits import Split
+from orchestrator.data.tokens.writer import TokenWriter
+from orchestrator.errors import InputError
+from trainers.batching.order import shuffled
+
+MOST_HELD_OUT, MOST_GROWTH = 1000, 100
+# Holding out so many costs less than a prompt on both sides would.
+FEW_ROWS = 100
+# Epochs draw from streams 0, 1, 2 and so on.
+HOLD_OUT_STREAM, MIX_STREAM = 2**32 - 1, 2**32 - 2
+SAME_PROMPT = "all rows have the same prompt"
+
+
+def hold_out(
+    whole: Split, fraction: float, seed: int, group_by: str | None, *, by_prompt: bool = True
+) -> tuple[Split, Split]:
+    """Training and validation rows. Bad, dropped and truncated rows stay in training's counts."""
+    rows = whole.counts.kept
+    if rows < 2:
+        raise InputError(
+            "data.train: one row is too few to hold any out. Add rows, or give data.validation."
+        )
+    wanted = min(max(1, round(rows * fraction)), MOST_HELD_OUT, rows - 1)
+    groups = facts.read_columns(whole.facts, "group")[0] if group_by else np.arange(rows)
+    if (groups == groups[0]).all():
+        raise InputError(
+            f"data.group_by: all rows have the same {group_by}, so none can be held out. "
+            "Name another field, or give data.validation."
+        )
+    if by_prompt:
+        held = held_prompts(groups, *facts.read_lists(whole.facts, "openings"), wanted, seed)
+    else:
+        held = held_groups(groups, wanted, seed)
+    if held.all():
+        cause = f"prompts are shared across all values of {group_by}" if group_by else SAME_PROMPT
+        raise InputError(
+            f"data.train: {cause}, so no row can be held out unseen. Give data.validation."
+        )
+    count = int(held.sum())
+    remaining = replace(whole.counts, rows=whole.counts.rows - count)
+    train = _selected(whole, ~held, remaining, "train", wanted, seed, by_prompt)
+    validation = _selected(whole, held, Counts(rows=count), "validation", wanted, seed, by_prompt)
+    return train, replace(validation, name="validation", held_out=True)
+
+
+def held_prompts(
+    groups: np.ndarray, openings: np.ndarray, lengths: np.ndarray, wanted: int, seed: int
+) -> np.ndarray:
+    """Whole groups, joined where their rows begin alike. `openings` has `lengths` for each row.
+
+    Where nearly all begin alike, as with a greeting, what comes next tells them apart.
+    """
+    starts, tries = np.cumsum(lengths) - lengths, []
+    most = max(2 * wanted, min(len(groups) // 2, FEW_ROWS))
+    for depth in range(lengths.max()):
+        # A row that has ended by now is joined to those that go on from it.
+        ended = openings[(starts + lengths - 1)[lengths <= depth]]
+        keys = openings[starts + np.minimum(depth, lengths - 1)]
+        for earlier in reversed(range(depth)):
+            start = openings[starts + np.minimum(earlier, lengths - 1)]
+            keys = np.where(np.isin(start, ended), start, keys)
+        tries.append(held := held_groups(_joined(groups, keys), wanted, seed))
+        if wanted / 2 <= held.sum() <= most and not held.all():
+            return held
+    return min(tries, key=lambda held: (held.all(), abs(np.log(held.sum() / wanted))))
+
+
+def _joined(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For each row, the lowest group that it reaches through shared keys."""
+    own, shared = (np.unique(values, return_inverse=True)[1] for values in (groups, keys))
+    first = np.empty(shared.max() + 1, dtype=own.dtype)
+    first[shared] = own
+    lowest = np.arange(own.max() + 1)
+    while ((a := lowest[own]) != (b := lowest[first[shared]])).any():
+        np.minimum.at(lowest, np.maximum(a, b), np.minimum(a, b))
+        while ((lower := lowest[lowest]) != lowest).any():
+            lowest = lower
+    return a
+
+
+def held_groups(groups: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """Whole groups, in seeded order, while they bring the count nearer; or else the smallest."""
+    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    chosen: list[int] = []
+    for group in shuffled(len(sizes), seed, HOLD_OUT_STREAM):
+        if sizes[group] < 2 * wanted and len(chosen) + 1 < len(sizes):
+            chosen.append(group)
+            if (wanted := wanted - int(sizes[group])) <= 0:
+                break
+    return np.isin(members, chosen or [sizes.argmin()])
+
+
+def mixed(train: Split, weights: list[float], seed: int) -> Split:
+    """After the hold-out, so that no copy of a validation row is trained on."""
+    [files] = facts.read_columns(train.facts, "file")
+    sources = np.array([file.source for file in train.files])[files]
+    sizes = np.bincount(sources, minlength=len(weights))
+    if not sizes.all():
+        empty = next(file for file in train.files if not sizes[file.source])
+        raise InputError(f"data.train: {empty.path} has a weight, but no row to train on.")
+    shares = np.array(weights) / max(weights)
+    if not (targets := (sizes / shares).max() * shares).sum() <= MOST_GROWTH * len(sources):
+        raise InputError(
+            f"data.train: these weights would make {targets.sum():,.0f} rows of {len(sources):,}. "
+            "Bring them nearer to the sets' sizes, or limit the large set with `rows`."
+        )
+    copies = np.empty(len(sources), dtype=np.int64)
+    for source, (size, target) in enumerate(zip(sizes.tolist(), targets, strict=True)):
+        each, extra = divmod(round(target), size)
+        copies[sources == source] = each + (shuffled(size, seed, MIX_STREAM) < extra)
+
+    counts, growth = train.counts, int(copies.sum()) / len(copies)
+    grown = replace(
+        counts,
+        json_answers=round(counts.json_answers * growth),
+        answer_fields={name: round(n * growth) for name, n in counts.answer_fields.items()},
+    )
+    return _selected(train, copies, grown, "mixed", weights, seed)
+
+
+def _selected(whole: Split, copies: np.ndarray, counts: Counts, *identity: Any) -> Split:
+    """Each row of `whole`, as many times as `copies` says."""
+    counts = replace(counts, **dict.fromkeys(WRITTEN, 0))  # type: ignore[arg-type]
+
+    def build(folder: Path) -> Counts:
+        first = 0
+        batches = zip(facts.batches_of(whole.tokens), facts.batches_of(whole.facts), strict=True)
+        with closing(TokenWriter(folder, counts)) as writer:
+            for tokens, row_facts in batches:
+                own = copies[first : first + len(row_facts)].astype(np.int64)
+                rows = tokens["row"].to_numpy() - first
+                for copy in range(own.max()):
+                    chosen = own > copy
+                    numbers = (np.cumsum(chosen) - 1)[rows[chosen[rows]]]
+                    writer.add(
+                        _with(tokens.filter(chosen[rows]), "row", numbers),
+                        _with(row_facts.filter(chosen), "repeat", np.full(chosen.sum(), copy > 0)),
+                    )
+                first += len(row_facts)
+        return counts
+
+    key = cache.key_of(whole.key, *identity)
+    return Split(whole.name, whole.files, key, *cache.cached(key, build))
+
+
+def _with(batch: Any, name: str, values: np.ndarray) -> Any:
+    return batch.set_column(batch.schema.get_field_index(name), name, pa.array(values))

@@ -1,0 +1,168 @@
+"""Tokenizes the files of one split."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator import events
+from orchestrator.config.data_section import DataSection, Source
+from orchestrator.data import cache
+from orchestrator.data.counts import Counts
+from orchestrator.data.readers.records import Record, place
+from orchestrator.data.readers.sources import DataFile, find_files, records_of
+from orchestrator.data.tokens import facts
+from orchestrator.data.tokens.encoding import Encoder
+from orchestrator.data.tokens.spool import Spool
+from orchestrator.data.tokens.writer import TokenWriter
+from orchestrator.errors import InputError
+from orchestrator.pool.parallel_tokenization import encoded_chunks
+from orchestrator.templates.chat_template import ChatTemplate
+
+MOST_PROBLEMS_SHOWN = 10
+# A few seconds' work. Input up to this size shows no progress, and has all its bad rows counted.
+FEW_CHUNKS = 8
+PUBLIC_COUNTS = (
+    "rows", "kept", "tokens", "labelled_tokens", "token_sha256",
+    "truncated", "dropped", "bad", "split_by_turn", "repeated", "longest",
+    "formats", "unused_fields",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    files: list[DataFile]
+    key: str
+    tokens: Path
+    counts: Counts
+    held_out: bool = False
+
+    @property
+    def sources(self) -> list[Path]:
+        return [file.path for file in self.files]
+
+    @property
+    def facts(self) -> Path:
+        return self.tokens.with_name(cache.FACTS_FILE)
+
+    def problems(self) -> list[str]:
+        return [
+            f"{place(self.files[file].path, line, item)}: {cause}"
+            for file, line, item, cause in self.counts.problems
+        ]
+
+    def listed_problems(self) -> str:
+        shown = self.problems()[:MOST_PROBLEMS_SHOWN]
+        more = [f"... and {self.counts.bad - len(shown):,} more"] * (self.counts.bad > len(shown))
+        return "\n".join(shown + more)
+
+    def locate(self, row: int) -> str:
+        return self.places([row])[0]
+
+    def places(self, rows: Iterable[int]) -> list[str]:
+        return [place(self.files[file].path, *within) for file, *within in self._origins(rows)]
+
+    def records(self, rows: Iterable[int]) -> Iterator[tuple[DataFile, Record]]:
+        """Reads these rows from their files again, each once and in the files' order."""
+        wanted = set(self._origins(rows))
+        for file, record in records_of(self.files):
+            if (origin := (file, record.line, record.item)) in wanted:
+                yield self.files[file], record
+                wanted.remove(origin)
+                if not wanted:
+                    return
+
+    def _origins(self, rows: Iterable[int]) -> list[tuple[int, int, int]]:
+        if not (chosen := list(rows)):
+            return []
+        columns = facts.read_columns(self.facts, "file", "line", "item")
+        return list(zip(*(column[chosen].tolist() for column in columns), strict=True))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self.counts, name) for name in PUBLIC_COUNTS},
+            "held_out": self.held_out,
+            "problems": self.problems(),
+            "files": [{"path": str(file.path), "sha256": file.sha256} for file in self.files],
+            "input_sha256": self.key,
+            "preparation": cache.PREPARATION_VERSION,
+        }
+
+
+def prepare_split(
+    name: str,
+    sources: Sequence[Path | Source],
+    data: DataSection,
+    template: ChatTemplate,
+    positions: int | None,
+    others: Sequence[Path | Source] = (),
+) -> Split:
+    files = find_files(name, data.with_defaults(sources), data.with_defaults(others))
+    group_by = data.group_by if name == "train" and not data.validation else None
+    layouts = [file.layout for file in files]
+    encoder = Encoder(template, data, layouts, name == "test", positions, group_by)
+    key = cache.key_of([file.identity() for file in files], encoder.identity())
+
+    def build(folder: Path) -> Counts:
+        notes: dict[tuple[int, str], None] = {}
+        records = records_of(files, lambda file, text: notes.setdefault((file, text)))
+        spool = Spool.write(folder.parent / "spool", records)
+        unfinished = Split(name, files, key, folder / cache.TOKENS_FILE, Counts(notes=list(notes)))
+        _tokenize(spool, encoder, unfinished)
+        return unfinished.counts
+
+    split = Split(name, files, key, *cache.cached(key, build))
+    _check_usable(split, data)
+    return split
+
+
+def _tokenize(spool: Spool, encoder: Encoder, split: Split) -> None:
+    counts = split.counts
+    with ExitStack() as stack:
+        writer = stack.enter_context(closing(TokenWriter(split.tokens.parent, counts)))
+        if large := spool.chunks > FEW_CHUNKS:
+            advance = stack.enter_context(events.progress(f"{split.name} rows", spool.rows))
+        parts = stack.enter_context(closing(encoded_chunks(spool, encoder, FEW_CHUNKS)))
+        for number, part in enumerate(parts, 1):
+            counts.add(part.counts)
+            if part.tokens is not None:
+                writer.add(part.tokens, part.facts)
+            if large:
+                advance(counts.rows, "")
+            stops = counts.bad and not encoder.data.skip_bad_rows
+            if stops and FEW_CHUNKS <= number < spool.chunks:
+                raise _bad_rows(split, f"the first {counts.rows:,}", encoder.data)
+
+
+def _bad_rows(split: Split, among: str, data: DataSection) -> InputError:
+    counts, problems = split.counts, split.listed_problems()
+    own = any(getattr(source, "columns", None) for source in getattr(data, split.name, ()) or ())
+    if own and "data.columns" in problems:
+        problems += (
+            "\nA source that has `columns` of its own takes that key there, not in data.columns."
+        )
+    skip = ", or set data.skip_bad_rows=true to go on without them" * (counts.bad < counts.rows)
+    return InputError(
+        f"data.{split.name}: {counts.bad:,} of {among} rows are bad. Mend them{skip}.\n" + problems
+    )
+
+
+def _check_usable(split: Split, data: DataSection) -> None:
+    counts, key = split.counts, f"data.{split.name}"
+    if counts.bad and (not data.skip_bad_rows or counts.bad == counts.rows):
+        raise _bad_rows(split, f"{counts.rows:,}", data)
+    if counts.rows == 0:
+        raise InputError(f"{key}: {split.sources[0]} holds no rows.")
+    if counts.kept == 0:
+        if split.name == "test":
+            raise InputError(f"{key}: every prompt is longer than the model can read.")
+        if data.max_length is None:
+            raise InputError(
+                f"{key}: no row's answer ends within the model's positions. Shorten the rows, "
+                "or set data.max_length to train on their beginnings."
+            )
+        raise InputError(
+            f"{key}: no row's answer fits in data.max_length={data.max_length}. Raise it."
+        )

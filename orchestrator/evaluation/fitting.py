@@ -1,0 +1,102 @@
+"""Plans answering for real prompts, and refuses a blind test that cannot fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from orchestrator import events
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.evaluation.eval_sets import Paper
+from orchestrator.evaluation.scoring import Question
+from orchestrator.models.model import Model
+from orchestrator.planning.adapter import lora_spec
+from orchestrator.planning.answering import AnsweringPlan, plan_answering
+from orchestrator.planning.hardware import GIB, Hardware
+from orchestrator.planning.plan import ESTIMATE_ERROR
+from orchestrator.planning.shape import ModelShape, shape_of
+from trainers.batching.tokens import TokenFile
+from trainers.generation.decoding_rules import shared_prefix
+
+
+def prompts_of(paper: Paper, questions: Sequence[Question]) -> list[np.ndarray]:
+    file = TokenFile(paper.split.tokens)
+    return [file.sequence(question.row).prompt() for question in questions]
+
+
+@dataclass(frozen=True)
+class Fitter:
+    config: Config
+    model: Model
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        with events.muted():
+            return shape_of(self.model.skeleton, lora_spec(self.config, self.model))
+
+    def plan(
+        self, prompts: Sequence[np.ndarray], room: int, hardware: Hardware, **options: Any
+    ) -> AnsweringPlan:
+        """`options` are those of `plan_answering`; `config` stands in for the run's."""
+        return plan_answering(
+            options.pop("config", self.config),
+            self.shape,
+            hardware,
+            max(map(len, prompts)),
+            max_new_tokens=room,
+            prompts=len(prompts),
+            shared_prefix=shared_prefix(prompts),
+            **options,
+        )
+
+    def check(self, paper: Paper, hardware: Hardware, workers: int | None = None) -> None:
+        """As for training, it only warns within the estimate's error, and on CPU."""
+        if not paper.questions:
+            return
+        prompts = prompts_of(paper, paper.questions)
+        plan = self.plan(prompts, paper.max_new_tokens, hardware, workers=workers)
+        if plan.fits is not False:
+            return
+        longest = paper.questions[int(np.argmax(list(map(len, prompts))))]
+        needed, usable = plan.peak_bytes / GIB, (hardware.usable_bytes or 0) / GIB
+        problem = (
+            f"The {paper.title} needs about {needed:.1f} GiB on a worker, and one can use "
+            f"{usable:.1f}. That is for batches of {plan.batch}, prompts of up to "
+            f"{plan.load.prompt:,} tokens ({longest.source}), and {paper.max_new_tokens:,} new ones."
+        )
+        found = list(self._remedies(prompts, plan))
+        advice = (
+            f"It fits with {', or with '.join(found)}."
+            if found
+            else "Leave the longest prompts out, or take larger GPUs."
+        )
+        certain = hardware.on_gpu and (plan.fullness or 0) > 1 + ESTIMATE_ERROR
+        if certain and self.config.parallel.check_memory:
+            raise InputError(
+                f"blind_test: {problem} {advice} Set parallel.check_memory=false to try anyway."
+            )
+        events.warn(f"{problem} It may run out of memory. {advice}")
+
+    def _remedies(self, prompts: Sequence[np.ndarray], plan: AnsweringPlan) -> Iterator[str]:
+        """Only those that were planned, and fit."""
+        settings = self.config.blind_test
+        free = self.config.model_copy(
+            update={"blind_test": settings.model_copy(update={"batch": None})}
+        )
+
+        def fits(room: int = plan.load.new_tokens, workers: int = plan.workers) -> bool:
+            return bool(self.plan(prompts, room, plan.hardware, workers=workers, config=free).fits)
+
+        auto = ["blind_test.batch=auto"] if settings.batch else []
+        if auto and fits():
+            yield from auto
+            return
+        more = range(plan.workers + 1, len(self.shape.layers) + 1)
+        if workers := next((count for count in more if fits(workers=count)), None):
+            yield " ".join([*auto, f"blind_test.workers={workers}"])
+        shorter = (plan.load.new_tokens >> n for n in range(1, plan.load.new_tokens.bit_length()))
+        if room := next(filter(fits, shorter), None):
+            yield " ".join([*auto, f"blind_test.max_new_tokens={room}"])

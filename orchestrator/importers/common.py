@@ -1,0 +1,174 @@
+"""What the tools say alike: the model, the adapter, quantization, the run's place and its trackers."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from orchestrator.config.environment import is_harmless
+from orchestrator.config.tracking_section import TrackingSection
+from orchestrator.importers.files import local, looks_like_a_path
+from orchestrator.importers.job import Job
+from orchestrator.importers.settings import Settings
+
+ONLY_SFT = "raysft imports supervised fine-tuning only"
+TEXT_ONLY = "raysft trains on text only"
+PREQUANTIZED = re.compile(r"\b(gptq|awq|aqlm|bnb-4bit)\b", re.IGNORECASE)
+WORKER_VARIABLES = re.compile(
+    r"(NCCL|GLOO|NVTE|TORCH_NCCL)_\w+|PYTORCH(_CUDA)?_ALLOC_CONF|CUDA_DEVICE_MAX_CONNECTIONS"
+    r"|OMP_NUM_THREADS",
+    re.ASCII,
+)
+FOLDER_NAME = re.compile(r"\w[^/\\\x00-\x1f]{0,49}")
+SWANLAB_MODES = {"cloud": "online", "online": "online", "local": "local", "offline": "offline"}
+
+
+def carry_model(job: Job, key: str) -> None:
+    settings = job.settings
+    if not (path := local(settings, key, settings.text(key))):
+        raise settings.refusal(key, "is missing; it should name the model's hub id or folder")
+    found = job.places.find(path)
+    if looks_like_a_path(path) or (found and (found / "config.json").is_file()):
+        path = job.places.expect(settings, key, path)
+    job.put("model.path", path)
+    if PREQUANTIZED.search(path.rpartition("/")[2]):
+        settings.lose(
+            key,
+            "by its name this model is quantized already, and raysft trains no such file. Put the "
+            "unquantized one in model.path, with model.quantize=nf4",
+        )
+    if (revision := settings.text("model_revision", "main")) not in ("main", "master"):
+        job.put("model.revision", revision)
+    if settings.flag("trust_remote_code"):
+        job.put("model.trust_remote_code", True)
+
+
+def trains_lora(job: Job, settings: Settings, key: str, default: str) -> bool:
+    method = settings.choice(key, default)
+    if method not in ("lora", "full"):
+        raise settings.refusal(key, f"is {method[:24]}; raysft trains LoRA or all weights")
+    if method == "full":
+        job.put("lora", None)
+    return method == "lora"
+
+
+def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> None:
+    names = ["all-linear" if name == "all" else name for name in settings.names(targets)]
+    kept = [n for n in names if n == "all-linear" or re.fullmatch(r"[\w.]+", n)]
+    kept = [n for n in kept if n not in ("lm_head", "embed_tokens", "output_layer")]
+    if left := [name for name in names if name not in kept]:
+        settings.lose(
+            targets,
+            f"no LoRA goes on {', '.join(left)[:200]}. raysft adapts linear layers by name; "
+            "see lora.modules_to_save and train.router",
+        )
+    job.put("lora.targets", kept or ["all-linear"])
+    whole = [
+        name
+        for given in settings.names(saved)
+        for name in (["embed_tokens"] if given == "all-embedding" else [given])
+    ]
+    if whole:
+        job.put("lora.modules_to_save", whole)
+    if settings.flag("use_rslora"):
+        job.put("lora.rslora", True)
+
+
+def carry_quantization(job: Job, settings: Settings, bits: str, method: str, kind: str) -> None:
+    if not (width := settings.text(bits)):
+        return
+    if width != "4" or settings.choice(method, "bnb") not in ("bnb", "bitsandbytes", "auto"):
+        settings.choice(method)
+        settings.lose(
+            bits,
+            "raysft quantizes to 4 bits with bitsandbytes only, so the model is left whole; "
+            "set model.quantize=nf4 if it does not fit",
+        )
+    elif job.get("lora") is None:
+        raise settings.refusal(bits, "needs LoRA, as quantized weights cannot be trained")
+    else:
+        job.put("model.quantize", "nf4")
+        if settings.choice(kind, "nf4") != "nf4":
+            settings.lose(kind, "nf4 stands in")
+
+
+def carry_router(job: Job, key: str) -> None:
+    if not (weight := job.settings.number(key)):
+        return
+    if job.get("lora") is None and job.get("parallel.engine") != "megatron":
+        job.put("train.router", True)
+        job.put("train.router_balance", weight)
+    else:
+        job.settings.lose(key, "the routers stay frozen, with no balancing loss; see train.router")
+
+
+def carry_hold_out(job: Job, key: str) -> None:
+    settings = job.settings
+    share = settings.number(key)
+    if job.get("data.validation"):
+        return
+    if 0 < share < 1:
+        job.put("data.validation_fraction", share)
+    elif share:
+        settings.lose(key, "data.validation_fraction is a share, not a count; 5% are held out")
+    else:
+        settings.notes.remarks.append(
+            "Validation: the input has none, and raysft needs some to choose the best step. It holds "
+            "out 5% of the rows, which shortens an epoch; give data.validation to train on all."
+        )
+
+
+def add_sources(job: Job, split: str, sources: list[dict[str, Any]]) -> None:
+    if sources:
+        job.put(f"data.{split}", [s["path"] if list(s) == ["path"] else s for s in sources])
+
+
+def carry_weights(job: Job, key: str, weights: list[str], sources: list[dict[str, Any]]) -> None:
+    settings = job.settings
+    if len(weights) != len(sources):
+        raise settings.refusal(key, f"should have a number for each of {len(sources)} datasets")
+    numbers = settings.beside(settings.where(key))
+    for source, weight in zip(sources, weights, strict=True):
+        numbers.add(key, weight, settings.where(key))
+        source["weight"] = numbers.number(key, least=1e-9)
+
+
+def carry_run(job: Job) -> None:
+    """The run gets a folder of its own below theirs, so nothing of theirs is overwritten."""
+    settings = job.settings
+    key = settings.spelling("output_dir", "save")
+    if settings.is_known(key) and (folder := settings.text(key)) and "://" not in folder:
+        job.put("output", str(job.places.absolute(folder)))
+    elif key in settings:
+        settings.skip(key)
+        settings.remark(key, "not a plain folder, so the run goes to `runs` beside the config")
+    if settings.is_known("run_name") and FOLDER_NAME.fullmatch(str(settings.peek("run_name"))):
+        job.put("name", settings.text("run_name"))
+    if "seed" in settings:
+        job.put("seed", settings.whole("seed"))
+    _carry_trackers(job)
+    environment = job.environment
+    for _, name in environment.unread():
+        plain = environment.is_known(name) and is_harmless(name, str(environment.peek(name)))
+        if WORKER_VARIABLES.fullmatch(name) and plain:
+            job.put(f"env.{name}", str(environment.value(name)))
+
+
+def _carry_trackers(job: Job) -> None:
+    settings = job.settings
+    trackers = {name.lower() for name in settings.names("report_to")} - {"none"}
+    if trackers & {"tensorboard", "all"}:
+        job.put("tracking.tensorboard", True)
+    if trackers - {"tensorboard", "swanlab"}:
+        settings.lose("report_to", "raysft reports to TensorBoard and SwanLab only")
+    if not (settings.flag("use_swanlab") or "swanlab" in trackers):
+        return
+    if mode := SWANLAB_MODES.get(settings.choice("swanlab_mode", "cloud")):
+        job.put("tracking.swanlab", mode)
+    for ours in ("project", "workspace") if mode else ():
+        if settings.is_known(key := f"swanlab_{ours}"):
+            try:
+                TrackingSection.model_validate({ours: settings.text(key)})
+                job.put(f"tracking.{ours}", settings.text(key))
+            except ValidationError:
+                settings.lose(key, f"not a name that tracking.{ours} takes")

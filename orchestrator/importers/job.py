@@ -1,0 +1,30 @@
+"""The other tool's job as it was read, and our config as it is being written."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from orchestrator.config.keys import assign, lookup
+from orchestrator.importers.files import Places
+from orchestrator.importers.settings import Settings
+
+Tool = Literal["LLaMA-Factory", "LLaMA-Factory v1", "swift sft", "megatron sft"]
+Launcher = Literal["torchrun", "accelerate", "deepspeed"]
+
+
+@dataclass
+class Job:
+    tool: Tool
+    settings: Settings
+    places: Places
+    environment: Settings
+    launcher: Launcher | None
+    launch: Settings
+    """The launcher's flags, over its config file."""
+    deepspeed: Settings | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def put(self, key: str, value: Any) -> None:
+        assign(self.config, key, value)
+
+    def get(self, key: str) -> Any:
+        return lookup(self.config, key)

@@ -1,0 +1,113 @@
+"""From the other tool's job to the text of a config that loads."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from orchestrator.config import yaml_text
+from orchestrator.config.keys import section_of
+from orchestrator.config.loading import load
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.importers.common import carry_run
+from orchestrator.importers.job import Job
+from orchestrator.importers.leftovers import list_leftovers
+from orchestrator.importers.llama_factory.training import carry_llama_factory
+from orchestrator.importers.llama_factory.v1 import carry_v1
+from orchestrator.importers.notes import Notes, without_secrets
+from orchestrator.importers.reading import read_job
+from orchestrator.importers.sharding import carry_deepspeed_options
+from orchestrator.importers.swift.training import carry_megatron, carry_swift
+from orchestrator.wording import printable
+
+TRANSLATORS = {
+    "LLaMA-Factory": carry_llama_factory,
+    "LLaMA-Factory v1": carry_v1,
+    "swift sft": carry_swift,
+    "megatron sft": carry_megatron,
+}
+
+
+@dataclass(frozen=True)
+class Imported:
+    config: str
+    """YAML, without the report."""
+    report: list[str]
+
+    def with_comments(self) -> str:
+        return "".join(f"# {line}".rstrip() + "\n" for line in self.report) + "\n" + self.config
+
+
+def import_job(given: str, workers: int | None = None) -> Imported:
+    """`given` is a file, `-` for standard input, or a command line."""
+    try:
+        return translate(read_job(given), workers)
+    except InputError as error:
+        raise InputError(without_secrets(str(error))) from None
+
+
+def translate(job: Job, workers: int | None) -> Imported:
+    TRANSLATORS[job.tool](job, workers)
+    carry_deepspeed_options(job)
+    carry_run(job)
+    list_leftovers(job)
+    tree = _in_schema_order(job.config)
+    text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, width=2**20, allow_unicode=True)
+    try:
+        load(yaml_text.parse(text, "config").tree)
+    except InputError as error:
+        problems = re.sub(r"(?m)^config(:\d+)?: ", "", str(error))
+        raise InputError(f"{job.settings.source}: gives a config in which {problems}") from None
+    return Imported(text, _report(job.tool, job.settings.notes))
+
+
+def _in_schema_order(config: dict[str, Any]) -> dict[str, Any]:
+    tree = {name: config[name] for name in Config.model_fields if name in config}
+    for name, section in tree.items():
+        if kind := section and section_of(Config.model_fields[name]):
+            tree[name] = {key: section[key] for key in kind.model_fields if key in section}
+    return tree
+
+
+def _report(tool: str, notes: Notes) -> list[str]:
+    lines = [f"Imported from {tool}.", *(f"- {text}" for text in dict.fromkeys(notes.remarks))]
+    if notes.lost:
+        lines += ["", "Not carried over:", *(f"- {text}" for text in dict.fromkeys(notes.lost))]
+    if notes.needless:
+        names = ", ".join(dict.fromkeys(notes.needless))
+        lines += ["", "Not carried over, with no effect on what is learned:"]
+        lines += textwrap.wrap(names, 98, initial_indent="  ", subsequent_indent="  ")
+    # A line break in a key's name must not end the comment.
+    return [_one_line(without_secrets(line)) for line in lines]
+
+
+def _one_line(text: str) -> str:
+    return re.sub("[\n\u2028\u2029\ufeff\ufffe\uffff]", " ", printable(text))
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def _text(self, text: str) -> yaml.Node:
+        # Our reader takes more for a number or a null than PyYAML does, such as `1e3` and `None`.
+        mistakable = yaml_text.typed(yaml_text.scalar(text)) != text
+        style = '"' if mistakable or not text.isprintable() else None
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
+
+    def _number(self, number: float) -> yaml.Node:
+        whole = number.is_integer() and abs(number) < 1e15
+        return self.represent_int(int(number)) if whole else self.represent_float(number)
+
+    def _list(self, items: list[Any]) -> yaml.Node:
+        short = not any(isinstance(item, dict) or "/" in str(item) for item in items)
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=short)
+
+
+_Dumper.add_representer(str, _Dumper._text)
+_Dumper.add_representer(yaml_text.Unquoted, _Dumper._text)
+_Dumper.add_representer(float, _Dumper._number)
+_Dumper.add_representer(list, _Dumper._list)

@@ -1,0 +1,1 @@
+"""What the driver knows of a model before any weights are loaded."""

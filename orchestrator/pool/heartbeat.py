@@ -1,0 +1,110 @@
+"""Finds a rank that hangs, and names it. Without this, the others wait half an hour in a collective."""
+
+import sys
+import time
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+
+from trainers.job import ModelSpec
+from trainers.storage.downloading import download_mark, reading_mark
+
+PULSE_SECONDS = 2
+# While it loads, a rank may wait this many times longer, for a compiler or for NCCL to start.
+LOADING_PATIENCE = 6
+
+
+@dataclass(frozen=True)
+class Pulse:
+    place: int
+    """A hash of where the rank's training thread stands; while it downloads, of how far it has got."""
+    collectives: int
+    """How many it has entered."""
+    stack: str
+    downloading: bool = False
+    reading: int = 0
+    """Changes as it reads files, which it may do for long in one place."""
+
+
+def take_pulse(thread: int, *, excused: bool, downloading: ModelSpec | None) -> Pulse:
+    """An excused thread counts as moving: it waits for something that has a time limit of its own."""
+    frames = list(traceback.walk_stack(sys._current_frames()[thread]))
+    places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
+    stack = "\n".join(f"  {file}:{line} in {name}" for file, line, name in places)
+    # A thread that polls a lock moves without getting anywhere, and one that receives stands still.
+    place = download_mark(downloading) if downloading else hash(stack)
+    place = time.monotonic_ns() if excused else place
+    return Pulse(place, _collectives(), stack, downloading is not None, reading_mark())
+
+
+def _collectives() -> int:
+    """torch has no public count."""
+    from torch.distributed.distributed_c10d import _world
+
+    return sum(_count(group) for group in list(_world.pg_map))
+
+
+def _count(group: object) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # A backend that keeps none.
+        return 0
+
+
+class HangWatch:
+    """A rank is frozen if its pulse stops. A group is stuck if no rank's thread moves."""
+
+    def __init__(self, ranks: int, limit: float, now: float) -> None:
+        self._limit = limit
+        self._heard = dict.fromkeys(range(ranks), now)
+        self._pulses: dict[int, Pulse] = {}
+        self._moved: float | None = None
+        self.loading = False
+
+    @property
+    def expects_movement(self) -> bool:
+        return self._moved is not None
+
+    def expect_movement(self, now: float | None) -> None:
+        """None while standing still is in order: between jobs."""
+        self._moved = now
+
+    def hear(self, rank: int, pulse: Pulse, now: float) -> None:
+        last = self._pulses.get(rank, pulse)
+        moved = (last.place, last.collectives) != (pulse.place, pulse.collectives)
+        read = self.loading and not self._downloaders and last.reading != pulse.reading
+        if self._moved is not None and (moved or read):
+            self._moved = now
+        self._heard[rank], self._pulses[rank] = now, pulse
+
+    @property
+    def _downloaders(self) -> list[int]:
+        return sorted(rank for rank, pulse in self._pulses.items() if pulse.downloading)
+
+    @property
+    def patience(self) -> float:
+        """The seconds for which the group may stand still just now."""
+        return self._limit * (LOADING_PATIENCE if self.loading and not self._downloaders else 1)
+
+    def verdict(self, now: float) -> tuple[list[int], str] | None:
+        """The ranks at fault, and what they do."""
+        if silent := [rank for rank, heard in self._heard.items() if now - heard > self._limit]:
+            return silent, "has been frozen"
+        if self._moved is None or now - self._moved <= self.patience:
+            return None
+        # The others fall still a moment before a frozen rank's silence reaches the limit.
+        if silent := [rank for rank, heard in self._heard.items() if now - heard > self._limit / 2]:
+            return silent, "has been frozen"
+        if self._downloaders:
+            return self._downloaders, "has downloaded none of the model"
+        fewest = min(pulse.collectives for pulse in self._pulses.values())
+        behind = [rank for rank, pulse in self._pulses.items() if pulse.collectives == fewest]
+        places = Counter(self._pulses[rank].place for rank in behind)
+        rarest = min(places.values())
+        return sorted(r for r in behind if places[self._pulses[r].place] == rarest), "has hung"
+
+    def stacks(self) -> str:
+        return "\n".join(
+            f"Rank {rank}, after {pulse.collectives} collectives, innermost first:\n{pulse.stack}"
+            for rank, pulse in sorted(self._pulses.items())
+        )

@@ -1,0 +1,127 @@
+"""Puts findings, charts and tables into the templates. Jinja escapes all but the charts."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+
+from orchestrator.config.keys import flattened
+from orchestrator.planning.layout import Layout
+from orchestrator.reporting import ranking, verdict, wording
+from orchestrator.reporting.canvas import PALETTE, drawing
+from orchestrator.reporting.curves import Series, compared_charts, loss_chart, small_charts
+from orchestrator.reporting.reading import Run, Sweep
+from orchestrator.reporting.samples import worse_answers, wrong_answers
+from orchestrator.reporting.sweep_charts import colour_of, sweep_charts
+from orchestrator.wording import amount, engine_name
+
+FILTERS = (
+    wording.change, wording.clipped, wording.counted, wording.loss, wording.score, wording.setting,
+    verdict.direction, verdict.is_blind, amount,
+)  # fmt: skip
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {function.__name__: function for function in FILTERS}
+    return templates
+
+
+def _render(template: str, **content: Any) -> str:
+    return _templates().get_template(template).render(**content)
+
+
+def run_page(run: Run, share: bool) -> str:
+    with drawing():
+        return _render("run.html", title=run.label, share=share, **_about(run, share))
+
+
+def sweep_page(sweep: Sweep, share: bool) -> str:
+    document = sweep.document
+    trials = ranking.ranked(document["trials"], document["best"])
+    with drawing():
+        return _render(
+            "sweep.html",
+            title=document["name"],
+            share=share,
+            sweep=document,
+            sweep_findings=ranking.sweep_findings(sweep),
+            sweep_charts=sweep_charts(sweep),
+            trials=[(trial, colour_of(trial, sweep)) for trial in trials],
+            keys=list(dict.fromkeys(key for trial in trials for key in trial["params"])),
+            **(_about(sweep.winner, share, small=False) if sweep.winner else {}),
+        )
+
+
+def comparison_page(runs: Sequence[Run], share: bool) -> str:
+    names = Counter(run.label for run in runs)
+    runs = [
+        replace(run, label=f"{run.label} ({number})") if names[run.label] > 1 else run
+        for number, run in enumerate(runs, 1)
+    ]
+    series = [Series(run, run.label, PALETTE[n % len(PALETTE)], 1.8) for n, run in enumerate(runs)]
+    with drawing():
+        return _render(
+            "comparison.html",
+            title=f"{len(runs)} runs compared",
+            share=share,
+            series=series,
+            findings=ranking.compared_findings(runs),
+            metric=ranking.common_metric(runs),
+            differences=ranking.differences(runs),
+            charts=compared_charts(series),
+        )
+
+
+def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
+    record = run.record
+    scores = record["blind_test"] or {}
+    regression = scores.get("regression")
+    return {
+        "run": run,
+        "record": record,
+        "findings": verdict.findings(run),
+        "engine": engine_name(record["config"]["parallel"]),
+        "duration": _duration(record["attempts"]),
+        "loss_chart": loss_chart(run),
+        "small_charts": small_charts(run) if small else {},
+        "wrong": scores
+        and not share
+        and run.predictions
+        and wrong_answers(run.predictions, scores),
+        "worse": regression and run.regression and worse_answers(run.regression),
+        "nodes": _rank_map(record),
+        "settings": flattened(record["config"]),
+        "record_text": json.dumps(record, indent=2, ensure_ascii=False),
+    }
+
+
+def _duration(attempts: list[dict[str, Any]]) -> timedelta | None:
+    """Unknown if one of them was killed."""
+    if not all(attempt.get("ended") for attempt in attempts):
+        return None
+    moment = datetime.fromisoformat
+    return sum((moment(one["ended"]) - moment(one["started"]) for one in attempts), timedelta())
+
+
+def _rank_map(record: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """For each node its seats, each with its place in the groups that hold more than one rank."""
+    seats, parallel = record["hardware"] or [], record["config"]["parallel"]
+    layout = Layout(len(seats), **{axis: parallel[axis] for axis in ("tp", "pp", "ep", "etp")})
+    if len(seats) % layout.replica:  # These are an earlier attempt's workers.
+        layout = Layout(len(seats))
+    sizes = {"pp": layout.pp, "tp": layout.tp, "ep": layout.ep, "dp": layout.dense_dp}
+    nodes: dict[Any, list[dict[str, Any]]] = {}
+    for seat in seats:
+        place = layout.coordinates(seat["rank"])
+        groups = {axis: place[axis] for axis, size in sizes.items() if size > 1}
+        nodes.setdefault(seat.get("node"), []).append({**seat, "groups": groups})
+    return list(nodes.values())

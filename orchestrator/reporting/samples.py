@@ -1,0 +1,121 @@
+"""Chooses the answers that are worth reading."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from orchestrator.reporting.verdict import Tone, harm
+from orchestrator.reporting.wording import clipped, counted, score
+from orchestrator.runs.scores import FAULTS, main_metric
+
+MOST_SAMPLES, MOST_RIGHT, MOST_TURNS, MOST_CHARACTERS = 30, 3, 8, 2000
+SIDES = ("base", "adapter")
+Line = dict[str, Any]
+Tags = list[tuple[Tone, str]]
+Tagger = Callable[[Line, str], Tags]
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    turns: list[tuple[str, str]]
+    expected: str | None
+    answers: dict[str, str]
+    tags: dict[str, Tags]
+
+
+@dataclass(frozen=True)
+class Selection:
+    title: str
+    caption: str
+    samples: list[Sample]
+
+
+def wrong_answers(lines: list[Line], scores: dict[str, Any]) -> Selection:
+    """Those that the base had right come first."""
+    metric = main_metric(scores) or ""
+    marked = [line for line in lines if metric in _marks(line, "adapter")]
+    select = partial(_select, partial(_grade, metric))
+    if not marked:
+        return select("Answers", "Nothing scores these rows.", lines)
+    if any(_marks(line, "adapter")[metric] not in (0, 1) for line in marked):
+        marked.sort(key=lambda line: _marks(line, "adapter")[metric])
+        return select("Lowest-scoring answers", f"By {metric}.", marked)
+    wrong = [line for line in marked if not _marks(line, "adapter")[metric]]
+    if not wrong:
+        marked.sort(key=lambda line: _marks(line, "base").get(metric, 0))
+        caption = f"None is wrong by {metric}, so here are some that are right."
+        return select("Answers", caption, marked[:MOST_RIGHT])
+    wrong.sort(key=lambda line: metric not in _harms(line))
+    lost = sum(metric in _harms(line) for line in wrong)
+    caption = f"{len(wrong):,} of {counted(len(marked), 'row')}, by {metric}. "
+    caption += f"The base had {f'{lost:,}' if lost else 'none'} of them right."
+    return select("Wrong answers", caption, wrong)
+
+
+def worse_answers(lines: list[Line]) -> Selection:
+    """Of the regression set: rows that lost by any measure, or else those answered otherwise."""
+    total = counted(len(lines), "row")
+    if worse := sorted(filter(_harms, lines), key=lambda line: -sum(_harms(line).values())):
+        caption = f"{len(worse):,} of {total} are worse than the base's by some measure."
+        return _select(_complaints, "What got worse", caption, worse)
+    changed = [line for line in lines if line["base"] != line["adapter"]]
+    caption = f"No row is worse by any measure; {len(changed):,} of {total} have another answer."
+    return _select(_complaints, "What changed", caption, changed)
+
+
+def _marks(line: Line, side: str) -> dict[str, float]:
+    return dict(line.get("scores", {}).get(side, {}))
+
+
+def _harms(line: Line) -> dict[str, float]:
+    base, adapter = (_marks(line, side) for side in SIDES)
+    harms = {name: harm(adapter[name] - base[name], name) for name in adapter if name in base}
+    return {name: size for name, size in harms.items() if size > 0}
+
+
+def _grade(metric: str, line: Line, side: str) -> Tags:
+    marks = _marks(line, side)
+    tags: Tags = []
+    if (mark := marks.get(metric)) in (0, 1):
+        tags.append(("good", "right") if mark else ("bad", "wrong"))
+    elif mark is not None:
+        tags.append(("plain", score(mark, metric)))
+    if marks.get("cut_off"):
+        tags.append(("warn", "cut off"))
+    return tags
+
+
+def _complaints(line: Line, side: str) -> Tags:
+    names = _harms(line) if side == "adapter" else ()
+    return [("bad", name if name in FAULTS else f"lower {name}") for name in names]
+
+
+def _select(tagger: Tagger, title: str, caption: str, lines: list[Line]) -> Selection:
+    if len(lines) > MOST_SAMPLES:
+        caption += f" The first {MOST_SAMPLES} are shown; the run folder has all."
+    return Selection(title, caption, [_sample(line, tagger) for line in lines[:MOST_SAMPLES]])
+
+
+def _sample(line: Line, tagger: Tagger) -> Sample:
+    turns = [
+        (turn["role"], _text(turn.get("content") or turn.get("tool_calls") or ""))
+        for turn in line["prompt"][-MOST_TURNS:]
+    ]
+    if earlier := len(line["prompt"]) - len(turns):
+        turns.insert(0, ("", f"[{counted(earlier, 'earlier turn')} left out]"))
+    expected = line["reference"] if line["gold"] is None else line["gold"]
+    return Sample(
+        source=str(line["source"]).rpartition("/")[2],
+        turns=turns,
+        expected=None if expected is None else _text(expected),
+        answers={side: _text(line[side]) for side in SIDES},
+        tags={side: tagger(line, side) for side in SIDES},
+    )
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return clipped(text, MOST_CHARACTERS)

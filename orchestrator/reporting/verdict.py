@@ -1,0 +1,181 @@
+"""The answers that a run's page opens with. Pure."""
+
+import statistics
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from orchestrator.evaluation.regression import made_worse
+from orchestrator.reporting.reading import Run
+from orchestrator.reporting.wording import counted, gain_with_interval, loss, score
+from orchestrator.runs.scores import FAULTS, main_metric
+
+Tone = Literal["good", "warn", "bad", "plain"]
+# A validation loss has moved when it changes by this share, and has risen only beyond the floor.
+NOTABLE_SHARE, RISE_FLOOR = 0.02, 0.005
+MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    question: str
+    tone: Tone
+    answer: str
+    reason: str
+
+
+def findings(run: Run) -> list[Finding]:
+    found = [_learned(run), _overfitted(run), blind_finding(run)]
+    if (regression := (latest_scores(run) or {}).get("regression")) and regression["rows"]:
+        found.append(_regressed(regression))
+    return found
+
+
+def latest_scores(run: Run) -> dict[str, Any] | None:
+    """The run's own test, or else the latest eval; but first one that can give a verdict."""
+    tests = [one for one in (run.record["blind_test"], *reversed(run.evals.values())) if one]
+    return next(filter(is_blind, tests), tests[0] if tests else None)
+
+
+def is_blind(scores: dict[str, Any] | None) -> bool:
+    return bool(scores and scores["rows"] and not scores.get("leaked_rows"))
+
+
+def direction(gain: dict[str, float] | None, metric: str) -> Tone:
+    if not gain or gain["low"] <= 0 <= gain["high"]:
+        return "plain"
+    return "good" if (gain["gain"] > 0) != (metric in FAULTS) else "bad"
+
+
+def _learned(run: Run) -> Finding:
+    question = "Did it learn?"
+    steps, losses = run.curve("val_loss")
+    if len(losses) < 2:
+        return Finding(question, "plain", "Too early to say", "No trained step was validated.")
+    first, best = losses[0], min(losses)
+    if best >= first:
+        reason = (
+            f"No step beat the untrained model's validation loss, {loss(first)}. Check train.lr."
+        )
+        return Finding(question, "bad", "No", reason)
+    at = steps[losses.index(best)]
+    reason = f"Validation loss fell from {loss(first)} to {loss(best)}, at step {at:,}."
+    if best > first * (1 - NOTABLE_SHARE):
+        return Finding(question, "warn", "Barely", f"{reason} Try more steps or a higher train.lr.")
+    return Finding(question, "good", "Yes", reason)
+
+
+def _overfitted(run: Run) -> Finding:
+    question = "Did it overfit?"
+    steps, losses = run.curve("val_loss")
+    if len(losses) < 2:
+        return Finding(question, "plain", "Too early to say", "That takes two validations.")
+    best, last = min(losses), losses[-1]
+    index = losses.index(best)
+    at = steps[index]
+    if last - best <= max(best * NOTABLE_SHARE, RISE_FLOOR):
+        # Over the last fifth of the run, so that the answer is the same for any train.eval_every.
+        earlier = losses[bisect_right(steps, 0.8 * steps[-1]) - 1]
+        if at < steps[-1]:
+            reason = f"Validation loss ended at {loss(last)}, close to its best."
+        elif earlier - last > max(last * NOTABLE_SHARE, RISE_FLOOR):
+            reason = "Validation loss was still falling at the end, so more steps may help."
+        else:
+            reason = "Validation loss was lowest at the end, and its last gains were small."
+        return Finding(question, "good", "No", reason)
+    rise = f"After step {at:,} validation loss rose from {loss(best)} to {loss(last)}"
+    kept = f"Step {at:,} is the result."
+    # Before step 0 there is no training loss; the first step's is the untrained model's.
+    before = _train_loss(run, steps[index - 1], at) if index else _train_loss(run, 0, 1)
+    if _train_loss(run, steps[-2], steps[-1]) < before:
+        return Finding(question, "warn", "Yes", f"{rise} while training loss fell. {kept}")
+    reason = f"{rise}, and training loss did not fall: train.lr may be too high. {kept}"
+    return Finding(question, "warn", "No, but it got worse", reason)
+
+
+def _train_loss(run: Run, after: int, until: int) -> float:
+    """Over the later half of those steps."""
+    values = [
+        value
+        for step, value in zip(*run.curve("loss"), strict=True)
+        if (after + until) / 2 < step <= until
+    ]
+    return statistics.fmean(values) if values else float("nan")
+
+
+def blind_finding(run: Run) -> Finding:
+    question = "Is the gain outside the noise?"
+    if (scores := latest_scores(run)) is None:
+        if "test" in run.record["data"]:
+            reason = "The run has a test set, but has not finished the test."
+        else:
+            reason = "A lower loss is not proof. Give data.test, or use raysft eval."
+        return Finding(question, "warn", "No blind test", reason)
+    if not is_blind(scores):
+        return Finding(question, "warn", "No verdict", _why_not_blind(scores))
+    if (metric := main_metric(scores)) is None:
+        reason = "The test rows hold no answers or gold, and there is no scorer. Read the answers."
+        return Finding(question, "warn", "Not scored", reason)
+    gain = scores["gain"][metric]
+    # The first release did not look for the test's prompts among the validation rows.
+    rows = counted(scores["rows"], "unseen row" if "seen_rows" in scores else "test row")
+    reason = f"{_movement(scores, metric)} on {rows}: {gain_with_interval(gain, metric)}."
+    if scores is not run.record["blind_test"]:
+        reason += " From the latest raysft eval."
+    if seen := scores.get("seen_rows"):
+        reason += f" Left out: {counted(seen, 'row')} whose prompt training had seen."
+    if unscored := scores.get("unscored_fields"):
+        reason += f" Not scored: {', '.join(unscored[:MOST_NAMED])}."
+    if worse := [name for name in made_worse(scores["gain"]) if name != metric]:
+        reason += f" Worse: {', '.join(worse[:MOST_NAMED])}."
+    tone = direction(gain, metric)
+    if _limit_decides(scores, metric):
+        reason += " Too many answers were cut off unfinished. Raise blind_test.max_new_tokens."
+        return Finding(question, "warn", "No verdict", reason)
+    if tone == "plain":
+        answer = "No, it is within the noise" if gain["gain"] > 0 else "There is no gain"
+        return Finding(question, "warn", answer, reason)
+    return Finding(question, tone, "Yes" if tone == "good" else "It is worse than the base", reason)
+
+
+def _why_not_blind(scores: dict[str, Any]) -> str:
+    if leaked := scores.get("leaked_rows"):
+        return (
+            f"The scores include {counted(leaked, 'row')} of {scores['rows']:,} whose prompt was "
+            "trained on. raysft eval scores the others alone."
+        )
+    return (
+        f"Every test prompt, in {counted(scores['seen_rows'], 'row')}, is in the training or "
+        "validation rows. Give raysft eval a file of new prompts."
+    )
+
+
+def _limit_decides(scores: dict[str, Any], metric: str) -> bool:
+    """Whether the verdict could be another, had the answers that were cut off turned out right."""
+    gain, undecided = scores["gain"][metric], scores.get("undecided", {})
+    base, adapter = (undecided.get(side, 0) / scores["rows"] for side in ("base", "adapter"))
+    if gain["low"] > 0:
+        return bool(base >= gain["low"])
+    return bool(adapter > (-gain["high"] if gain["high"] < 0 else -gain["low"]))
+
+
+def _movement(scores: dict[str, Any], metric: str) -> str:
+    before, after = (score(scores[side][metric], metric) for side in ("base", "adapter"))
+    return f"{metric} went from {before} to {after}"
+
+
+def harm(change: float, metric: str) -> float:
+    return change if metric in FAULTS else -change
+
+
+def _regressed(scores: dict[str, Any]) -> Finding:
+    question, rows = "Did anything else get worse?", counted(scores["rows"], "general prompt")
+    harms = {name: harm(gain["gain"], name) for name, gain in scores["gain"].items()}
+    sure = made_worse(scores["gain"])
+    worse = sorted(sure or [name for name in harms if harms[name] > 0], key=lambda n: -harms[n])
+    if not worse:
+        return Finding(question, "good", "No", f"No measure got worse on {rows}.")
+    reason = f"On {rows}, {'; '.join(_movement(scores, name) for name in worse[:MOST_NAMED])}."
+    if sure:
+        return Finding(question, "bad", "Yes", reason)
+    return Finding(question, "warn", "Perhaps, within the noise", reason)

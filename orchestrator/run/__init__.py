@@ -1,1 +1,0 @@
-"""A run: its folder, its record, and the way from a config to a tested adapter."""

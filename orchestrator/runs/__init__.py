@@ -1,0 +1,1 @@
+"""What is stored: the record, the run's folder, and its lease and mirror on an object store."""

@@ -1,0 +1,89 @@
+"""Local copies of what is at a URI, for reading."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.files.remote import store_at
+from orchestrator.runs.delivery import is_as_delivered
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.mirror import is_hidden
+from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
+from trainers.storage.stores import Entry, Store, cached_copy, is_uri
+
+RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease)")
+ONLY_FOR_RESUMING = re.compile(
+    r"(trials/\d+/)?(checkpoints|tokens)/|trials/\d+/(adapter|model|tokenizer)/"
+)
+
+
+def download_run(uri: str, to: Path) -> None:
+    """Its results and records, without what only a resume needs."""
+    with store_at(uri) as store:
+        for name in _run_files(store):
+            store.download(name, to / name)
+
+
+def local_run(location: str | Path, *also: str) -> Path:
+    """The folder itself, or a cached copy of the run at a URI: its results, and `also` these."""
+    if not is_uri(location):
+        return Path(location)
+    with store_at(str(location)) as store:
+        files = _run_files(store, also)
+        folder = cached_copy(store, files, files, live=True)
+        if not _result_is_whole(folder):  # Then it is made again here, from these.
+            cached_copy(store, files, _spare_files(store, folder), live=True)
+        return folder
+
+
+def place_here(run: str, ending: str) -> Path | None:
+    """What would be written into a run's folder is written here, if the run is at a URI."""
+    return Path(f"{run.rstrip('/').rpartition('/')[2]}-{ending}") if is_uri(run) else None
+
+
+def local_records(output: str) -> Path:
+    """The folder itself, or a copy of just the records of the runs below a URI."""
+    if not is_uri(output):
+        return Path(output)
+    with store_at(output) as store:
+        records = {n: e for n, e in store.listing().items() if RECORDS.fullmatch(n)}
+        folder = cached_copy(store, records, records, live=True)
+    return folder
+
+
+def _stored(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _result_is_whole(folder: Path) -> bool:
+    record = _stored(folder / RECORD_FILE)
+    if not (record.get("best") and record.get("config")):
+        return True
+    if not record.get("checksums"):  # An adapter's spare copies are small, and a model's are not.
+        return (folder / "model" / "config.json").exists()
+    return is_as_delivered(RunFolder(folder), record)
+
+
+def _spare_files(store: Store, folder: Path) -> list[str]:
+    """The other copies of the result: checkpoints' weights, and all that of a sweep's best trial."""
+    trial = (_stored(folder / SWEEP_FILE).get("best") or {}).get("folder")
+    home = f"({re.escape(trial)}/)?" if trial else ""
+    step = f"{_stored(folder / RECORD_FILE)['best']['step']:06}"
+    spare = rf"{home}(adapter/|model/|tokenizer/|checkpoints/step-{step}/(weights/|state\.json))"
+    return [name for name in store.listing() if re.match(spare, name)]
+
+
+def _run_files(store: Store, also: tuple[str, ...] = ()) -> dict[str, Entry]:
+    files = store.listing()
+    if not MARKERS & files.keys():
+        raise InputError(f"{store.uri} is not a run: it has no record.json. Name <output>/<name>.")
+    return {
+        n: e
+        for n, e in files.items()
+        if n in also or not (is_hidden(n) or ONLY_FOR_RESUMING.match(n))
+    }

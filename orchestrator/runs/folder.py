@@ -1,0 +1,148 @@
+"""The run folder. One driver writes it; workers write only into that driver's staging folder."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orchestrator.errors import InputError
+from orchestrator.files.atomic import write_json
+from orchestrator.runs.names import (
+    METRICS_FILE,
+    RECORD_FILE,
+    SWEEP_FILE,
+)
+
+RECORD_FORMAT, SWEEP_FORMAT = 1, 1
+SET_ASIDE = "set-aside"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file = path / RECORD_FILE
+        self.sweep_file = path / SWEEP_FILE
+        self.marker = self.record_file
+        """A folder that holds files but not this one is not ours to write."""
+        self.metrics_file = path / METRICS_FILE
+        self.tokenizer = path / "tokenizer"
+        self.checkpoints = path / "checkpoints"
+        self._locked = False
+        # A name of its own, so that a dead driver's workers cannot write into ours.
+        self.staging = path / ".staging" / uuid.uuid4().hex[:12]
+
+    def read_record(self) -> dict[str, Any] | None:
+        return self.read_versioned(self.record_file, RECORD_FORMAT)
+
+    @staticmethod
+    def read_versioned(file: Path, newest_format: int) -> dict[str, Any] | None:
+        try:
+            record = json.loads(file.read_text(encoding="utf-8"))
+            stored_format = int(record["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{file} is not a run's record, or is damaged. Nothing in the folder was touched; "
+                "put the file back from a backup, or choose another name or output."
+            ) from None
+        if stored_format > newest_format:
+            raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")
+        return dict(record)
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.record_file, record)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The lock dies with its process, so a dead driver never blocks the next."""
+        if self._locked:
+            yield
+            return
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self.marker.exists() and any(self.path.glob("[!.]*")):
+                raise InputError(
+                    f"{self.path} holds files and is not a run. Choose another name or output."
+                )
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another raysft is working in {self.path}. Wait for it, or choose another name."
+            ) from None
+        except OSError as error:
+            raise InputError(f"output: cannot write to {self.path} ({error.strerror}).") from None
+        try:
+            shutil.rmtree(self.staging.parent, ignore_errors=True)
+            self.staging.mkdir(parents=True)
+            self._locked = True
+            yield
+        finally:
+            self._locked = False
+            shutil.rmtree(self.staging.parent, ignore_errors=True)
+            lock.release()
+
+    def renew_staging(self) -> None:
+        """Workers that were given up for lost may still write into the old one."""
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging = self.staging.with_name(uuid.uuid4().hex[:12])
+        self.staging.mkdir(parents=True)
+
+    def tokens(self, split: str) -> Path:
+        return self.path / "tokens" / f"{split}.arrow"
+
+    def result(self, *, full: bool) -> Path:
+        return self.path / ("model" if full else "adapter")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A line that is damaged, or that a kill cut short, is left out."""
+        text = self.metrics_file.read_text(errors="replace") if self.metrics_file.exists() else ""
+        lines = []
+        for line in text.splitlines():
+            with suppress(ValueError, KeyError, TypeError):
+                if isinstance((metrics := json.loads(line))["step"], int):
+                    lines.append(metrics)
+        return lines
+
+    def append_metrics(self, metrics: dict[str, Any]) -> None:
+        with self.metrics_file.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def last_saved_step(self) -> int:
+        """0 also if the disk does not answer."""
+        with suppress(OSError):
+            return max(self.checkpoint_steps(), default=0)
+        return 0
+
+    def set_aside(self, path: Path) -> Path:
+        """For what is in the way, and may still be wanted."""
+        aside = self.path / SET_ASIDE / uuid.uuid4().hex[:8] / path.relative_to(self.path)
+        aside.parent.mkdir(parents=True)
+        return path.rename(aside)
+
+    def forget_start(self) -> None:
+        """For a run that never took a step: all it holds is made again."""
+        for folder in (self.checkpoints, self.tokens("train").parent, self.tokenizer):
+            shutil.rmtree(folder, ignore_errors=True)
+        for result in filter(Path.exists, (self.result(full=full) for full in (True, False))):
+            if ((self.read_record() or {}).get("best") or {}).get("step") == 0:
+                shutil.rmtree(result, ignore_errors=True)
+            else:
+                self.set_aside(result)
+
+    def drop_checkpoints(self) -> None:
+        """For a run that will not go on. Its result stays."""
+        shutil.rmtree(self.checkpoints, ignore_errors=True)

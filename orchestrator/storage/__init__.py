@@ -1,1 +1,0 @@
-"""Runs and data on an object store."""

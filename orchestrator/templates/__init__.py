@@ -1,0 +1,1 @@
+"""Chat templates: a conversation goes in, and tokens and labels come out."""

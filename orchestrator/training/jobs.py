@@ -1,0 +1,126 @@
+"""Turns a config into the job that the workers get, refusing what the model cannot do."""
+
+import math
+
+from orchestrator import events
+from orchestrator.config.deepspeed_json import passed_through
+from orchestrator.config.schema import Config, TrainSection
+from orchestrator.data.preparation import PreparedData, reasons_not_to_train
+from orchestrator.errors import InputError
+from orchestrator.models.model import Model
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron_rules import check_mtp, megatron_targets
+from orchestrator.planning.pipeline import format_stages
+from orchestrator.planning.shape import ModelShape
+from orchestrator.runs.folder import RunFolder
+from trainers.batching.order import steps_per_epoch
+from trainers.job import EngineSpec, LoraSpec, MegatronSpec, OptimizerSpec, TrainJob
+
+DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
+
+
+def engine_spec(config: Config, layout: Layout) -> EngineSpec:
+    parallel = config.parallel
+    if parallel.engine == "megatron":
+        axes = (layout.tp, layout.pp, layout.ep, layout.etp)
+        stages, targets = format_stages(layout.stages), megatron_targets(config)
+        return EngineSpec(
+            "megatron",
+            megatron=MegatronSpec(*axes, stages, parallel.mtp, targets, parallel.megatron),
+        )
+    return EngineSpec(
+        name=parallel.engine,
+        zero=parallel.zero,
+        offload_optimizer=parallel.offload_optimizer,
+        offload_parameters=parallel.offload_parameters,
+        nvme_path=parallel.nvme_path,
+        deepspeed_options=passed_through(parallel),
+        hybrid=parallel.hybrid,
+    )
+
+
+def total_steps(train: TrainSection, rows: int) -> int:
+    steps = train.steps or _ceiling((train.epochs or 0) * steps_per_epoch(rows, train.global_batch))
+    if not 0 < steps < 2**32:
+        raise InputError(
+            f"train.epochs: {train.epochs:g} would be {steps:,} steps. Give a usual number, such as 3."
+        )
+    return steps
+
+
+def train_job(
+    config: Config,
+    model: Model,
+    data: PreparedData,
+    lora: LoraSpec | None,
+    layout: Layout,
+    folder: RunFolder,
+) -> TrainJob:
+    """Its micro-batch and recompute are filled in once the workers' memory is known."""
+    train, rows = config.train, data.train.counts.kept
+    steps = total_steps(train, rows)
+    warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
+    if steps == 1 and train.warmup < 1:
+        warmup = 0  # A warm-up begins at rate 0, and that would be the whole run.
+    if warmup >= steps:
+        events.warn(f"train.warmup covers all {steps} steps, so train.lr is never reached.")
+    if train.global_batch > rows:
+        events.warn(
+            f"train.global_batch is {train.global_batch}, but a step can hold only the {rows} rows."
+        )
+    return TrainJob(
+        model=model.spec,
+        engine=engine_spec(config, layout),
+        lora=lora,
+        optimizer=OptimizerSpec(
+            train.lr,
+            train.schedule,
+            warmup,
+            train.weight_decay,
+            train.betas,
+            train.eps,
+            train.max_grad_norm,
+        ),
+        seed=config.seed,
+        train_tokens=folder.tokens("train"),
+        validation_tokens=folder.tokens("validation"),
+        staging=folder.staging,
+        steps=steps,
+        global_batch=train.global_batch,
+        eval_every=train.eval_every
+        or min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL),
+        patience=train.patience,
+        save_seconds=train.save_minutes and 60 * train.save_minutes,
+        train_router=train.router,
+        router_balance=train.router_balance,
+        label=config.name,
+    )
+
+
+def check_model(config: Config, model: Model, data: PreparedData) -> None:
+    vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
+    if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
+        raise InputError(
+            f"model.path: the tokenizer gives token {highest}, and the model has only {vocabulary} "
+            "embeddings. Check that they belong together."
+        )
+    method = (model.settings.get("quantization_config") or {}).get("quant_method")
+    if method is not None and (method != "fp8" or config.model.quantize):
+        raise InputError(
+            f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
+            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it."
+        )
+
+
+def check_new_run(config: Config, model: Model, shape: ModelShape, data: PreparedData) -> None:
+    """A run that has begun goes on to its own curve, whatever has been learnt since."""
+    reasons = reasons_not_to_train(config, model, data)
+    if doubt := check_mtp(config.parallel.mtp, shape, model.spec.folder):
+        reasons.append(doubt)
+    if reasons:
+        raise InputError("\n".join(reasons))
+
+
+def _ceiling(value: float) -> int:
+    """0.07 * 100 is a hair over 7 in floating point."""
+    return math.ceil(round(value, 9))

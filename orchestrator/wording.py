@@ -1,0 +1,32 @@
+"""How numbers and users' text are written, on a terminal and on a page alike."""
+
+import re
+from typing import Any
+
+CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str) -> str:
+    """Data and model output must not steer the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def amount(parameters: int) -> str:
+    for size, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if parameters >= size:
+            return f"{parameters / size:.1f}{suffix}"
+    return str(parameters)
+
+
+def metric_format(name: str) -> str:
+    """A user's scorer may give any number; our own metrics are rates."""
+    return ".3f" if name.startswith("scorer.") else ".1%"
+
+
+def engine_name(parallel: dict[str, Any]) -> str:
+    if parallel["engine"] == "megatron":
+        axes = (f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep"))
+        return f"Megatron {' x '.join(axes)}"
+    return f"ZeRO-{parallel['zero']}" if parallel["zero"] else str(parallel["engine"]).upper()

@@ -1,0 +1,105 @@
+"""Scores and settings that must not be shown as they were stored."""
+
+import json
+
+import pytest
+
+from orchestrator.files.atomic import write_json
+from orchestrator.reporting.ranking import compared_findings
+from orchestrator.reporting.reading import read_folder
+from orchestrator.reporting.verdict import blind_finding
+from orchestrator.runs.scores import is_of_current_adapter
+from orchestrator.tracking.feed import Feed
+from orchestrator.workflows.report import make_report
+from tests.support.cli import raysft
+from tests.support.folders import metrics_of, write_run, write_sweep
+
+GAINED, MISSED = ("gained", "yes", "no", "yes"), ("missed", "yes", "no", "no")
+SECRET = "hunter2-7f3a"
+
+
+def edit(file, change):
+    change(document := json.loads(file.read_text()))
+    write_json(file, document)
+
+
+def test_the_first_releases_evals_are_known_by_their_folders_name():
+    scores = {"data": {"input_sha256": "abc"}, "settings": {"batch": 32}}
+    record = {"best": {"step": 3, "val_loss": 1.25}}
+    assert is_of_current_adapter(scores, "test-a7107705", record)
+    assert not is_of_current_adapter(
+        scores, "test-a7107705", {"best": {"step": 6, "val_loss": 1.0}}
+    )
+
+
+def test_the_first_releases_leaks_give_no_verdict(real_record, tmp_path, capsys):
+    folder = write_run(tmp_path / "run", real_record, metrics_of([3, 1]), [GAINED] * 20)
+    assert blind_finding(read_folder(folder)).answer == "Yes"
+    edit(
+        folder / "record.json", lambda r: r["data"]["test"]["audit"]["exact_leaks"].update(count=4)
+    )
+    for share in (False, True):
+        page = make_report([folder], share=share).read_text()
+        assert "No verdict" in page and "4 rows of 20" in page and "unseen" not in page
+    (listed,) = json.loads(raysft(capsys, "runs", folder, "--json").out)
+    assert listed["blind_score"]["leaked_rows"] == 4
+
+
+@pytest.mark.parametrize(
+    ("answers", "undecided", "verdict"),
+    [
+        ([GAINED] * 20, {"base": 20, "adapter": 0}, "No verdict"),
+        ([GAINED] * 20, {"base": 1, "adapter": 0}, "Yes"),
+        ([MISSED] * 20, {"base": 0, "adapter": 20}, "No verdict"),
+        ([MISSED] * 20, {"base": 20, "adapter": 0}, "There is no gain"),
+    ],
+)
+def test_the_token_limit_does_not_decide_the_verdict(
+    real_record, tmp_path, answers, undecided, verdict
+):
+    run = read_folder(write_run(tmp_path / "run", real_record, metrics_of([3, 1]), answers))
+    run.record["blind_test"]["undecided"] = undecided
+    assert blind_finding(run).answer == verdict
+
+
+def test_runs_that_left_out_other_rows_are_not_ranked(real_record, tmp_path):
+    runs = [
+        read_folder(write_run(tmp_path / name, real_record, metrics_of([3, 1]), [row] * 20))
+        for name, row in (("strong", GAINED), ("weak", MISSED))
+    ]
+    for run in runs:
+        run.record["blind_test"]["seen_rows"] = 1
+        for row, line in enumerate(run.predictions):
+            line["row"] = row
+    assert compared_findings(runs)[1].answer == "strong"
+    runs[1].predictions[-1]["row"] = 20
+    assert compared_findings(runs)[1].answer == "They cannot be compared"
+
+
+def test_a_sweeps_new_leader_does_not_get_the_last_winners_scores(real_record, tmp_path, capsys):
+    trials = [({"seed": 1}, "completed", [3, 2]), ({"seed": 2}, "completed", [3, 1])]
+    folder = write_sweep(tmp_path / "sweep", real_record, trials, [GAINED] * 20)
+    assert "exact_match" in make_report([folder]).read_text()
+    edit(folder / "sweep.json", lambda sweep: sweep.update(best=sweep["trials"][1]))
+    assert "exact_match" not in make_report([folder]).read_text()
+    (listed,) = json.loads(raysft(capsys, "runs", folder, "--json").out)
+    assert (listed["blind_score"], listed["best"]["val_loss"]) == (None, 1)
+
+
+def test_values_of_env_that_the_first_release_stored_are_not_shown(real_record, tmp_path):
+    other = write_run(tmp_path / "other", real_record, metrics_of([3, 2]))
+    year = real_record["attempts"][0]["started"][:4]
+    real_record["config"]["env"] = {"DB_PWD": SECRET, "NCCL_DEBUG": "TRACE", "YEAR": year}
+    real_record["attempts"][0]["cause"] = SECRET
+    real_record["config"]["sweep"] = {"space": {"env.GH_PAT": [f"{SECRET}-a", "b"]}}
+    real_record["error"] = {"stage": "training", "message": f"No login with {SECRET}."}
+    run = write_run(tmp_path / "run", real_record, metrics_of([3, 2]))
+    sweep = write_sweep(
+        tmp_path / "sweep", real_record, [({"env.GH_PAT": SECRET}, "completed", [3, 2])]
+    )
+    edit(sweep / "sweep.json", lambda stored: stored.update(hints=[f"env.GH_PAT={SECRET} won."]))
+    for folders in ([run], [sweep], [sweep / "trials" / "000"], [run, other]):
+        page = make_report(folders, tmp_path).read_text()
+        assert SECRET not in page and "TRACE" in page
+    (feed := Feed(run)).look()
+    assert SECRET not in f"{feed.config} {feed.error}"

@@ -1,0 +1,46 @@
+import json
+import shutil
+
+from orchestrator.runs.folder import RunFolder
+from tests.support.cli import raysft
+
+
+def test_runs_are_listed_as_they_really_stand(trained, capsys, data_files, tmp_path):
+    run = trained(f"data.test={data_files['test']}", "blind_test.max_new_tokens=2")
+    output = run.folder.parent
+
+    def plant(name, file, document):
+        (output / name).mkdir(parents=True, exist_ok=True)
+        (output / name / file).write_text(json.dumps(document))
+
+    for name in ("live", "dead"):
+        plant(name, "record.json", {**run.record, "status": "running", "blind_test": None})
+    trials = [{"best_val_loss": 2.0}, {"best_val_loss": None}, {"best_val_loss": 1.5}]
+    plant("searching", "sweep.json", {"status": "running", "trials": trials})
+    plant("searched", "sweep.json", {"status": "finished", "trials": trials})
+    shutil.copy(run.folder / "record.json", output / "searched")
+    plant("searched/trials/000", "record.json", run.record)
+    plant("[red]broken\x1b", "record.json", {"format": 1})
+    plant("notes", "todo.json", {})
+
+    with RunFolder(output / "dead").locked():
+        pass
+    with RunFolder(output / "live").locked():
+        listed = {r["name"]: r for r in json.loads(raysft(capsys, "runs", output, "--json").out)}
+    assert {name: found["status"] for name, found in listed.items()} == {
+        "run": "finished",
+        "live": "running",
+        "dead": "killed",
+        "searching": "killed",
+        "searched": "finished",
+        "[red]broken\x1b": "unreadable",
+    }
+    assert listed["run"]["best"] == listed["searched"]["best"] == run.record["best"]
+    assert listed["run"]["blind_score"] == {"metric": "exact_match", "base": 0, "adapter": 0}
+    assert (listed["searching"]["trial_count"], listed["searching"]["best"]["val_loss"]) == (3, 1.5)
+
+    table = raysft(capsys, "runs", output).out
+    assert f"{run.record['best']['val_loss']:.4f}" in table and "3 trials" in table
+    assert r"[red]broken\x1b" in table and "\x1b" not in table
+    assert "holds no runs" in raysft(capsys, "runs", output / "notes").out
+    assert raysft(capsys, "runs", tmp_path / "absent").status == 2

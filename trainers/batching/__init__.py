@@ -1,0 +1,1 @@
+"""From a token file to each rank's micro-batches."""

@@ -1,0 +1,134 @@
+"""Saves and restores what is trained, whole and by name, so any engine and world size can go on."""
+
+import copy
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
+from trainers.checkpoints.tensor_files import (
+    LARGEST_FILE,
+    Pending,
+    copies_of,
+    read_folder,
+    save_tensors,
+    write_shards,
+)
+from trainers.engines.base import MOMENTS, Engine, Moment
+from trainers.job import TrainJob
+from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
+from trainers.modeling.precision import float32_parameters
+from trainers.schedule import Progress
+from trainers.storage.checksums import WrittenFiles
+from trainers.storage.model_files import folder_with_weights
+
+MASTER = "master"
+
+
+def element_count(parameter: torch.Tensor) -> int:
+    return math.prod(getattr(parameter, "ds_shape", parameter.shape))
+
+
+class Checkpoints:
+    def __init__(self, job: TrainJob, engine: Engine, adapter: Adapter | None) -> None:
+        self._job, self._engine, self._adapter = job, engine, adapter
+        if adapter is None:
+            self._parameters = dict(engine.model.named_parameters())
+            state = engine.model.state_dict(keep_vars=True)
+            self._buffers = {k: v for k, v in state.items() if not isinstance(v, nn.Parameter)}
+        else:
+            self._parameters, self._buffers = adapter.parameters, adapter.buffers
+        self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
+        self._weight_dtype = engine.dtype if adapter is None else torch.float32
+
+    def save(self, progress: Progress) -> Callable[[], Path]:
+        """Gives what is left to do, which needs neither the model nor the other ranks."""
+        ranks, folder = self._engine.ranks, self._job.staging / f"step-{progress.step}"
+        state = CheckpointState(replace(progress), self._job.seed, self._engine.loss_scale)
+        written, checksums = WrittenFiles(folder), {}
+        kept = float32_parameters(self._engine.model)
+        weights = {
+            name: self._pending(p, None, torch.float32 if p in kept else self._weight_dtype)
+            for name, p in self._parameters.items()
+        }
+        weights |= {name: Pending(b.nbytes, b.detach) for name, b in self._buffers.items()}
+        optimizer = self._optimizer_tensors() if progress.step else {}
+        held: dict[Path, dict[str, torch.Tensor]] = {}
+        if self._adapter is None:
+            write_shards(folder / WEIGHTS_FOLDER, "model", weights, ranks, written)
+        else:
+            held[folder / WEIGHTS_FOLDER / WEIGHTS_FILE] = copies_of(weights, ranks)
+        if self._adapter is None or sum(p.size for p in optimizer.values()) > LARGEST_FILE:
+            if optimizer:
+                write_shards(folder / OPTIMIZER_FOLDER, "state", optimizer, ranks, written)
+            checksums = written.of_all_ranks(ranks.gather)
+        elif optimizer:
+            held[folder / OPTIMIZER_FOLDER / "state.safetensors"] = copies_of(optimizer, ranks)
+        if ranks.rank != 0:
+            return lambda: folder
+        if self._adapter is None:
+            self._write_model_config(folder / WEIGHTS_FOLDER)
+        else:
+            self._adapter.write_config(folder / WEIGHTS_FOLDER, self._job.model)
+
+        def finish() -> Path:
+            while held:
+                save_tensors(*held.popitem())
+            state.seal(folder, checksums)
+            return folder
+
+        return finish
+
+    def restore(self, folder: Path, idle_step: Callable[[], None]) -> Progress:
+        """`idle_step` takes a step with no gradient and no rate: optimizers make their state then."""
+        state = CheckpointState.read(folder)
+        if state.progress.step == 0:
+            return state.progress
+        with (
+            read_folder(folder / WEIGHTS_FOLDER) as weights,
+            read_folder(folder / OPTIMIZER_FOLDER) as optimizer,
+        ):
+            for name, parameter in self._trained.items():
+                self._engine.write(parameter, optimizer.get(f"{name}.{MASTER}", weights[name])())
+            idle_step()
+            for name, parameter in self._trained.items():
+                for moment in MOMENTS:
+                    self._engine.write(parameter, optimizer[f"{name}.{moment}"](), moment)
+        self._engine.set_step_count(state.progress.step)
+        self._engine.set_loss_scale(state.loss_scale)
+        return state.progress
+
+    def _optimizer_tensors(self) -> dict[str, Pending]:
+        kinds: dict[str, Moment | None] = {moment: moment for moment in MOMENTS}
+        if self._weight_dtype != torch.float32:
+            kinds[MASTER] = None
+        return {
+            f"{name}.{suffix}": self._pending(parameter, moment, torch.float32)
+            for name, parameter in self._trained.items()
+            for suffix, moment in kinds.items()
+        }
+
+    def _pending(
+        self, parameter: nn.Parameter, moment: Moment | None, dtype: torch.dtype
+    ) -> Pending:
+        read = partial(self._engine.read, parameter, moment)
+        return Pending(element_count(parameter) * dtype.itemsize, lambda: read().to(dtype))
+
+    def _write_model_config(self, folder: Path) -> None:
+        model = self._engine.model
+        config = copy.deepcopy(model.config)
+        config.dtype = self._weight_dtype
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        vars(config).pop("quantization_config", None)
+        config.save_pretrained(folder)
+        if hasattr(config, "auto_map"):  # The model's own code.
+            for file in folder_with_weights(self._job.model).glob("*.py"):
+                shutil.copyfile(file, folder / file.name)
+        # Its own save_pretrained refuses settings that many published models carry.
+        model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,1 @@
+"""The ranks of a job, and how they reach each other."""

@@ -1,0 +1,1 @@
+"""Answers prompts, in batches for the blind test and as a stream for `chat`."""

@@ -1,0 +1,1 @@
+"""Operations that are fused or chunked for speed and memory."""

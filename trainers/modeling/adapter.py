@@ -1,0 +1,153 @@
+"""Puts a PEFT LoRA adapter on a loaded base, sharded or not, and takes it off again."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, LoraModel
+from peft.tuners.lora import LoraLayer
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainers.job import LoraSpec, ModelSpec
+from trainers.modeling.expert_lora import use_factored_forward
+from trainers.modeling.lora_linear import use_fused_forward
+from trainers.modeling.module_map import is_within
+from trainers.modeling.precision import in_half
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+NAME = "default"
+
+
+class Adapter:
+    """Its first values are those of stock PEFT after `torch.manual_seed(seed)`, on any engine."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        spec: LoraSpec,
+        seed: int,
+        device: torch.device,
+        whole: Callable[[nn.Parameter], torch.Tensor],
+    ) -> None:
+        self._model, self._spec = model, spec
+        dtype = model.get_input_embeddings().weight.dtype
+        self._base_tree = [(module, dict(module.named_children())) for module in model.modules()]
+        saved = [name for name, _ in model.named_modules() if name.endswith(spec.saved_modules)]
+        # PEFT rewrites the targets of MoE models that it recognises; a bare holder hides the model.
+        holder = nn.ModuleDict({"model": model})
+        with _seen_unsharded(model, saved, whole):
+            torch.manual_seed(seed)
+            LoraModel(holder, self._config(spec.modules, spec.expert_parameters, 0.0), NAME)
+        for module in model.modules():
+            if isinstance(module, LoraLayer) and spec.dropout:
+                module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
+        use_factored_forward(model, NAME)
+        use_fused_forward(model, NAME)
+
+        self.parameters = {
+            _file_key(name): parameter
+            for name, parameter in model.named_parameters()
+            if f".{NAME}." in name
+        }
+        self.buffers = {
+            _file_key(name): buffer
+            for name, buffer in model.state_dict(keep_vars=True).items()
+            if f".{NAME}." in name and not isinstance(buffer, nn.Parameter)
+        }
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.to(device, torch.float32)
+            parameter.requires_grad_(True)
+        # The layers whose forward is ours cast their weights themselves.
+        ours = [m for m in model.modules() if isinstance(m, LoraLayer) and "forward" in vars(m)]
+        masters = set(self.parameters.values()) - {p for m in ours for p in m.parameters()}
+        self._casts = in_half(model, masters, dtype)
+
+    def remove(self) -> None:
+        self._casts.close()
+        for module, children in self._base_tree:
+            for name, child in children.items():
+                setattr(module, name, child)
+
+    def write_config(self, folder: Path, base: ModelSpec) -> None:
+        # Stock PEFT takes a dense or shared MLP's projections for the experts' of the same name.
+        # Named as parameters they load as what they are, from the same tensors.
+        misread = [name for name in self._spec.modules if self._peft_rewrites(name)]
+        parameters = (*self._spec.expert_parameters, *(f"{name}.weight" for name in misread))
+        modules = tuple(name for name in self._spec.modules if name not in misread)
+        # PEFT refuses dropout on parameters, even for inference.
+        config = self._config(modules, parameters, 0.0 if parameters else self._spec.dropout)
+        config.base_model_name_or_path = base.origin or str(base.folder)
+        config.revision = base.revision
+        config.inference_mode = True
+        config.save_pretrained(str(folder))
+
+    def _peft_rewrites(self, target: str) -> bool:
+        config = LoraConfig(target_modules=[target])
+        try:
+            convert_peft_config_for_transformers(config, self._model, None)
+        except ValueError:
+            return True
+        return not config.target_modules
+
+    def _config(
+        self, modules: tuple[str, ...], parameters: tuple[str, ...], dropout: float
+    ) -> LoraConfig:
+        spec = self._spec
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=spec.rank,
+            lora_alpha=int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
+            lora_dropout=dropout,
+            use_rslora=spec.rslora,
+            target_modules=list(modules),
+            target_parameters=list(parameters) or None,
+            modules_to_save=list(spec.saved_modules) or None,
+        )
+
+
+def read_spec(folder: Path) -> LoraSpec:
+    """The inverse of `Adapter.write_config`."""
+    config = json.loads((folder / CONFIG_FILE).read_text())
+    parameters = config["target_parameters"] or []
+    linears = [name.removesuffix(".weight") for name in parameters if name.endswith(".weight")]
+    return LoraSpec(
+        rank=config["r"],
+        alpha=config["lora_alpha"],
+        modules=(*(config["target_modules"] or []), *linears),
+        expert_parameters=tuple(name for name in parameters if not name.endswith(".weight")),
+        saved_modules=tuple(config["modules_to_save"] or []),
+        rslora=config["use_rslora"],
+    )
+
+
+def _file_key(name: str) -> str:
+    name = name.replace(f".modules_to_save.{NAME}.", ".").replace(f".{NAME}.", ".")
+    return f"base_model.model.{name}"
+
+
+@contextmanager
+def _seen_unsharded(
+    model: nn.Module, copied: list[str], whole: Callable[[nn.Parameter], torch.Tensor]
+) -> Iterator[None]:
+    """Shows PEFT weights of the full shape. Only those that it will copy hold real values."""
+    originals = []
+    for name, module in model.named_modules():
+        slots = module._parameters
+        for key, parameter in list(slots.items()):
+            if parameter is None:
+                continue
+            originals.append((slots, key, parameter))
+            if is_within(name, copied):
+                stand_in = whole(parameter)
+            else:
+                stand_in = torch.zeros(()).expand(getattr(parameter, "ds_shape", parameter.shape))
+            slots[key] = nn.Parameter(stand_in, requires_grad=False)
+    try:
+        yield
+    finally:
+        for slots, key, parameter in originals:
+            slots[key] = parameter

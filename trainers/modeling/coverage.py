@@ -1,0 +1,43 @@
+"""Describes what a job really trains and what was really quantized, from the live model."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper
+from transformers import PreTrainedModel
+
+from trainers.checkpoints.saving import element_count
+from trainers.modeling.module_map import Anatomy
+from trainers.modeling.quantization import nf4_layers
+
+
+def coverage(model: PreTrainedModel, anatomy: Anatomy) -> dict[str, Any]:
+    adapted: Counter[str] = Counter()
+    whole: Counter[str] = Counter()
+    for name, module in model.named_modules():
+        leaf = name.rpartition(".")[2]
+        if isinstance(module, ParamWrapper):
+            adapted[f"experts.{module.parameter_name}"] += 1
+        elif isinstance(module, LoraLayer):
+            adapted[leaf] += 1
+        elif isinstance(module, ModulesToSaveWrapper):
+            whole[leaf] += 1
+    quantized = nf4_layers(model)
+    quantized_count = sum(math.prod(layer.quant_state.shape) for layer in quantized)
+    packed_count = sum(element_count(layer.weight) for layer in quantized)
+    sizes = {name: element_count(parameter) for name, parameter in model.named_parameters()}
+    base = {
+        name.replace(".base_layer", ""): n for name, n in sizes.items() if ".default." not in name
+    }
+    return {
+        "base_parameters": sum(base.values()) - packed_count + quantized_count,
+        "trainable_parameters": sum(
+            sizes[n] for n, p in model.named_parameters() if p.requires_grad
+        ),
+        "expert_parameters": sum(base[name] for name in anatomy.expert_parameters),
+        "quantized_parameters": quantized_count,
+        "lora_modules": dict(adapted),
+        "saved_modules": dict(whole),
+    }

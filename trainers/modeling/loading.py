@@ -1,0 +1,162 @@
+"""Loads a base model: whole, quantized, or cut into shards as its tensors are read."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, PreTrainedModel
+
+from trainers.events import WorkerError
+from trainers.job import ModelSpec
+from trainers.kernels.linear_attention import keep_kernels_off_the_cpu
+from trainers.memory_use import keep_freed_tensors, return_freed_tensors
+from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.precision import float32_names, mark_float32
+from trainers.modeling.quantization import nf4_config, steady_nf4_layers
+from trainers.storage.model_files import folder_with_weights
+
+Cut = Callable[[nn.Parameter], torch.Tensor]
+
+
+def compute_dtype(requested: str, device: torch.device) -> torch.dtype:
+    if requested != "auto":
+        dtype: torch.dtype = getattr(torch, requested)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
+def skeleton(
+    folder: Path, trust_remote_code: bool, dtype: torch.dtype | None = None
+) -> PreTrainedModel:
+    """The model with shapes and no values. Of a multimodal one, the text part where it has a class."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config, trust_remote_code=trust_remote_code, **({"dtype": dtype} if dtype else {})
+        )
+    return model
+
+
+def load_model(
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    unquantized: tuple[str, ...] = (),
+    cut: Cut | None = None,
+    masters: bool = False,
+) -> PreTrainedModel:
+    """With `cut`, each parameter is a placeholder of the right shape; see `shard_of`.
+
+    With `masters`, all parameters are float32, for a model that will compute in `dtype`.
+    """
+    folder = folder_with_weights(spec)
+    shapes = skeleton(folder, spec.trust_remote_code, dtype)
+    kept = float32_names(shapes, dtype)
+
+    def dtype_of(name: str, tensor: torch.Tensor) -> torch.dtype:
+        """transformers leaves some tensors of an FP8 file in the dtype that they are stored in."""
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            return tensor.dtype
+        master = masters and isinstance(tensor, nn.Parameter)
+        return torch.float32 if master or name in kept else dtype
+
+    options: dict[str, Any] = {}
+    if spec.quantize:
+        options["quantization_config"] = nf4_config(shapes, anatomy_of(shapes), dtype, unquantized)
+    elif getattr(shapes.config, "quantization_config", None):
+        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+    with _cutting(cut, dtype_of):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32 if masters else dtype,
+            device_map={"": device},
+            use_safetensors=True,
+            trust_remote_code=spec.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise WorkerError(
+            f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}; they "
+            "would be random. Check that config.json and the weights belong together."
+        )
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(dtype_of(name, parameter))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, buffer.to(device, dtype_of(name, buffer)))
+    mark_float32(model, kept)
+    keep_kernels_off_the_cpu(model)
+    if spec.quantize:
+        steady_nf4_layers(model, device)
+    if hasattr(model.config, "output_router_logits"):
+        model.config.output_router_logits = False
+    if cut is None and device.type == "cpu":
+        keep_freed_tensors()
+    model.requires_grad_(False)
+    return model
+
+
+def shard_of(placeholder: torch.Tensor) -> torch.Tensor:
+    shard: torch.Tensor = vars(placeholder)["shard"]
+    return shard
+
+
+def replace_parameters(model: nn.Module, new: Callable[[nn.Parameter], nn.Parameter]) -> None:
+    """Tied parameters stay tied."""
+    replacements = {parameter: new(parameter) for parameter in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, replacements[parameter])
+
+
+@contextmanager
+def _cutting(
+    cut: Cut | None, dtype_of: Callable[[str, torch.Tensor], torch.dtype]
+) -> Iterator[None]:
+    """Meets each parameter as transformers sets it, after its renaming, fusing and dequantizing."""
+    if cut is None:
+        yield
+        return
+    return_freed_tensors()
+    busy = False
+    parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+
+    def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
+        parents[child] = (parent, name)
+
+    def swap(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        nonlocal busy
+        if busy or parameter.is_meta or "shard" in vars(parameter):
+            return None
+        while module in parents:
+            module, step = parents[module]
+            name = f"{step}.{name}"
+        parameter.data = parameter.data.to(dtype_of(name, parameter))
+        empty = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        placeholder = nn.Parameter(empty, requires_grad=False)
+        busy = True
+        try:
+            vars(placeholder).update(shard=cut(parameter), _is_hf_initialized=True)
+        finally:
+            busy = False
+        return placeholder
+
+    with (
+        # Otherwise a thread pool reads ahead without limit, into room reserved for the whole model.
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
+        nn.modules.module.register_module_module_registration_hook(adopt),
+        nn.modules.module.register_module_parameter_registration_hook(swap),  # type: ignore[arg-type]
+    ):
+        yield
