@@ -21,7 +21,7 @@ class OwnProcess(AbstractContextManager):
         on_gpu = torch.cuda.is_available()
         self._device = torch.device("cuda:0" if on_gpu else "cpu")
         self.hardware = Hardware(capacity_bytes(self._device) / 2**30, on_gpu=on_gpu)
-        self.seats = [{"rank": 0, "gpu": on_gpu, "device": self._device.type}]
+        self.workers = [{"rank": 0, "gpu": on_gpu, "device": self._device.type}]
 
     def run(self, job, report, from_checkpoint, until_step):
         job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
@@ -30,7 +30,7 @@ class OwnProcess(AbstractContextManager):
     def survey(self, *_):
         return None
 
-    __exit__ = start = pause = warm_up = survey
+    __exit__ = start = pause = survey
 
 
 if __name__ == "__main__":

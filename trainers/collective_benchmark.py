@@ -10,7 +10,7 @@ import torch.distributed as dist
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.transport import chosen_transports, log_length
 from trainers.events import Measured, Outcome, Report, WorkerError
-from trainers.job import LinkJob
+from trainers.job import CollectiveJob
 
 WARM_UPS = 2
 # What one rank's link carries, as a multiple of size x (n - 1) / n. These are nccl-tests' factors.
@@ -25,7 +25,7 @@ def transports(ranks: Ranks, after: int = 0) -> list[str]:
     return sorted({name for names in ranks.gather(chosen_transports(after)) for name in names})
 
 
-def measure_links(job: LinkJob, ranks: Ranks, report: Report) -> Outcome:
+def measure_links(job: CollectiveJob, ranks: Ranks, report: Report) -> Outcome:
     for scope, members in job.scopes.items():
         logged = log_length()
         group, lines = dist.new_group(members), []

@@ -134,7 +134,7 @@ class AnswerJob:
 
 
 @dataclass(frozen=True)
-class LinkJob:
+class CollectiveJob:
     """Times collectives, and needs no model."""
 
     scopes: dict[str, list[int]]

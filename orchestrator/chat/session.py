@@ -11,7 +11,7 @@ from orchestrator.models.model import Model
 from orchestrator.runs.result import Result
 from orchestrator.templates.conversation import BadRow, Conversation
 from trainers.events import WorkerError
-from trainers.generation.streaming import Talker
+from trainers.generation.streaming import Streamer
 from trainers.job import ModelSpec
 from trainers.out_of_memory import is_out_of_memory
 
@@ -43,7 +43,7 @@ class Session:
         models = 2 if result.full and base else 1
         stages = spread(result.config, self.model, devices, models, max_new_tokens)
         with _explained():
-            self._talker = Talker(
+            self._streamer = Streamer(
                 base.spec if base else None,
                 whole if result.full else result.weights,
                 devices,
@@ -75,7 +75,7 @@ class Session:
             show(side, self.template.decode(tokens).rstrip(UNFINISHED))
 
         stops = self.template.stop_tokens
-        ended = self._talker.answer(prompt, stops, room, on_token, tuned=side != BASE)
+        ended = self._streamer.answer(prompt, stops, room, on_token, tuned=side != BASE)
         show(side, text := self.template.decode(tokens))
         return text, ended
 

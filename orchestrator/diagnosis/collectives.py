@@ -9,7 +9,7 @@ from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.group import WorkerGroup
 from orchestrator.pool.inventory import free_gpus
 from orchestrator.pool.messages import Assignment, GroupShape
-from trainers.job import LinkJob
+from trainers.job import CollectiveJob
 
 CPU_WORKERS, CPU_SHARE = 2, 0.01
 
@@ -48,7 +48,7 @@ def time_collectives(
                     f"{len(seats)} workers did not start and reach each other. Other jobs may hold "
                     "the GPUs, or a firewall may stand between the nodes."
                 )
-        job = LinkJob(scopes_of([seat.node_id for seat in group.seats]), sizes, rounds)
+        job = CollectiveJob(scopes_of([seat.node_id for seat in group.seats]), sizes, rounds)
         group.run(Assignment(job), lambda event: lines.append(event.metrics), lambda: False)
     finally:
         group.release()

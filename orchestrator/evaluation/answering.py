@@ -1,4 +1,4 @@
-"""Has the pool answer a paper's questions, with the base or with what training made of it."""
+"""Has the pool answer an eval set's questions, with the base or with what training made of it."""
 
 import uuid
 from dataclasses import replace
@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from orchestrator import events
 from orchestrator.config.schema import Config
-from orchestrator.evaluation.eval_sets import Paper
+from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.evaluation.fitting import Fitter, prompts_of
 from orchestrator.evaluation.regression import Reply
 from orchestrator.evaluation.scoring import Question
 from orchestrator.models.model import Model
 from orchestrator.planning.answering import AnsweringPlan, Limits, after_running_out, wider
 from orchestrator.planning.layout import Layout
-from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import WorkerPool
 from orchestrator.templates.dialect import OPEN_THINKING, THINK
 from orchestrator.templates.replies import is_thinking
 from trainers.events import Answer, Answered, Event, OutOfMemory
@@ -29,10 +29,10 @@ THINKING_TOKENS = 2048
 LAST_TOKENS = 16
 
 
-class Asker:
+class Answerer:
     """It keeps one layout while that fits, so that a base is loaded once."""
 
-    def __init__(self, config: Config, model: Model, pool: Pool, staging: Path) -> None:
+    def __init__(self, config: Config, model: Model, pool: WorkerPool, staging: Path) -> None:
         self.config, self.model, self.pool = config, model, pool
         self.staging = staging
         self._fitter, self._limits = Fitter(config, model), Limits()
@@ -43,20 +43,20 @@ class Asker:
     def _workers(self) -> int:
         return self.config.blind_test.workers or self.config.parallel.workers
 
-    def replies(self, paper: Paper, weights: Path | None) -> list[Reply]:
+    def replies(self, eval_set: EvalSet, weights: Path | None) -> list[Reply]:
         """`weights` is the run's adapter or model; None asks the base."""
-        if not paper.questions:
+        if not eval_set.questions:
             return []
         if self.setup["engine"] is None and (known := self.pool.survey()):
-            self._fitter.check(paper, known)
+            self._fitter.check(eval_set, known)
         self.pool.start(Layout(self._workers))
-        self._fitter.check(paper, self.pool.hardware, len(self.pool.seats))
-        config, room = self.config, paper.max_new_tokens
-        replies = self._ask(paper, paper.questions, weights, room, config)
+        self._fitter.check(eval_set, self.pool.hardware, len(self.pool.workers))
+        config, room = self.config, eval_set.max_new_tokens
+        replies = self._ask(eval_set, eval_set.questions, weights, room, config)
         thinking = [r.question for r in replies if r.cut_off and is_thinking(r.text)]
         if not thinking or config.blind_test.max_new_tokens:
             return replies
-        prompts = prompts_of(paper, thinking)
+        prompts = prompts_of(eval_set, thinking)
         longest, more = max(map(len, prompts)), room + THINKING_TOKENS
         if (more := min(more, (self.model.positions or longest + more) - longest)) <= room:
             return replies
@@ -66,16 +66,16 @@ class Asker:
             config = config.model_copy(update={"blind_test": settings})
         if self._plan(prompts, more, config).fits is False and self.pool.hardware.on_gpu:
             return replies  # They count as undecided, which is said.
-        again = {r.question.row: r for r in self._ask(paper, thinking, weights, more, config)}
+        again = {r.question.row: r for r in self._ask(eval_set, thinking, weights, more, config)}
         return [again.get(reply.question.row, reply) for reply in replies]
 
     def _plan(self, prompts: list[np.ndarray], room: int, config: Config) -> AnsweringPlan:
-        options = {"config": config, "workers": len(self.pool.seats), "limits": self._limits}
+        options = {"config": config, "workers": len(self.pool.workers), "limits": self._limits}
         return self._fitter.plan(prompts, room, self.pool.hardware, **options)
 
     def _ask(
         self,
-        paper: Paper,
+        eval_set: EvalSet,
         questions: list[Question],
         weights: Path | None,
         room: int,
@@ -83,7 +83,7 @@ class Asker:
     ) -> list[Reply]:
         """What was answered before memory ran out is not asked again."""
         replies: dict[int, Reply] = {}
-        label = f"{paper.title}, {'tuned' if weights else 'base'} model"
+        label = f"{eval_set.title}, {'tuned' if weights else 'base'} model"
         with events.progress(label, len(questions)) as advance:
 
             def collect(asked: list[Question], prompts: list[np.ndarray], event: Event) -> None:
@@ -95,9 +95,9 @@ class Asker:
 
             while left := [question for question in questions if question.row not in replies]:
                 self.pool.start(Layout(self._workers))
-                plan = self._plan(prompts := prompts_of(paper, left), room, config)
+                plan = self._plan(prompts := prompts_of(eval_set, left), room, config)
                 self._limits = replace(self._limits, stages=plan.stages)
-                job = self._job(plan, paper, left, weights)
+                job = self._job(plan, eval_set, left, weights)
                 try:
                     self.pool.run(job, partial(collect, left, prompts))
                 except OutOfMemory as error:
@@ -121,7 +121,11 @@ class Asker:
         self.pool.release()
 
     def _job(
-        self, plan: AnsweringPlan, paper: Paper, questions: list[Question], weights: Path | None
+        self,
+        plan: AnsweringPlan,
+        eval_set: EvalSet,
+        questions: list[Question],
+        weights: Path | None,
     ) -> AnswerJob:
         model, adapter = self.model.spec, weights
         if weights and self.config.lora is None:
@@ -131,7 +135,7 @@ class Asker:
             model=model,
             engine=plan.engine(self.config),
             adapter=adapter,
-            prompts=self._staged(paper.split.tokens, [question.row for question in questions]),
+            prompts=self._staged(eval_set.split.tokens, [question.row for question in questions]),
             stop_tokens=self.model.template.stop_tokens,
             max_new_tokens=plan.load.new_tokens,
             batch=plan.batch,

@@ -27,7 +27,7 @@ MOST_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Paper:
+class EvalSet:
     title: str
     file: str
     """Where its answers go."""
@@ -38,16 +38,16 @@ class Paper:
     max_new_tokens: int
 
 
-def task_paper(
+def task_set(
     config: Config, model: Model, test: Split, longest_trained: int, seen: SeenTokens
-) -> Paper:
+) -> EvalSet:
     room = _room(config, max(longest_trained, test.counts.longest_answer))
     questions = _unseen_questions(test, model, seen)
     seen_count = test.counts.kept - len(questions)
-    return Paper("blind test", PREDICTIONS_FILE, test, questions, seen_count, room)
+    return EvalSet("blind test", PREDICTIONS_FILE, test, questions, seen_count, room)
 
 
-def regression_paper(config: Config, model: Model, seen: SeenTokens) -> Paper | None:
+def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | None:
     """It is prepared as if it were `data.test`, and what that has to say is readdressed."""
     if not config.blind_test.regression:
         return None
@@ -61,7 +61,7 @@ def regression_paper(config: Config, model: Model, seen: SeenTokens) -> Paper | 
         questions = _unseen_questions(split, model, seen)
     room = _room(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
     seen_count = split.counts.kept - len(questions)
-    return Paper("regression set", REGRESSION_FILE, split, questions, seen_count, room)
+    return EvalSet("regression set", REGRESSION_FILE, split, questions, seen_count, room)
 
 
 def _unseen_questions(split: Split, model: Model, seen: SeenTokens) -> list[Question]:

@@ -8,8 +8,8 @@ from typing import Any
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data.tokens.splits import Split
-from orchestrator.evaluation.answering import Asker
-from orchestrator.evaluation.eval_sets import regression_paper, task_paper
+from orchestrator.evaluation.answering import Answerer
+from orchestrator.evaluation.eval_sets import regression_set, task_set
 from orchestrator.evaluation.fitting import Fitter
 from orchestrator.evaluation.gold import never_given, unplaced_keys
 from orchestrator.evaluation.regression import Reply, made_worse, mark_general
@@ -18,7 +18,7 @@ from orchestrator.evaluation.scoring import Marked, Rubric, compare, mark
 from orchestrator.files.atomic import write_atomically
 from orchestrator.models.model import Model
 from orchestrator.planning.hardware import Hardware
-from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
 from orchestrator.runs.record import TrainingAnswers
 from orchestrator.runs.tokens import SeenTokens
@@ -26,7 +26,7 @@ from orchestrator.runs.tokens import SeenTokens
 SIDES = ("base", "adapter")
 
 
-class Exam:
+class Evaluator:
     """Making one checks all that can be checked without a worker."""
 
     def __init__(
@@ -40,8 +40,8 @@ class Exam:
         )
         scorer = load_scorer(settings.scorer) if settings.scorer else None
         self._rubric = Rubric(settings.fields, required, scorer)
-        self._test = task_paper(config, model, test, training.longest, seen)
-        self._regression = regression_paper(config, model, seen)
+        self._test = task_set(config, model, test, training.longest, seen)
+        self._regression = regression_set(config, model, seen)
         self._unplaced = unplaced_keys(self._test.questions, self._rubric, training.fields)
 
     @property
@@ -49,23 +49,29 @@ class Exam:
         return [question.row for question in self._test.questions]
 
     def check_memory(self, hardware: Hardware) -> None:
-        for paper in filter(None, (self._test, self._regression)):
-            self._fitter.check(paper, hardware)
+        for eval_set in filter(None, (self._test, self._regression)):
+            self._fitter.check(eval_set, hardware)
 
-    def take(self, pool: Pool, result: Path, staging: Path, folder: Path) -> dict[str, Any]:
+    def evaluate(
+        self, pool: WorkerPool, result: Path, staging: Path, folder: Path
+    ) -> dict[str, Any]:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
         config, test = self._config, self._test
-        asker = Asker(config, self._model, pool, staging)
-        papers = [paper for paper in (test, self._regression) if paper]
+        answerer = Answerer(config, self._model, pool, staging)
+        eval_sets = [eval_set for eval_set in (test, self._regression) if eval_set]
         # One model answers everything before the other, so that each is loaded once.
         replies = {
-            (side, paper.file): asker.replies(paper, weights)
+            (side, eval_set.file): answerer.replies(eval_set, weights)
             for side, weights in (("adapter", result), ("base", None))
-            for paper in papers
+            for eval_set in eval_sets
         }
         task = {side: replies[side, PREDICTIONS_FILE] for side in SIDES}
-        for paper in papers:  # Before scoring too: a scorer that fails must not cost the answers.
-            _write_answers(folder / paper.file, {side: replies[side, paper.file] for side in SIDES})
+        for (
+            eval_set
+        ) in eval_sets:  # Before scoring too: a scorer that fails must not cost the answers.
+            _write_answers(
+                folder / eval_set.file, {side: replies[side, eval_set.file] for side in SIDES}
+            )
         unscored = never_given(self._unplaced, (r.text for side in SIDES for r in task[side]))
         rubric = replace(self._rubric, unscored=unscored)
         marks = {
@@ -79,7 +85,7 @@ class Exam:
             "unscored_fields": unscored,
             "undecided": {side: sum(reply.undecided for reply in task[side]) for side in SIDES},
             "max_new_tokens": test.max_new_tokens,
-            **asker.setup,
+            **answerer.setup,
         }
         self._warn_of_cuts(scores)
         if self._regression is None:

@@ -10,7 +10,7 @@ import numpy as np
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.evaluation.eval_sets import Paper
+from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.evaluation.scoring import Question
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
@@ -22,8 +22,8 @@ from trainers.batching.tokens import TokenFile
 from trainers.generation.decoding_rules import shared_prefix
 
 
-def prompts_of(paper: Paper, questions: Sequence[Question]) -> list[np.ndarray]:
-    file = TokenFile(paper.split.tokens)
+def prompts_of(eval_set: EvalSet, questions: Sequence[Question]) -> list[np.ndarray]:
+    file = TokenFile(eval_set.split.tokens)
     return [file.sequence(question.row).prompt() for question in questions]
 
 
@@ -52,20 +52,20 @@ class Fitter:
             **options,
         )
 
-    def check(self, paper: Paper, hardware: Hardware, workers: int | None = None) -> None:
+    def check(self, eval_set: EvalSet, hardware: Hardware, workers: int | None = None) -> None:
         """As for training, it only warns within the estimate's error, and on CPU."""
-        if not paper.questions:
+        if not eval_set.questions:
             return
-        prompts = prompts_of(paper, paper.questions)
-        plan = self.plan(prompts, paper.max_new_tokens, hardware, workers=workers)
+        prompts = prompts_of(eval_set, eval_set.questions)
+        plan = self.plan(prompts, eval_set.max_new_tokens, hardware, workers=workers)
         if plan.fits is not False:
             return
-        longest = paper.questions[int(np.argmax(list(map(len, prompts))))]
+        longest = eval_set.questions[int(np.argmax(list(map(len, prompts))))]
         needed, usable = plan.peak_bytes / GIB, (hardware.usable_bytes or 0) / GIB
         problem = (
-            f"The {paper.title} needs about {needed:.1f} GiB on a worker, and one can use "
+            f"The {eval_set.title} needs about {needed:.1f} GiB on a worker, and one can use "
             f"{usable:.1f}. That is for batches of {plan.batch}, prompts of up to "
-            f"{plan.load.prompt:,} tokens ({longest.source}), and {paper.max_new_tokens:,} new ones."
+            f"{plan.load.prompt:,} tokens ({longest.source}), and {eval_set.max_new_tokens:,} new ones."
         )
         found = list(self._remedies(prompts, plan))
         advice = (

@@ -13,7 +13,7 @@ from orchestrator.pool.heartbeat import PULSE_SECONDS, HangWatch, Pulse
 from orchestrator.pool.hosting import host_group
 from orchestrator.pool.messages import Arrived, Assignment, Failure, GroupEnded, GroupShape, Seat
 from trainers.events import Loaded, Outcome, Ready
-from trainers.job import LinkJob
+from trainers.job import CollectiveJob
 
 MOST_NAMED = 8
 
@@ -75,7 +75,7 @@ class Exchange:
     async def submit(self, job: Assignment | None) -> None:
         """None sends the workers home."""
         if self._watch and job:
-            self._watch.loading = not isinstance(job.job, LinkJob)
+            self._watch.loading = not isinstance(job.job, CollectiveJob)
             self._watch.expect_movement(time.monotonic())
         async with self._changed:
             self._jobs.append(job)

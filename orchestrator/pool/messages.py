@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainers.events import Activity
-from trainers.job import Job, LinkJob
+from trainers.job import CollectiveJob, Job
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Assignment:
-    job: Job | LinkJob
+    job: Job | CollectiveJob
     route: Route | None = None
 
 

@@ -20,7 +20,6 @@ from orchestrator.pool.checkpoint_transfer import DriverFerry
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.elastic import Growth, size_available
 from orchestrator.pool.group import WorkerGroup
-from orchestrator.pool.head_start import connect_while_importing
 from orchestrator.pool.inventory import Inventory, take_inventory
 from orchestrator.pool.messages import Assignment, GroupShape, Uploaded
 from orchestrator.pool.placement import (
@@ -81,9 +80,6 @@ class Pool:
         other._requests, other._warn = self._requests, self._warn
         return other
 
-    def warm_up(self) -> None:
-        connect_while_importing(self._connect, self._config.data)
-
     def survey(self) -> Hardware | None:
         """The cluster's GPUs, as far as they are known without holding one."""
         inventory = self._inventory().selected(selected_labels(self._config.parallel))
@@ -107,7 +103,7 @@ class Pool:
         return self._layout is not None and self._group is not None and self._group.is_sound()
 
     @property
-    def seats(self) -> list[dict[str, Any]]:
+    def workers(self) -> list[dict[str, Any]]:
         assert self._group is not None
         shared = {
             "group": self._group.seats[0].placement_group.id.hex()[:8],
@@ -120,7 +116,7 @@ class Pool:
     @property
     def hardware(self) -> Hardware:
         """Of the workers that are in place."""
-        seats = self.seats
+        seats = self.workers
         sharers = Counter(seat["host"] for seat in seats)
         memory = min(
             seat["memory_gib"] / (1 if seat["gpu"] else sharers[seat["host"]]) for seat in seats
@@ -243,7 +239,7 @@ class Pool:
         return True
 
     def _check_seats(self) -> None:
-        seats = self.seats
+        seats = self.workers
         if self._least.resource == "GPU" and not all(seat["gpu"] for seat in seats):
             hosts = ", ".join(dict.fromkeys(seat["host"] for seat in seats if not seat["gpu"]))
             lack = f"Ray gave the workers GPUs that torch cannot use, on {hosts}"

@@ -14,7 +14,6 @@ import ray.train
 from orchestrator.pool.messages import GroupShape, Seat
 from trainers.distributed import transport
 from trainers.events import WorkerError
-from trainers.imports import collector_paused
 
 
 def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
@@ -29,10 +28,9 @@ def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     os.environ.update(ray.get(exchange.arrive.remote()))
 
-    with collector_paused():
-        import torch
+    import torch
 
-        from trainers.distributed.ranks import Ranks, file_store, join, network_store, open_listener
+    from trainers.distributed.ranks import Ranks, file_store, join, network_store, open_listener
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     hardware: dict[str, Any] = {

@@ -25,8 +25,7 @@ from orchestrator.pool.messages import Assignment, Failure, Reclaimed, Seat, Sea
 from orchestrator.pool.rendezvous import take_seat
 from trainers.events import Outcome, OutOfMemory, WorkerError
 from trainers.faults import is_machine_fault
-from trainers.imports import collector_paused
-from trainers.job import LinkJob
+from trainers.job import CollectiveJob
 from trainers.storage.stores import StoreDown, StoreRefused
 
 
@@ -95,15 +94,14 @@ class Server:
 
     def _work(self, assignment: Assignment, number: int) -> Outcome:
         ranks, job, post = self._ranks, assignment.job, self._outbox.put
-        if isinstance(job, LinkJob):
+        if isinstance(job, CollectiveJob):
             from trainers.collective_benchmark import measure_links
 
             return measure_links(job, ranks, post)
         if self._worker is None:
-            with collector_paused():
-                from trainers.worker import Worker
+            from trainers.worker import Worker
 
-                gc.freeze()  # Each job collects garbage, and need not look through the libraries.
+            gc.freeze()  # Each job collects garbage, and need not look through the libraries.
             gauges = Gauges(ranks.rank, str(next(iter(ray.get_gpu_ids()), "none")))
             self._worker = Worker(ranks, gauges.publish)
 

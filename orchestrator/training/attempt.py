@@ -12,7 +12,7 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data.preparation import PreparedData
 from orchestrator.errors import ChosenAgain, InputError, RunFailed
-from orchestrator.evaluation.evaluator import Exam
+from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.files.atomic import publish_folder, write_atomically
 from orchestrator.models.model import CHANGED_TOKENIZER, Model
 from orchestrator.planning.checks import elastic_layouts, with_workers
@@ -22,7 +22,7 @@ from orchestrator.planning.layout import Layout
 from orchestrator.planning.length import cost_of_cut
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.shape import ModelShape
-from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.endings import (
     NOTHING_LEARNT,
     explain_divergence,
@@ -45,7 +45,7 @@ from orchestrator.runs.tokens import SeenTokens, store_tokens
 from orchestrator.tracking import check_tracking
 from orchestrator.training.inputs import Inputs
 from orchestrator.training.jobs import train_job
-from orchestrator.training.recorder import Journal
+from orchestrator.training.recorder import Recorder
 from orchestrator.training.retries import Retries, shortfalls_in
 from orchestrator.training.termination import pausing_on_sigterm
 from trainers.events import Ending, OutOfMemory
@@ -63,7 +63,7 @@ class Attempt:
     layout: Layout
     data: PreparedData
     job: TrainJob
-    exam: Exam | None
+    evaluator: Evaluator | None
     folder: RunFolder
     record: dict[str, Any]
     must_learn: bool = True
@@ -77,7 +77,7 @@ class Attempt:
 
     def run(
         self,
-        pool: Pool,
+        pool: WorkerPool,
         until_step: int | None,
         *,
         restarts: bool,
@@ -87,7 +87,7 @@ class Attempt:
         """With `restarts`, it finds new workers by itself after a fault, a drain or a lack of memory."""
         self._on_rewound = on_rewound
         self._history = History(self.record)
-        self._journal = Journal(self.config, self.folder, self.record, self._history, warnings)
+        self._recorder = Recorder(self.config, self.folder, self.record, self._history, warnings)
         # Kept even from a run that took no step, since that is where memory most often runs out.
         self.record["out_of_memory"] = [*map(asdict, shortfalls_in(self.folder.read_record()))]
         retries = Retries(self.config.parallel.retries)
@@ -124,13 +124,13 @@ class Attempt:
             raise self._failed(error) from error
 
     def write_record(self) -> None:
-        self._journal.write()
+        self._recorder.write()
 
-    def _work(self, pool: Pool, until_step: int | None) -> str:
-        record, folder, job, journal = self.record, self.folder, self.job, self._journal
+    def _work(self, pool: WorkerPool, until_step: int | None) -> str:
+        record, folder, job, recorder = self.record, self.folder, self.job, self._recorder
         self._tries += 1
         if not folder.record_file.exists():
-            journal.write()
+            recorder.write()
         if self._tries == 1:
             events.emit(RunStarted(record))
         else:
@@ -140,15 +140,15 @@ class Attempt:
         checkpoint, progress = start.checkpoint, start.progress
         self._store_inputs()
         self._history.resume(progress.step if progress else 0, before)
-        journal.resume(progress)
+        recorder.resume(progress)
         if progress:
             ending = self.cadence.ending(progress)
             events.say(f"Resuming from step {progress.step}.")
-        journal.write()
+        recorder.write()
         self._on_rewound()
         if ending is None and (ending := self._train(pool, checkpoint, until_step)) == "paused":
             return ending
-        journal.end_training()
+        recorder.end_training()
         record["ending"] = ending
         if ending == "early_stopped":
             events.say(
@@ -158,14 +158,16 @@ class Attempt:
             if self.must_learn and "trial" not in record:
                 raise RunFailed(explain_nothing_learnt(record))
             events.warn(NOTHING_LEARNT)
-        journal.write()
-        if self.exam is not None:
+        recorder.write()
+        if self.evaluator is not None:
             self._stage = "blind_test"
             result = folder.result(full=job.lora is None)
-            record["blind_test"] = self.exam.take(pool, result, folder.staging, folder.path)
+            record["blind_test"] = self.evaluator.evaluate(
+                pool, result, folder.staging, folder.path
+            )
         return "finished"
 
-    def _train(self, pool: Pool, checkpoint: Path | None, until_step: int | None) -> Ending:
+    def _train(self, pool: WorkerPool, checkpoint: Path | None, until_step: int | None) -> Ending:
         plan = self._place(pool)
         choice = self._choose(plan)
         job = replace(
@@ -176,26 +178,26 @@ class Attempt:
         )
         try:
             with pausing_on_sigterm(pool.pause):
-                outcome = pool.run(job, self._journal, checkpoint, until_step)
+                outcome = pool.run(job, self._recorder, checkpoint, until_step)
         except OutOfMemory as error:
             self._choose_again(plan, choice, error)
             raise
-        self._journal.close_bar()
+        self._recorder.close_bar()
         self.record["performance"]["peak_memory_gib"] = outcome.peak_memory_bytes / 2**30
         if outcome.ending == "diverged":
             self.record["ending"] = outcome.ending
             raise RunFailed(explain_divergence(outcome, self.data.train))
         return outcome.ending
 
-    def _place(self, pool: Pool) -> Plan:
+    def _place(self, pool: WorkerPool) -> Plan:
         """Memory is checked before a GPU is held if the cluster names its cards, and again after."""
         config, length = self.config, self.data.longest
         cost = partial(cost_of_cut, (self.data.train, self.data.validation), config.data.overlong)
         if (known := pool.survey()) is not None:
             refuse_what_cannot_fit(make_plan(config, self.shape, known, length), cost)
-            if self.exam:
-                self.exam.check_memory(known)
-        if self.exam and (workers := config.blind_test.workers):
+            if self.evaluator:
+                self.evaluator.check_memory(known)
+        if self.evaluator and (workers := config.blind_test.workers):
             try:
                 pool.check(Layout(workers))
             except InputError as error:
@@ -208,13 +210,13 @@ class Attempt:
                 f"The run grows to {most} workers at most: the layout and train.global_batch allow no more."
             )
         pool.start(self.layout, *larger)
-        self._history.current["workers"] = workers = len(pool.seats)
+        self._history.current["workers"] = workers = len(pool.workers)
         hardware = replace(pool.hardware, per_node=known.per_node) if known else pool.hardware
         plan = make_plan(with_workers(config, workers), self.shape, hardware, length)
         refuse_what_cannot_fit(plan, cost)
-        if self.exam:
-            self.exam.check_memory(hardware)
-        self.record["hardware"] = pool.seats
+        if self.evaluator:
+            self.evaluator.check_memory(hardware)
+        self.record["hardware"] = pool.workers
         return plan
 
     def _choose(self, plan: Plan) -> Choice:
@@ -251,10 +253,10 @@ class Attempt:
             publish_folder(draft, folder.tokenizer, folder.staging)
 
     def _note_restart(self, status: str, cause: str, details: str | None = None) -> None:
-        self._journal.close_bar()
+        self._recorder.close_bar()
         self._history.end(status, cause)
         with suppress(OSError):  # The disk may be the cause.
-            self._journal.write()
+            self._recorder.write()
             if details:
                 write_atomically(self.folder.path / "error.log", details)
 
@@ -279,10 +281,10 @@ class Attempt:
         return kind("\n".join(lines))
 
     def _end(self, status: str) -> None:
-        self._journal.close_bar()
+        self._recorder.close_bar()
         self.record["status"] = status
         self._history.end(status, self.record["error"] and self.record["error"]["message"])
-        self._journal.write()
+        self._recorder.write()
 
 
 CARRIED_OVER = (
@@ -296,9 +298,9 @@ def new_attempt(inputs: Inputs, folder: RunFolder) -> Attempt:
     job = train_job(config, model, data, inputs.lora, layout, folder)
     answers = TrainingAnswers.of(data.train)
     seen = SeenTokens(data.train.tokens, data.validation.tokens)
-    exam = Exam(config, model, data.test, answers, seen) if data.test else None
+    evaluator = Evaluator(config, model, data.test, answers, seen) if data.test else None
     record = new_record(config, model, data, job)
-    return Attempt(config, model, inputs.shape, layout, data, job, exam, folder, record)
+    return Attempt(config, model, inputs.shape, layout, data, job, evaluator, folder, record)
 
 
 def take_over(attempt: Attempt) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ from orchestrator.planning.layout import Layout
 from orchestrator.planning.length import cost_of_cut
 from orchestrator.planning.parallel_keys import LAYOUT_KEYS, flow_style, with_layout
 from orchestrator.planning.shape import ModelShape, shape_of
-from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.identity import as_it_began
 from orchestrator.runs.tokens import resumed_data
@@ -88,7 +88,7 @@ class Checker:
         return Inputs(config, model, lora, shape, layout, self._data[rows])
 
 
-def with_chosen_layout(inputs: Inputs, pool: Pool) -> Inputs:
+def with_chosen_layout(inputs: Inputs, pool: WorkerPool) -> Inputs:
     """Settles `parallel: auto`, which needs the cluster."""
     if inputs.config.parallel.engine != "auto":
         return inputs

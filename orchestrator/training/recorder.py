@@ -19,7 +19,7 @@ from trainers.schedule import Progress
 SAME_LOSS = 1e-4
 
 
-class Journal:
+class Recorder:
     def __init__(
         self,
         config: Config,

@@ -14,7 +14,7 @@ METRIC = "val_loss"
 FEWEST_RANDOM_TRIALS = 3
 
 
-class Guesser:
+class Sampler:
     """Optuna's TPE. It learns from the first rung, which every trial reaches, and reaches early."""
 
     def __init__(self, space: Space, ledger: Ledger, seed: int) -> None:

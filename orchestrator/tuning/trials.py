@@ -128,7 +128,7 @@ class Trials:
         inputs = self.inputs(trial)
         folder = self._ledger.folder_of(trial)
         with events.muted() as warnings:
-            attempt = replace(new_attempt(inputs, folder), exam=None)
+            attempt = replace(new_attempt(inputs, folder), evaluator=None)
         job, rungs = attempt.job, self._ledger.rungs
         trial.planned_steps = until = job.steps
         if rung < len(rungs):

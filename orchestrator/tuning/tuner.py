@@ -19,7 +19,7 @@ from orchestrator import events
 from orchestrator.errors import RunFailed, first_line
 from orchestrator.tuning.client import Client, Desk, Request
 from orchestrator.tuning.halving import Halving
-from orchestrator.tuning.search import METRIC, Guesser, LedgerSearch
+from orchestrator.tuning.search import METRIC, LedgerSearch, Sampler
 from orchestrator.tuning.slots import Slots
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.sweep_state import Ledger, Trial
@@ -54,7 +54,7 @@ class Tuner(tune.Callback):
         self._tune_trials: list[TuneTrial] = []
         self._fatal: Exception | None = None
         self._out_of_time = False
-        guess = Guesser(space, ledger, seed).guess if space.search == "optuna" else None
+        guess = Sampler(space, ledger, seed).guess if space.search == "optuna" else None
         self._search = LedgerSearch(ledger, self._size, guess, self._has_room)
 
     def run(self, *, verbose: bool) -> None:

@@ -54,11 +54,11 @@ def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> dict[st
     record.pop("trial")
     record |= {"name": config.name, "config": config.recorded(), "data": attempt.record["data"]}
     home.write_record(record | {"status": "running"})
-    retries, exam = Retries(config.parallel.retries), attempt.exam
-    while exam and record["blind_test"] is None:
+    retries, evaluator = Retries(config.parallel.retries), attempt.evaluator
+    while evaluator and record["blind_test"] is None:
         try:
             record["blind_test"] = slots.run(
-                inputs, lambda pool: exam.take(pool, result, home.staging, home.path)
+                inputs, lambda pool: evaluator.evaluate(pool, result, home.staging, home.path)
             )
         except Exception as error:
             if (pause := retries.pause_after(error, 0)) is None:

@@ -11,7 +11,7 @@ from orchestrator import events
 from orchestrator.data.cache import key_of
 from orchestrator.data.preparation import prepare_test
 from orchestrator.errors import InputError
-from orchestrator.evaluation.evaluator import Exam
+from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.files.atomic import write_json
 from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.planning.parallel_keys import with_layout
@@ -72,7 +72,7 @@ def _evaluate(
         raise InputError(
             f"{path} was trained without data.test. Name a test file with --data FILE."
         )
-    exam = Exam(config, model, test, answers, seen)
+    evaluator = Evaluator(config, model, test, answers, seen)
 
     settings = config.recorded()["blind_test"]
     tested = None if result.edited else best
@@ -84,7 +84,7 @@ def _evaluate(
         destination.mkdir(parents=True, exist_ok=True)
         scores = {
             "format": SCORES_FORMAT,
-            **exam.take(pool, result.weights, folder.staging, destination),
+            **evaluator.evaluate(pool, result.weights, folder.staging, destination),
             "best": tested,
             "data": test.summary(),
             "settings": settings,

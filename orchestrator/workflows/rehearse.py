@@ -14,7 +14,7 @@ from orchestrator.data.preparation import prepare_data, reasons_not_to_train
 from orchestrator.data.schemas.layout import AUTO, Layout
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError, RunFailed, first_line
-from orchestrator.evaluation.evaluator import Exam
+from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.models.model import open_model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.checks import check_layout, refuse_missing
@@ -62,7 +62,7 @@ def _rehearse(config: Config) -> dict[str, Any]:
             SeenTokens(data.train.tokens, data.validation.tokens),
             TrainingAnswers.of(data.train),
         )
-        unseen = Exam(config, model, data.test, answers, seen).unseen_rows
+        unseen = Evaluator(config, model, data.test, answers, seen).unseen_rows
 
     with tempfile.TemporaryDirectory(prefix="raysft-rehearsal-") as name:
         scratch = Path(name)

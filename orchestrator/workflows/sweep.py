@@ -1,7 +1,6 @@
 """`raysft sweep`: checks every trial without a worker, runs them, and delivers the best."""
 
 from contextlib import ExitStack, closing, suppress
-from functools import cache
 from typing import Any
 
 from orchestrator import events
@@ -14,7 +13,6 @@ from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.parallel_keys import layout_keys
 from orchestrator.pool.cluster import connected
-from orchestrator.pool.head_start import connect_while_importing
 from orchestrator.pool.pool import Pool
 from orchestrator.runs.endings import explain_error
 from orchestrator.runs.identity import (
@@ -83,8 +81,6 @@ def _sweep(
                 ledger.add(params)
         else:
             _check_lone_winner(stored, folder, trials)
-        connect = cache(lambda: cluster.enter_context(connected(verbose=events.verbose.get())))
-        connect_while_importing(connect, config.data)
         # Optuna's trials are not known yet, so each value of each key is checked in their place.
         corners = space.corners if space.search == "optuna" else []
         stand_ins = [Trial(0, params, "trials/000") for params in corners]
@@ -105,7 +101,8 @@ def _sweep(
         try:
             ledger.write()
             with tracked(config, folder.path):
-                record = _search(config, space, ledger, trials, checked, mirror, private=connect())
+                private = cluster.enter_context(connected(verbose=events.verbose.get()))
+                record = _search(config, space, ledger, trials, checked, mirror, private=private)
             ledger.status = "finished"
         except KeyboardInterrupt:
             ledger.status = "interrupted"
@@ -150,11 +147,11 @@ def _search(
         cpu_nodes = pool.cpu_nodes(largest.layout)
         for layout in {inputs.layout for inputs in checked}:
             pool.check(layout)
-        if (gpus := pool.survey()) and (exam := new_attempt(largest, ledger.folder).exam):
+        if (gpus := pool.survey()) and (evaluator := new_attempt(largest, ledger.folder).evaluator):
             if gpus.memory_gib is None:  # Then only a worker can tell.
                 pool.start(Layout(1))
                 gpus = pool.hardware
-            exam.check_memory(gpus)
+            evaluator.check_memory(gpus)
     if private:
         for inputs in checked:
             inputs.model.download_weights()

@@ -59,8 +59,6 @@ def _train(
         events.warn(warning)
     checker, previous = Checker(), begun_run(folder, config)
     with Pool(config, checker.model(config, previous), mirror=mirror) as pool:
-        if previous is None or previous["status"] != "finished":
-            pool.warm_up()
         inputs = with_chosen_layout(checker.check(config, previous, folder), pool)
         attempt = replace(new_attempt(inputs, folder), must_learn=must_learn)
         with folder.locked():

@@ -149,9 +149,6 @@ class GlooPool:
     def __exit__(self, *_):
         pass
 
-    def warm_up(self):
-        pass
-
     def survey(self):
         return None
 
@@ -165,7 +162,7 @@ class GlooPool:
         pass
 
     def start(self, layout):
-        self.seats = [
+        self.workers = [
             {"rank": rank, "gpu": ON_GPU, "device": "test", "transports": []}
             for rank in range(layout.world)
         ]
@@ -174,5 +171,5 @@ class GlooPool:
         if isinstance(job, TrainJob):
             job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
         return run_on(
-            len(self.seats), job, report, self._local_size, megatron=bool(job.engine.megatron)
+            len(self.workers), job, report, self._local_size, megatron=bool(job.engine.megatron)
         )

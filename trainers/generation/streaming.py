@@ -19,7 +19,7 @@ from trainers.modeling.module_map import is_within
 from trainers.modeling.partial_model import load_layers
 
 
-class Talker:
+class Streamer:
     """Decodes as the blind test does: greedily, whatever the model's own settings say."""
 
     def __init__(

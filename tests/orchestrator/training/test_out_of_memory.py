@@ -28,7 +28,7 @@ def train_short(train_on_gloo, monkeypatch):
 
     def train(config, pause_at=None, **shortage):
         def run(pool, job, *arguments):
-            on_group = partial(run_on, len(pool.seats), megatron=bool(job.engine.megatron))
+            on_group = partial(run_on, len(pool.workers), megatron=bool(job.engine.megatron))
             on_group(partial(short_of_memory.install, **shortage))
             outcome = run_job(pool, job, *arguments)
             on_group(short_of_memory.uninstall)

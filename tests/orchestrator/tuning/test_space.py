@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator import InputError, load_config
 from orchestrator.tuning.rungs import rescaled, rung_steps, survivors
-from orchestrator.tuning.search import Guesser
+from orchestrator.tuning.search import Sampler
 from orchestrator.tuning.space import Space, rounded
 from tests.support.cli import raysft, write_config
 
@@ -89,7 +89,7 @@ def test_a_range_of_a_whole_number_gives_whole_numbers(search):
     swept = space(f"sweep={{space: {ranges}, search: {search}}}")
     points = list(swept.points())
     if search == "optuna":
-        guesser = Guesser(swept, SimpleNamespace(trials=[]), seed=0)
+        guesser = Sampler(swept, SimpleNamespace(trials=[]), seed=0)
         points = [guesser.guess() for _ in range(12)]
     ranks = {swept.config_of(point).lora.rank for point in points}
     assert len(ranks) > 6 and min(ranks) >= 4 and max(ranks) <= 64

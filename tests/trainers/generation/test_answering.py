@@ -23,7 +23,7 @@ from tests.support.plain import load_base
 from tests.support.tiny import SIZES, make_model
 from trainers.generation.decoding import Decoder
 from trainers.generation.prompt_prefix import PromptPrefix
-from trainers.generation.streaming import Talker
+from trainers.generation.streaming import Streamer
 from trainers.job import EngineSpec, ModelSpec
 
 CPU = torch.device("cpu")
@@ -140,7 +140,7 @@ def test_long_prompts_do_not_rescale_the_positions_of_short_ones(tmp_path, promp
 def test_chat_spreads_layers_over_devices(tiny_model, tmp_path, kind):
     base = tiny_model(kind)
     adapter = write_adapter(tmp_path / "adapter", base, saved=("lm_head",))
-    talker = Talker(ModelSpec(base), adapter, [CPU] * 3, (1, 1 + (kind == "deepseek_v4")))
+    talker = Streamer(ModelSpec(base), adapter, [CPU] * 3, (1, 1 + (kind == "deepseek_v4")))
     for tuned in (True, False, True):
         tokens = []
         ended = talker.answer(PROMPTS[1], STOPS, NEW_TOKENS, tokens.append, tuned=tuned)
@@ -165,6 +165,6 @@ def cudnn_allowed_in_job(job, worker, _ranks):
 def test_cudnn_attention_is_off_in_every_pass_of_decoding_and_only_there(tiny_model, prompts):
     base = tiny_model()
     blind_test = run_on(2, partial(cudnn_allowed_in_job, answer_job(base, None, prompts)))
-    talker = Talker(None, ModelSpec(base), [CPU])
+    talker = Streamer(None, ModelSpec(base), [CPU])
     chat = cudnn_allowed_in(lambda: talker.answer([5, 6], STOPS, 2, [].append, tuned=True))
     assert blind_test == chat == ({False}, True)

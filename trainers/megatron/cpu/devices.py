@@ -91,8 +91,8 @@ def _claiming_cuda(type_of: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
         answer = type_of(tensor, *arguments, **options)
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        if isinstance(answer, str) and asker.startswith("megatron.core.optimizer"):
+        answerer = sys._getframe(1).f_globals.get("__name__", "")
+        if isinstance(answer, str) and answerer.startswith("megatron.core.optimizer"):
             return f"torch.cuda.{answer.removeprefix('torch.')}"
         return answer
 
