@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import re
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -18,10 +19,21 @@ from tests.support.faulty import Answer
 OBJECTS = re.compile(r"(/upload)?/storage/v1/b/([^/]+)/o(?:/(.+))?")
 PAGE = 3
 CHECKSUMMED_BYTES = 300_000  # Python is slow at it.
+RETRY_SECONDS = 0.05
+HASTY = {
+    "trainers.storage.outages.FIRST_PAUSE": 0.01,
+    "trainers.storage.clients.GCS_SECONDS": RETRY_SECONDS,
+}
 
 
 def error(status, message="As the test asked"):
     return Answer(status, {}, json.dumps({"error": {"code": status, "message": message}}).encode())
+
+
+def outage(status=503):
+    """It comes when a `HASTY` client's own retries are over, so that ours are tested."""
+    time.sleep(RETRY_SECONDS)
+    return error(status)
 
 
 @cache

@@ -2,20 +2,23 @@
 
 import json
 import socket
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from huggingface_hub.utils import tqdm
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from trainers.events import WorkerError
-from trainers.faults import is_machine_fault
 from trainers.job import ModelSpec
-from trainers.storage.outages import Patience
-from trainers.storage.stores import Store, StoreDown, StoreRefused, cached_copy, copy_folder
+from trainers.storage.outages import DISK_ERRORS, Patience, StoreDown, StoreRefused
+from trainers.storage.stores import Store, cached_copy, copy_folder
 
 DESCRIPTION_PATTERNS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 # Subfolders hold other formats of the same weights: ONNX, the publisher's own, and so on.
@@ -23,6 +26,7 @@ OTHER_FORMATS = ["*/*", "consolidated*"]
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 # A mistyped folder on a machine without a network should not cost a minute.
 WEIGHTS_PATIENCE, DESCRIPTION_PATIENCE = 60.0, 3.0
+LASTING = (OfflineModeIsEnabled, LocalEntryNotFoundError, HFValidationError)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -47,10 +51,9 @@ def download(hub_id: str, revision: str | None, *, weights: bool, offline: bool 
         snapshot_download,
         hub_id,
         revision=revision,
-        allow_patterns=_patterns(weights=weights),
-        ignore_patterns=OTHER_FORMATS,
         local_files_only=offline,
         tqdm_class=Progress,
+        **_patterns(weights=weights),
     )
     return Path(patience.tried(fetch, _is_outage))
 
@@ -63,12 +66,7 @@ def copy_from_store(uri: str, *, weights: bool, version: str | None = None) -> P
         raise StoreRefused(f"{uri} holds no files.")
     if version not in (None, copy_folder(store, files).parent.name):
         raise WorkerError(f"model.path: {uri} has changed since this command began.")
-    wanted = [
-        name
-        for name in files
-        if any(fnmatch(name, p) for p in _patterns(weights=weights))
-        and not any(fnmatch(name, p) for p in OTHER_FORMATS)
-    ]
+    wanted = filter_repo_objects(files, **_patterns(weights=weights))
     # Weights come last, as a worker that finds them takes the copy for whole.
     return cached_copy(store, files, sorted(wanted, key=lambda name: name.endswith(".safetensors")))
 
@@ -86,12 +84,12 @@ def folder_with_weights(spec: ModelSpec) -> Path:
         words = " ".join(str(cause).split())[:300].rstrip(".")
         if _is_outage(error):
             raise StoreDown(f"{spec.origin} could not be downloaded: {words}.") from error
-        if isinstance(cause, hub_errors.HfHubHTTPError):
+        if isinstance(cause, HfHubHTTPError):
             raise WorkerError(
                 f"model.path: the hub does not give {spec.origin} to {node} (status "
                 f"{cause.response.status_code}). For a private or gated model, set HF_TOKEN on every node."
             ) from None
-        if is_machine_fault(cause):  # A full disk, which another node may not have.
+        if getattr(cause, "errno", None) in DISK_ERRORS:  # Another node may not have it.
             raise
         raise WorkerError(
             f"model.path: {node} cannot download {spec.origin}: {words}. Check HF_HOME and "
@@ -99,8 +97,9 @@ def folder_with_weights(spec: ModelSpec) -> Path:
         ) from None
 
 
-def _patterns(*, weights: bool) -> list[str]:
-    return DESCRIPTION_PATTERNS + (["*.safetensors"] if weights else [])
+def _patterns(*, weights: bool) -> dict[str, Any]:
+    wanted = DESCRIPTION_PATTERNS + (["*.safetensors"] if weights else [])
+    return {"allow_patterns": wanted, "ignore_patterns": OTHER_FORMATS}
 
 
 def _files_cached(hub_id: str, revision: str | None) -> int:
@@ -110,23 +109,16 @@ def _files_cached(hub_id: str, revision: str | None) -> int:
 
 def _first_cause(error: BaseException) -> BaseException:
     """Whatever goes wrong while it looks for a file, the client says that the file is not cached."""
-    if isinstance(error, hub_errors.LocalEntryNotFoundError):
+    if isinstance(error, LocalEntryNotFoundError):
         return error.__cause__ or error
     return error
 
 
-def _is_outage(error: Exception) -> bool:
+def _is_outage(error: BaseException) -> bool:
     cause = _first_cause(error)
-    if isinstance(cause, hub_errors.HfHubHTTPError):
+    if isinstance(cause, HfHubHTTPError):
         return cause.response.status_code in (408, 429) or cause.response.status_code >= 500
-    of_this_machine = (
-        isinstance(cause, OSError)
-        and cause.errno
-        and not isinstance(cause, ConnectionError | TimeoutError)
-    )
-    lasting = (
-        hub_errors.OfflineModeIsEnabled,
-        hub_errors.LocalEntryNotFoundError,
-        hub_errors.HFValidationError,
-    )
-    return not (of_this_machine or isinstance(cause, lasting))
+    if isinstance(cause, LASTING):
+        return False
+    of_this_machine = isinstance(cause, OSError) and cause.errno
+    return not of_this_machine or isinstance(cause, ConnectionError | TimeoutError)

@@ -1,11 +1,15 @@
 """A store's or the hub's failures: those that last, and outages, which are waited out."""
 
+import errno
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import tenacity
+
 T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 15.0
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 class StoreDown(Exception):
@@ -20,7 +24,7 @@ class NotStored(StoreRefused):
     """The object is absent."""
 
 
-def _is_store_down(error: Exception) -> bool:
+def _is_store_down(error: BaseException) -> bool:
     return isinstance(error, StoreDown)
 
 
@@ -28,7 +32,7 @@ class Patience:
     """Each outage has `seconds` from its first failure, however long the transfer has run."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._pause, self._furthest = seconds, FIRST_PAUSE, 0
+        self._seconds, self._furthest = seconds, 0
         self._deadline: float | None = None
         self._heard = time.monotonic()
 
@@ -37,23 +41,31 @@ class Patience:
         breaks at one place would start over for ever."""
         now = time.monotonic()
         if position > self._furthest:
-            self._furthest, self._deadline, self._pause = position, None, FIRST_PAUSE
+            self._furthest, self._deadline = position, None
         elif (deadline := self._deadline) is not None:
             self._deadline = deadline + now - self._heard
         self._heard = now
 
     def tried(
-        self, action: Callable[[], T], is_outage: Callable[[Exception], bool] = _is_store_down
+        self, action: Callable[[], T], is_outage: Callable[[BaseException], bool] = _is_store_down
     ) -> T:
-        while True:
-            self._heard = time.monotonic()
-            try:
-                return action()
-            except Exception as error:
-                now = time.monotonic()
-                if self._deadline is None:
-                    self._deadline = now + self._seconds
-                if (left := self._deadline - now) <= 0 or not is_outage(error):
-                    raise
-            time.sleep(min(self._pause, left))
-            self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        back_off = tenacity.wait_exponential(FIRST_PAUSE, max=LONGEST_PAUSE)
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type() & tenacity.retry_if_exception(is_outage),
+            before=self._note_try,
+            after=self._note_failure,
+            wait=lambda state: min(back_off(state), self._seconds_left()),
+            stop=lambda _state: self._seconds_left() <= 0,
+            sleep=time.sleep,
+            reraise=True,
+        )(action)
+
+    def _note_try(self, _state: tenacity.RetryCallState) -> None:
+        self._heard = time.monotonic()
+
+    def _note_failure(self, state: tenacity.RetryCallState) -> None:
+        if self._deadline is None:  # A new outage, whose pauses start short again.
+            self._deadline, state.attempt_number = time.monotonic() + self._seconds, 1
+
+    def _seconds_left(self) -> float:
+        return self._seconds if self._deadline is None else self._deadline - time.monotonic()

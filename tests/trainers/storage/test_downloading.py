@@ -56,7 +56,7 @@ def test_training_and_the_blind_test_wait_for_it(
 
     run_job = GlooPool.run
     monkeypatch.setattr(GlooPool, "run", run)
-    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
+    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2", "train.steps=2"]
     record = train_on_gloo(make_config(f"parallel={{engine: {engine}, workers: 2}}", *blind)).record
     assert [attempt["status"] for attempt in record["attempts"]] == ["finished"]
     assert record["blind_test"]["rows"] == 5

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -13,7 +14,7 @@ from trainers.events import WorkerError
 from trainers.faults import is_machine_fault
 from trainers.job import ModelSpec
 from trainers.storage import model_files, outages
-from trainers.storage.outages import Patience, StoreDown
+from trainers.storage.outages import StoreDown
 
 NAME, COMMIT = "maker/model", "c" * 40
 SHARDS = {f"model-{n}.safetensors": bytes([n]) * 5000 for n in range(3)}
@@ -108,20 +109,11 @@ def test_a_nodes_own_setting_is_no_outage(hub, spec, monkeypatch, setting):
         model_files.folder_with_weights(spec)
 
 
-@pytest.mark.parametrize(("reaches", "tries"), [(range(1, 100), 50), ([1] * 100, 7)])
-def test_patience_is_renewed_by_new_ground_alone(monkeypatch, reaches, tries):
-    """Each try transfers for an hour, and then fails."""
-    clock, made = [0.0], []
-    time_there = {"monotonic": lambda: clock[0], "sleep": lambda s: clock.append(clock.pop() + s)}
-    monkeypatch.setattr(outages, "time", type("Clock", (), time_there))
-    patience = Patience(30)
+def test_a_full_disk_is_the_machines_fault(spec, monkeypatch):
+    def fill_the_disk(*_, **__):
+        Path("/dev/full").write_text("weights")
 
-    def transfer():
-        clock[0] += 3600
-        patience.reached(reaches[len(made)])
-        made.append(None)
-        raise StoreDown if len(made) < 50 else KeyError
-
-    with pytest.raises(KeyError if tries == 50 else StoreDown):
-        patience.tried(transfer)
-    assert len(made) == tries
+    monkeypatch.setattr(model_files, "snapshot_download", fill_the_disk)
+    with pytest.raises(OSError) as raised:
+        model_files.folder_with_weights(spec)
+    assert is_machine_fault(raised.value)
