@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from tests.trainers.kernels.test_fused_layers import check_norm, check_rotation
+from tests.trainers.kernels.test_fused_layers import check_norm
 from trainers.batching.batches import Batch
 from trainers.batching.tokens import TokenSequence
 from trainers.job import LoraSpec
@@ -65,9 +65,8 @@ def test_flash_attention_over_a_prefix_tree_equals_each_row_alone(dtype, window,
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("check", [check_norm, check_rotation])
-def test_fused_layers_equal_transformers(check, dtype):
-    check("cuda", dtype)
+def test_the_fused_norm_equals_transformers(dtype):
+    check_norm("cuda", dtype)
 
 
 @pytest.mark.parametrize(

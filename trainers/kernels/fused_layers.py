@@ -1,30 +1,24 @@
-"""Llama's norm and rotary embedding, which most models repeat, in fewer passes over memory.
+"""Llama's norm, which most models repeat, in fewer passes over memory and with less kept."""
 
-A model gets them only where its own code is Llama's, instruction for instruction.
-"""
-
-import sys
+import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.models.llama import modeling_llama as llama
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
+# A prime, so that a norm that works on groups of channels cannot pass for a plain one.
+TRIAL_WIDTH = 31
 
 
 @contextmanager
 def fused_layers(model: nn.Module) -> Iterator[None]:
-    sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    rotating = [source for source in sources if _rotates_as_llama(source)]
     with ExitStack() as undo:
-        for source in rotating:
-            undo.enter_context(mock.patch.object(source, ROTARY_FUNCTIONS[0], _rotate_both))
         for norm in filter(is_llama_norm, model.modules()):
             undo.enter_context(forward_replaced(norm, partial(_normalize, norm)))
         yield
@@ -43,24 +37,28 @@ def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 def is_llama_norm(module: nn.Module) -> bool:
-    return _instructions(module.forward) == _NORM
+    """Whether it gives the values of Llama's norm, bit for bit. Its own weight is not read, so it
+    may be sharded or on the meta device."""
+    return (
+        hasattr(module, "variance_epsilon")
+        and "forward" not in vars(module)
+        and [name for name, _ in module.named_parameters()] == ["weight"]
+        and len(inspect.signature(module.forward).parameters) == 1  # Some take a gate as well.
+        and all(_agrees_with_llama(module, dtype) for dtype in (torch.float32, torch.bfloat16))
+    )
 
 
-def _rotates_as_llama(source: object) -> bool:
-    return [_instructions(getattr(source, name, None)) for name in ROTARY_FUNCTIONS] == _ROTARY
-
-
-def _instructions(function: object) -> object:
-    """Without the docstring. A wrapper equals nothing, as its code does not show what it wraps."""
-    if (code := getattr(function, "__code__", None)) is None or code.co_freevars:
-        return object()
-    constants = [value for value in code.co_consts if value != function.__doc__]
-    return code.co_code, code.co_names, constants, getattr(function, "__defaults__", None)
-
-
-_NORM = _instructions(llama.LlamaRMSNorm.forward)
-_ROTARY = [_instructions(getattr(llama, name)) for name in ROTARY_FUNCTIONS]
-_plain_rotation = llama.apply_rotary_pos_emb
+def _agrees_with_llama(module: nn.Module, dtype: torch.dtype) -> bool:
+    wave = torch.arange(TRIAL_WIDTH, dtype=torch.float32, device="cpu").sin()
+    # Epsilon shows in the small row, and any clipping in the large one.
+    states = torch.stack([wave * 1e-3, wave * 1e3])[None].to(dtype)
+    twin: Any = copy.copy(module)
+    vars(twin)["weight"] = (2 + wave.flip(0)).to(dtype)
+    try:
+        found = twin.forward(states)
+        return found.dtype == dtype and torch.equal(found, LlamaRMSNorm.forward(twin, states))
+    except Exception:  # Whatever cannot take this input is another layer.
+        return False
 
 
 def _normalize(norm: Any, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -92,38 +90,3 @@ class _CpuNorm(torch.autograd.Function):
         along = (both @ weight.float())[..., None] * scale.square() / inputs.shape[-1]
         weight_grad = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         return scaled.mul_(weight).addcmul_(inputs, along, value=-1), weight_grad, None
-
-
-def _rotate_both(
-    q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, unsqueeze_dim: int = 1
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if cos.requires_grad or sin.requires_grad:
-        return _plain_rotation(q, k, cos, sin, unsqueeze_dim)
-    return _Rotation.apply(q, k, cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim))
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, -1)
-        return tuple(_turned(tensor, cos, first, second, 1) for tensor in (query, key))
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, -1)
-        return *(_turned(tensor, cos, second, first, -1) for tensor in upstream), None, None
-
-
-def _turned(
-    tensor: torch.Tensor, cos: torch.Tensor, first: torch.Tensor, second: torch.Tensor, sign: int
-) -> torch.Tensor:
-    """Each half gains the other, times its sine."""
-    turned = tensor * cos
-    (left, right), (new_left, new_right) = tensor.chunk(2, -1), turned.chunk(2, -1)
-    new_left.addcmul_(right, first, value=-sign)
-    new_right.addcmul_(left, second, value=sign)
-    return turned

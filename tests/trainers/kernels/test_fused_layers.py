@@ -1,88 +1,72 @@
-"""Our norm, rotary embedding and products, against transformers' and torch's own."""
-
-import subprocess
-import sys
+"""Our norm against transformers' own, and which layers get it."""
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.models.cohere import modeling_cohere
-from transformers.models.llama import modeling_llama as llama
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
+from tests.support.tiny import ARCHITECTURES, SIZES
 from trainers.kernels.fused_layers import fused_layers, is_llama_norm
-from trainers.kernels.matmul import HAS_MKL_AND_ONEDNN
-
-
-def with_gradients(outputs, inputs):
-    torch.manual_seed(1)
-    upstream = [torch.randn(output.shape).to(output) for output in outputs]
-    return *outputs, *torch.autograd.grad(outputs, inputs, upstream)
-
-
-def assert_fused_as_plain(module, compute, inputs):
-    expected = with_gradients(compute(), inputs)
-    with fused_layers(module):
-        found = with_gradients(compute(), inputs)
-    assert type(found[0].grad_fn) is not type(expected[0].grad_fn)
-    for ours, theirs in zip(found, expected, strict=True):
-        assert ours.dtype == theirs.dtype
-        assert (ours - theirs).norm() / theirs.norm() < 4 * torch.finfo(ours.dtype).eps
-    assert type(compute()[0].grad_fn) is type(expected[0].grad_fn)
 
 
 def check_norm(device, dtype):
     torch.manual_seed(0)
-    norm = llama.LlamaRMSNorm(24, eps=0.3).to(device, dtype)
+    norm, other = (LlamaRMSNorm(24, eps=0.3).to(device, dtype) for _ in range(2))
     norm.weight.data.normal_()
-    states = torch.randn(2, 5, 3, 24, device=device, dtype=dtype, requires_grad=True)
-    assert_fused_as_plain(norm, lambda: [norm(states)], [states, norm.weight])
-
-
-def check_rotation(device, dtype):
-    torch.manual_seed(0)
-    heads = [torch.randn(2, n, 7, 8, device=device, dtype=dtype).requires_grad_() for n in (4, 2)]
-    cos, sin = torch.randn(2, 2, 7, 8, device=device, dtype=dtype)
-    assert_fused_as_plain(
-        llama.LlamaRMSNorm(1), lambda: llama.apply_rotary_pos_emb(*heads, cos, sin), heads
-    )
+    states, upstream = torch.randn(2, 2, 5, 3, 24, device=device, dtype=dtype)
+    inputs = [states.requires_grad_(), norm.weight]
+    expected = norm(states)
+    with fused_layers(norm):
+        found, untouched = norm(states), other(states)
+    kinds = [type(each.grad_fn) for each in (found, expected, untouched, norm(states))]
+    assert kinds[0] is not kinds[1] is kinds[2] is kinds[3]
+    for ours, theirs in zip(
+        (found, *torch.autograd.grad(found, inputs, upstream)),
+        (expected, *torch.autograd.grad(expected, inputs, upstream)),
+        strict=True,
+    ):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() / theirs.norm() < 4 * torch.finfo(ours.dtype).eps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("check", [check_norm, check_rotation])
-def test_values_and_gradients_equal_transformers(check, dtype):
-    check("cpu", dtype)
+def test_values_and_gradients_equal_transformers(dtype):
+    check_norm("cpu", dtype)
 
 
 @pytest.mark.parametrize(
     ("kind", "norms"), [("llama", 5), ("qwen3", 9), ("gemma2", 0), ("qwen3_5_text", 0), ("gpt2", 0)]
 )
-def test_only_norms_with_llamas_code_are_replaced(tiny_model, kind, norms):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model(kind))
-    assert sum(map(is_llama_norm, model.modules())) == norms
+def test_norms_are_recognised_without_their_weights(kind, norms):
+    with torch.device("meta"):
+        config = AutoConfig.for_model(kind, **(SIZES | ARCHITECTURES[kind]))
+        assert sum(map(is_llama_norm, AutoModelForCausalLM.from_config(config).modules())) == norms
 
 
-def test_trained_angles_keep_their_gradient():
-    heads, angles = torch.ones(1, 2, 3, 4), torch.ones(1, 3, 4, requires_grad=True)
-    with fused_layers(llama.LlamaRMSNorm(1)):
-        llama.apply_rotary_pos_emb(heads, heads, angles.cos(), angles.sin())[0].sum().backward()
-    assert angles.grad.all()
+class Reworded(LlamaRMSNorm):
+    def forward(self, x):
+        square = x.float().square().mean(-1, keepdim=True)
+        return (x.float() * (square + self.variance_epsilon).rsqrt()).type_as(x) * self.weight
 
 
-def test_a_model_that_rotates_neighbours_keeps_its_own_code():
-    own = modeling_cohere.apply_rotary_pos_emb
-    with fused_layers(modeling_cohere.CohereLayerNorm(4)):
-        assert modeling_cohere.apply_rotary_pos_emb is own
+class Clipped(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x.clamp(-100, 100))
 
 
-@pytest.mark.skipif(not HAS_MKL_AND_ONEDNN, reason="this torch lacks MKL or oneDNN")
-def test_products_of_ever_new_lengths_do_not_fill_the_memory():
-    script = """
-import psutil, torch
-from trainers.kernels.matmul import product
-weight, sizes = torch.ones(256, 256), []
-for rows in range(800, 100, -1):
-    product(torch.ones(rows, 256), weight)
-    sizes.append(psutil.Process().memory_info().rss)
-print(sizes[-1] - sizes[200])
-"""
-    assert int(subprocess.check_output([sys.executable, "-c", script])) < 40 * 2**20
+class Grouped(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x.unflatten(-1, (-1, 32))).flatten(-2)
+
+
+def test_a_norm_is_judged_by_its_values_and_not_by_its_code():
+    state = torch.get_rng_state()
+    assert is_llama_norm(Reworded(64))
+    # Olmo 2's differs only in where it rounds, and the gated one only when it is given a gate.
+    unlike = (Clipped, Grouped, Olmo2RMSNorm, MambaRMSNormGated, CohereLayerNorm, nn.LayerNorm)
+    assert [kind for kind in unlike if is_llama_norm(kind(64))] == []
+    assert torch.equal(torch.get_rng_state(), state)
