@@ -5,11 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    PreTrainedModel,
+    modeling_utils,
+)
 
 from trainers.events import WorkerError
 from trainers.job import ModelSpec
@@ -21,6 +26,7 @@ from trainers.modeling.quantization import nf4_config, steady_nf4_layers
 from trainers.storage.model_files import folder_with_weights
 
 Cut = Callable[[nn.Parameter], torch.Tensor]
+NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def compute_dtype(requested: str, device: torch.device) -> torch.dtype:
@@ -153,10 +159,20 @@ def _cutting(
         return placeholder
 
     with (
-        # Otherwise a thread pool reads ahead without limit, into room reserved for the whole model.
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
+        _one_tensor_at_a_time(),
         nn.modules.module.register_module_module_registration_hook(adopt),
         nn.modules.module.register_module_parameter_registration_hook(swap),  # type: ignore[arg-type]
     ):
         yield
+
+
+@contextmanager
+def _one_tensor_at_a_time() -> Iterator[None]:
+    """Otherwise transformers reads ahead without limit, into room that it reserves on the GPU for
+    the whole model. It has no switch for the latter."""
+    reserve, setting = modeling_utils.caching_allocator_warmup, os.environ.get(NO_READ_AHEAD, "0")
+    modeling_utils.caching_allocator_warmup, os.environ[NO_READ_AHEAD] = lambda *_: None, "1"
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup, os.environ[NO_READ_AHEAD] = reserve, setting

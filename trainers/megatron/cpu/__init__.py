@@ -8,7 +8,8 @@ import importlib
 import logging
 import sys
 from functools import cache
-from unittest import mock
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,13 +22,26 @@ TRITON_USERS = (
 )
 
 
+class _GpuKernels(ModuleType):
+    """Any function can be imported from it, and none can be called."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            raise NotImplementedError(f"Megatron's CPU mode lacks the GPU kernel {name}")
+
+        return refuse
+
+
 @cache
 def install() -> None:
     """For the rest of the process's life; call it before Megatron is imported."""
     importlib.import_module("torch._dynamo").config.disable = True
     devices.redirect_cuda()
     engine.register()
-    sys.modules.update({name: mock.MagicMock() for name in TRITON_USERS})
+    sys.modules.update({name: _GpuKernels(name) for name in TRITON_USERS})
 
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
