@@ -1,16 +1,18 @@
-"""What the installed Megatron libraries have, read from their files: importing them is slow."""
+"""What the installed Megatron libraries have, by their versions: importing them is slow, and changes
+PEFT and transformers for the whole process."""
 
 import difflib
-import re
-from importlib import metadata
+from importlib import metadata, resources
 from importlib.util import find_spec
-from pathlib import Path
 
+from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.shape import ModelShape
 from trainers.megatron.arguments import NEEDS_TRANSFORMER_ENGINE
 
+# A version of ms-swift, and the arguments of its `megatron sft`. A test holds it to the library.
+ARGUMENTS_FILE = "megatron_arguments.txt"
 OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
 DEEPSEEK_V4_NEEDS = (
     "No released megatron-core runs DeepSeek V4 under mcore-bridge 1.6: 0.16 to 0.19 lack its "
@@ -21,10 +23,8 @@ DEEPSEEK_V4_NEEDS = (
 
 
 def core_version() -> tuple[int, ...] | None:
-    try:
-        return tuple(map(int, metadata.version("megatron-core").split(".")[:2]))
-    except metadata.PackageNotFoundError:
-        return None
+    version = _installed("megatron-core")
+    return tuple(map(int, version.split(".")[:2])) if version else None
 
 
 def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list[str]:
@@ -54,20 +54,19 @@ def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list
 
 
 def check_pass_through(config: Config) -> None:
-    folders = [
-        Path(root, part)
-        for root in _roots("swift")
-        for part in ("megatron/arguments", "arguments/base_args")
-    ]
-    sources = "".join(file.read_text() for folder in folders for file in folder.glob("*.py"))
-    known = set(re.findall(r"(?m)^    (\w+): ", sources))
-    for name in config.parallel.megatron.keys() - known if known else ():
+    version, *known = resources.files(__package__).joinpath(ARGUMENTS_FILE).read_text().split()
+    for name in sorted(config.parallel.megatron.keys() - known):
         nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-        raise InputError(
-            f"parallel.megatron: ms-swift has no argument {name}. Did you mean {nearest}?"
+        doubt = (
+            f"parallel.megatron: ms-swift {version} has no argument {name}. Did you mean {nearest}?"
         )
+        if _installed("ms-swift") == version:
+            raise InputError(doubt)
+        events.warn(doubt)  # Another version may have it.
 
 
-def _roots(package: str) -> list[str]:
-    spec = find_spec(package)
-    return list((spec and spec.submodule_search_locations) or ())
+def _installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
