@@ -2,13 +2,10 @@
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 from orchestrator.config.keys import assign, flattened, lookup
 from orchestrator.config.schema import Config, ParallelSection
-from orchestrator.errors import InputError
-from orchestrator.files.text import read_small_text
 
 ADOPTED = {
     "zero_optimization.stage": "zero",
@@ -49,15 +46,6 @@ class Conflict(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
-
-
-def read_deepspeed_json(path: Path) -> Any:
-    try:
-        return json.loads(read_small_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}: nested too deep, or holds a number too long, to read.") from None
 
 
 def adopt_deepspeed_json(config: Config) -> ParallelSection:

@@ -12,14 +12,13 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.config import yaml_text
 from orchestrator.config.data_section import Columns, Source
-from orchestrator.config.deepspeed_json import read_deepspeed_json
 from orchestrator.config.environment import URL_PASSWORD
 from orchestrator.config.keys import SOURCE_KEYS, assign, is_known, known_keys, lookup, nearest_key
 from orchestrator.config.rules import ENGINE_KEYS, Conflict, settled
 from orchestrator.config.schema import Config
 from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
-from orchestrator.files.text import read_small_text
+from orchestrator.files.text import read_small_json, read_small_text
 from trainers.storage.stores import is_uri
 
 URI_KEYS = ("output", "model.path", *SOURCE_KEYS)
@@ -184,7 +183,7 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
     if isinstance(scorer := lookup(tree, "blind_test.scorer"), str) and ".py:" in scorer:
         assign(tree, "blind_test.scorer", anchored("blind_test.scorer", scorer))
     if isinstance(file := lookup(tree, "parallel.deepspeed"), str):
-        content = read_deepspeed_json(Path(anchored("parallel.deepspeed", file)))
+        content = read_small_json(Path(anchored("parallel.deepspeed", file)))
         assign(tree, "parallel.deepspeed", content)
     if isinstance(space := lookup(tree, "sweep.space"), dict):
         for key, values in space.items():

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from orchestrator.errors import InputError
+from orchestrator.files.text import DEEPEST
 
-DEEPEST, MOST_VALUES = 32, 100_000
+MOST_VALUES = 100_000
 NULLS = {"null", "Null", "NULL", "~", "None"}
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}")

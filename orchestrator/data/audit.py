@@ -1,5 +1,6 @@
 """What a split's rows are like: their lengths, their repeats, and their overlap with training."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -87,7 +88,7 @@ def repeats_among(
 
 def _leaks(held: Split, train: Split) -> list[RowPairs]:
     """The held rows whose prompt is in training; and of the others, those that nearly are."""
-    key = cache.key_of("leaks", held.key, train.key)
+    key = cache.key_of("leaks", cache.METADATA_VERSION, held.key, train.key)
     if (leaks := findings.recall(key)) is None:
         prompts, wordings = facts.read_columns(held.facts, "prompt", "wording")
         theirs = facts.read_columns(train.facts, "opening", "prompt", "wording")
@@ -100,7 +101,7 @@ def _leaks(held: Split, train: Split) -> list[RowPairs]:
     return list(leaks)
 
 
-def _words(split: Split) -> Any:
+def _words(split: Split) -> Iterator[Any]:
     return (batch["words"] for batch in facts.batches_of(split.facts))
 
 

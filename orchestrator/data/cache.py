@@ -14,9 +14,12 @@ from orchestrator.files.text import file_sha256
 from trainers.batching import tokens
 from trainers.storage.stores import cache_folder
 
-# Raise it when the same input would be prepared differently.
+# Raise it when the same input would give other tokens or counts.
 PREPARATION_VERSION = 3
-TOKENS_FILE, FACTS_FILE, COUNTS_FILE = "tokens.arrow", "facts.arrow", "counts.json"
+# Raise it when the same row would get other metadata. The keys, which records hold, then stay.
+METADATA_VERSION = 2
+TOKENS_FILE, COUNTS_FILE = "tokens.arrow", "counts.json"
+METADATA_FILE = f"metadata-{METADATA_VERSION}.arrow"
 
 
 def key_of(*parts: Any) -> str:
@@ -63,4 +66,4 @@ def _read(entry: Path) -> Counts | None:
 
 
 def _digests(entry: Path) -> list[str]:
-    return [file_sha256(entry / name) for name in (TOKENS_FILE, FACTS_FILE)]
+    return [file_sha256(entry / name) for name in (TOKENS_FILE, METADATA_FILE)]

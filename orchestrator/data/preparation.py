@@ -8,15 +8,11 @@ from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.config.schema import Config
 from orchestrator.data.audit import Audit, audit
-from orchestrator.data.tokens.selection import hold_out, mixed
+from orchestrator.data.tokens.sampling import hold_out, mixed
 from orchestrator.data.tokens.splits import Split, prepare_split
 from orchestrator.models.model import Model
 from orchestrator.templates.chat_template import FALLBACK_REMARKS
-from orchestrator.templates.checks import (
-    endless_answers,
-    misread_arguments,
-    template_warnings,
-)
+from orchestrator.templates.checks import endless_answers, misread_arguments, template_warnings
 
 MOST_FIELDS_NAMED = 8
 
@@ -126,8 +122,7 @@ def _has_conversations(split: Split) -> bool:
 
 
 def _prepared(name: str, config: Config, model: Model) -> Split:
-    data, others = config.data, other_sources(name, config)
-    split = prepare_split(name, getattr(data, name), data, model.template, model.positions, others)
+    split = prepare_split(name, config.data, model, other_sources(name, config))
     _report(split, config, model)
     return split
 

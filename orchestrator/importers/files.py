@@ -2,10 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from orchestrator.config import yaml_text
-from orchestrator.config.deepspeed_json import read_deepspeed_json
 from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
 from orchestrator.importers.settings import Settings
@@ -69,16 +67,6 @@ def parse_keys(text: str, source: str) -> yaml_text.Document:
             "`llamafactory-cli train`, `swift sft` or `megatron sft`."
         )
     return document
-
-
-def read_json(path: Path) -> Any:
-    level = [content := read_deepspeed_json(path)]
-    for _ in range(yaml_text.DEEPEST):
-        nested = [value for value in level if isinstance(value, dict | list)]
-        level = [v for value in nested for v in (value.values() if type(value) is dict else value)]
-    if level:
-        raise InputError(f"{path}: nested over {yaml_text.DEEPEST} deep.")
-    return content
 
 
 def _expanded(path: str) -> str:

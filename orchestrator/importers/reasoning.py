@@ -6,10 +6,10 @@ from itertools import islice
 
 from orchestrator import events
 from orchestrator.config.data_section import Source
+from orchestrator.data.layout import Layout
 from orchestrator.data.readers.formats import read_records
 from orchestrator.data.readers.sources import source_paths
 from orchestrator.data.schemas.conversations import conversation_of
-from orchestrator.data.schemas.layout import Layout
 from orchestrator.errors import InputError
 from orchestrator.importers.job import Job
 from orchestrator.templates.conversation import BadRow, Message

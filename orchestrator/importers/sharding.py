@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.config.deepspeed_json import ADOPTED, MIRRORED, PRECISIONS, SCHEDULES
 from orchestrator.config.keys import flattened
 from orchestrator.config.yaml_text import typed
-from orchestrator.importers.files import read_json
+from orchestrator.files.text import read_small_json
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings, truth
 
@@ -44,7 +44,7 @@ def carry_sharding(job: Job, settings: Settings, deepspeed: str = "deepspeed") -
     elif (fsdp := settings.value("fsdp")) and truth(fsdp) is not False:
         words = str(fsdp).lower()
         if words.endswith(".json"):
-            content = read_json(job.places.require(settings, "fsdp", str(fsdp)))
+            content = read_small_json(job.places.require(settings, "fsdp", str(fsdp)))
             words = str(content.get("fsdp") if isinstance(content, dict) else "").lower()
         _put_fsdp(job, settings, "fsdp", words, "offload" in words)
     if job.get("parallel.zero") == 3 and job.get("model.quantize"):
@@ -88,7 +88,7 @@ def _carry_deepspeed(job: Job, settings: Settings, key: str) -> int:
         return 1
     else:
         path = job.places.require(settings, key, name)
-        content, source = read_json(path), path.name
+        content, source = read_small_json(path), path.name
     if not isinstance(content, dict):
         raise settings.refusal(key, "should name a JSON file that holds keys and values")
     options = settings.beside(source, "deepspeed.")

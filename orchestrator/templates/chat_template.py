@@ -9,14 +9,15 @@ from typing import Any
 
 from orchestrator.config.schema import ModelSection
 from orchestrator.errors import InputError, first_line
-from orchestrator.templates.conversation import BadRow, Conversation, MaskedText
+from orchestrator.templates.conversation import BadRow, Conversation, Mask
 from orchestrator.templates.fallback import FALLBACKS, without_fallbacks
 from orchestrator.templates.incremental import Encoder
 from orchestrator.templates.labels import Turns, labelled
 from orchestrator.templates.masks import hidden_tokens
 from orchestrator.templates.reasoning import REASONING, THINK_END
 from orchestrator.templates.renderer import Renderer
-from orchestrator.templates.source import missing_template, template_text
+from orchestrator.templates.source import template_text
+from orchestrator.templates.spans import covered
 from orchestrator.templates.special_tokens import TurnMarkers
 from trainers.batching.tokens import TokenSequence
 
@@ -91,15 +92,15 @@ class ChatTemplate:
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def training_sequences(self, conversation: Conversation) -> list[TokenSequence]:
+        if conversation.text is not None:
+            return [self._text_sequence(conversation.text, conversation.masks.get(0))]
         return self._needed_turns().training_sequences(conversation)
 
     def test_sequence(self, conversation: Conversation) -> TokenSequence:
         return self._needed_turns().test_sequence(conversation)
 
-    def text_sequence(self, text: str) -> TokenSequence:
+    def _text_sequence(self, text: str, mask: Mask | None) -> TokenSequence:
         """A document as the tokenizer frames it, ended by EOS. Nothing predicts its first token."""
-        if not text.strip():
-            raise BadRow("its text is empty")
         tokens = list(self.tokenizer.encode(text, verbose=False))
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         if tokens[:2] == [bos, bos]:
@@ -111,10 +112,11 @@ class ChatTemplate:
         if len(tokens) < 2:
             raise BadRow("its text is a single token, so there is nothing to learn")
         sequence = labelled(tokens, [(1, len(tokens))])
-        if isinstance(text, MaskedText) and text.masked:
+        if mask:
             own = self._encoder.encode(text)
             start = int(tokens[: len(own)] != own.tolist())  # After the tokenizer's own BOS.
-            for index in hidden_tokens(text, text.masked, self._encoder.offsets(text, own)):
+            hidden = covered(mask.content, len(text))
+            for index in hidden_tokens(text, hidden, self._encoder.offsets(text, own)):
                 sequence.labelled[start + index] = False
             if not sequence.labelled.any():
                 raise BadRow("no token of it is trained, so there is nothing to learn")
@@ -150,7 +152,11 @@ class ChatTemplate:
 
     def _needed_turns(self) -> Turns:
         if not self.turns:
-            raise missing_template()
+            raise InputError(
+                "model.path: the model has no chat template, and the data holds conversations. Use "
+                "its instruction-tuned variant, or set model.template to a Jinja file or to an "
+                "ms-swift template's name, such as `chatml`."
+            )
         return self.turns
 
 

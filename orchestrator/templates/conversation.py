@@ -3,15 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.templates.spans import Span
+
 
 class BadRow(Exception):
     """Says what is wrong with one row; whoever catches it knows the file and line."""
 
 
 Message = dict[str, Any]
-
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -24,21 +23,6 @@ class Mask:
 
     def __bool__(self) -> bool:
         return bool(self.content or self.reasoning or self.calls)
-
-
-class MaskedText(str):
-    """Plain text that remembers which of its spans get no loss."""
-
-    masked: tuple[Span, ...] = ()
-
-
-def gaps(spans: list[Span] | tuple[Span, ...], length: int) -> list[Span]:
-    found, reached = [], 0
-    for start, end in [*sorted(spans), (length, length)]:
-        if start > reached:
-            found.append((reached, start))
-        reached = max(reached, end)
-    return found
 
 
 @dataclass(frozen=True)
@@ -54,7 +38,7 @@ class Conversation:
     parts: dict[str, str] = field(default_factory=dict, compare=False)
     """The field of the record that each part came from."""
     masks: dict[int, Mask] = field(default_factory=dict)
-    """By their indices, the assistant turns of which only a part is trained."""
+    """By their indices, the assistant turns of which only a part is trained. `text` has index 0."""
     unused: frozenset[str] = field(default=frozenset(), compare=False)
     """The keys inside its turns and their parts that nothing has read."""
 

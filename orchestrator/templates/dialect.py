@@ -15,14 +15,7 @@ from orchestrator.templates.reasoning import (
     reasoning_in,
     split_thought,
 )
-from orchestrator.templates.renderer import (
-    ANSWER,
-    ANSWERED,
-    ASKED,
-    SYSTEM,
-    THOUGHT,
-    Renderer,
-)
+from orchestrator.templates.renderer import ANSWER, ANSWERED, ASKED, SYSTEM, THOUGHT, Renderer
 
 REASONING_FIELDS = (REASONING, "thinking", "reasoning")
 OPEN_THINKING = re.compile(r"<think>\s*\Z")

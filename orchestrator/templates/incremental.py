@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from orchestrator.templates.conversation import BadRow, Span
-from orchestrator.templates.renderer import shared_length
+from orchestrator.templates.conversation import BadRow
+from orchestrator.templates.spans import Span, shared_length
 
 # A long row's tokens are copied and compared at each answer, which a list would make slow.
 Tokens: TypeAlias = "array[int]"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.templates.answers import Answer, Ending, answer_of
-from orchestrator.templates.conversation import BadRow, Conversation, Message, Span, gaps
+from orchestrator.templates.conversation import BadRow, Conversation, Message
 from orchestrator.templates.coverage import Coverage
 from orchestrator.templates.dialect import FUNCTION, RETURNED, calling, dialect_of
 from orchestrator.templates.fallback import with_fallbacks
@@ -19,6 +19,7 @@ from orchestrator.templates.incremental import Encoded, Encoder, Tokens, begins
 from orchestrator.templates.masks import hidden_characters, hidden_tokens
 from orchestrator.templates.reasoning import THINK_END
 from orchestrator.templates.renderer import ANSWERED, ASKED, SYSTEM, Renderer
+from orchestrator.templates.spans import Span, covered, gaps
 from orchestrator.templates.window import Misled, Window
 from trainers.batching.tokens import TokenSequence
 
@@ -41,8 +42,6 @@ class Turns:
             for index, message in enumerate(messages)
             if message["role"] == "assistant" and index not in conversation.untrained
         ]
-        if not indices:
-            raise BadRow("has no assistant turn that is trained, so there is nothing to learn")
         sequences = partial(self._sequences, conversation, renderer, messages, indices)
         try:
             window = Window(renderer, messages, conversation.tools)
@@ -153,7 +152,4 @@ class Turns:
 
 
 def labelled(tokens: Sequence[int], spans: list[Span]) -> TokenSequence:
-    flags = np.zeros(len(tokens), dtype=bool)
-    for start, end in spans:
-        flags[start:end] = True
-    return TokenSequence(np.asarray(tokens, dtype=np.int32), flags)
+    return TokenSequence(np.asarray(tokens, dtype=np.int32), covered(spans, len(tokens)))

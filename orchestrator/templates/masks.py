@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from orchestrator.templates.conversation import BadRow, Mask, Message, Span
+from orchestrator.templates.conversation import BadRow, Mask, Message
 from orchestrator.templates.reasoning import REASONING, reasoning_in, split_thought
-from orchestrator.templates.renderer import shared_length
+from orchestrator.templates.spans import Span, covered, shared_length
 
 MARK = "RAYSFTPART"
 
@@ -31,7 +31,8 @@ def hidden_characters(message: Message, mask: Mask, write: Callable[[Message], s
 
     content, reasoning = message["content"], message.get(REASONING, "")
     thought = "" if reasoning else split_thought(content)[0]
-    in_content, in_reasoning = _flags(mask.content, content), _flags(mask.reasoning, reasoning)
+    in_content = covered(mask.content, len(content))
+    in_reasoning = covered(mask.reasoning, len(reasoning))
 
     def locate(key: str, offset: int, core: str) -> int:
         """Where the template puts the text that stands at `offset` in the message's `key`."""
@@ -75,18 +76,8 @@ def _end(thought: str) -> int:
     return thought.rfind("</")
 
 
-def _flags(spans: tuple[Span, ...], text: str) -> np.ndarray:
-    flags = np.zeros(len(text), dtype=bool)
-    for start, end in spans:
-        flags[start:end] = True
-    return flags
-
-
-def hidden_tokens(
-    text: str, masked: tuple[Span, ...] | np.ndarray, offsets: list[Span]
-) -> list[int]:
+def hidden_tokens(text: str, hidden: np.ndarray, offsets: list[Span]) -> list[int]:
     """A token with any hidden text in it is hidden; but not for the space before its word."""
-    hidden = _flags(masked, text) if isinstance(masked, tuple) else masked
     found, reached = [], 0
     for index, (start, end) in enumerate(offsets):
         # Some tokenizers leave a token's space out of its offsets.

@@ -53,17 +53,3 @@ class Renderer:
         except Exception as error:  # A template is a program, and may raise anything.
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""
             raise BadRow(f"the chat template fails{line}: {first_line(error)}") from None
-
-
-def shared_length(one: str, other: str) -> int:
-    """Of what both begin with. It halves, as `os.path.commonprefix` takes a step for each letter."""
-    if one.startswith(other):
-        return len(other)
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if one.startswith(other[low:middle], low):
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -27,14 +27,6 @@ def template_text(folder: Path, section: ModelSection, tokenizer: Any) -> str | 
     return text
 
 
-def missing_template() -> InputError:
-    return InputError(
-        "model.path: the model has no chat template, and the data holds conversations. Use its "
-        "instruction-tuned variant, or set model.template to a Jinja file or to an ms-swift "
-        "template's name, such as `chatml`."
-    )
-
-
 def _processor_template(folder: Path) -> Any:
     """Some multimodal models keep their template with the image processor."""
     try:

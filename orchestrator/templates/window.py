@@ -11,7 +11,8 @@ from typing import Any
 
 from orchestrator.templates.answers import Answer
 from orchestrator.templates.conversation import BadRow, Message
-from orchestrator.templates.renderer import ANSWERED, ASKED, Renderer, shared_length
+from orchestrator.templates.renderer import ANSWERED, ASKED, Renderer
+from orchestrator.templates.spans import shared_length
 
 # In turns: the fewest that stay in view, the fewest that leave it together, and the longest run of
 # tool calls that stays in view with its question.

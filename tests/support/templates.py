@@ -1,5 +1,6 @@
 """Real chat templates, on tiny tokenizers that have their special tokens; and conversations."""
 
+import json
 import re
 import sys
 from functools import cache
@@ -10,7 +11,9 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from orchestrator.data.layout import Layout
 from orchestrator.data.schemas.conversations import conversation_of
+from orchestrator.data.values import parse_json
 from orchestrator.templates.chat_template import ChatTemplate
 
 TRL_TEMPLATES = Path(sys.prefix) / "trl-templates" / "trl" / "chat_templates"
@@ -106,6 +109,12 @@ WEATHER = [
         "function": {"name": "weather", "description": "The sky now", "parameters": CITY},
     }
 ]
+
+
+def read(record, for_test=False, last_only=False, **layout):
+    """The conversation in a record, which is JSON or is written as JSON first."""
+    record = parse_json(record if isinstance(record, str) else json.dumps(record))
+    return conversation_of(record, for_test=for_test, layout=Layout(**layout), last_only=last_only)
 
 
 def row(*turns, tools=None):

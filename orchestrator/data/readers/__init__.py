@@ -1,1 +1,1 @@
-"""Finds a source's files, and reads their rows one at a time."""
+"""Finds a source's files, and reads their rows. A new file format gets a line in `formats.FORMATS`."""

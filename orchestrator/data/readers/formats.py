@@ -1,28 +1,43 @@
-"""Reads a data file's rows one at a time. What it holds decides how; its name breaks ties."""
+"""The formats of data files. What a file holds decides its reader; its name breaks ties."""
 
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
-from orchestrator.data.readers import arrow_records
-from orchestrator.data.readers.decoding import data_text
-from orchestrator.data.readers.json_records import SPACE, json_records
-from orchestrator.data.readers.records import Note, Record, lines_of
-from orchestrator.data.readers.table_records import HEAD, find_header, table_records
-from orchestrator.data.schemas.layout import AUTO, KNOWN_NAMES, Layout
-from orchestrator.data.schemas.values import plain_name
+from orchestrator.data.layout import AUTO, KNOWN_NAMES, Layout
+from orchestrator.data.readers import arrow_reader, csv_reader, json_reader, txt_reader
+from orchestrator.data.readers.records import Note, Record, head_of
+from orchestrator.data.values import plain_name
 from orchestrator.errors import InputError, first_line
+from orchestrator.files.encodings import decoded
 from orchestrator.files.text import open_bytes
 from orchestrator.templates.conversation import BadRow
 
-__all__ = ["BadRow", "read_records"]
-JSON_SUFFIXES, TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
-DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".txt")
+Reader = Callable[[Any, Path, Layout, Note], Iterator[Record]]
+
+
+class Format(NamedTuple):
+    read: Reader
+    suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...] = ()
+    """How a binary format's files begin. Its reader is given bytes, and any other is given text."""
+
+
+FORMATS = (
+    Format(json_reader.read, (".jsonl", ".json", ".ndjson")),
+    Format(csv_reader.read, (".csv", ".tsv")),
+    Format(arrow_reader.read, (".parquet", ".arrow"), arrow_reader.MAGIC),
+    Format(txt_reader.read, (".txt",)),
+)
+DATA_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
+NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252 (Western), "
+    "cp1251 (Cyrillic), gb18030 (Chinese) or utf-16-le."
+)
 # Rows have fields of these names, but so do settings and keys.
 SETTINGS_NAMES = {"user", "system", "context", "target", "input", "output", "tools", "from", "role"}
 GZIP = b"\x1f\x8b"
@@ -47,16 +62,15 @@ def read_records(
     path: Path, layout: Layout = AUTO, note: Note = lambda text: None, encoding: str | None = None
 ) -> Iterator[Record]:
     try:
-        with ExitStack() as stack:
-            raw = stack.enter_context(open_bytes(path))
-            if (start := raw.peek(32)).startswith(arrow_records.MAGIC):
-                yield from arrow_records.arrow_records(path, start)
+        with open_bytes(path) as raw:
+            if read := _binary_reader(start := raw.peek(32)):
+                yield from read(raw, path, layout, note)
                 return
             if start.startswith(GZIP):
-                raw = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=raw)))
+                raw = io.BufferedReader(gzip.GzipFile(fileobj=raw))
             _refuse_other_files(path, raw.peek(300))
-            with data_text(raw, path, encoding) as file:
-                yield from _text_records(file, path, layout, note)
+            with decoded(raw, path, NAME_THE_ENCODING, encoding) as file:
+                yield from _text_reader(file, path)(file, path, layout, note)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
             f"{path}: cannot be read ({first_line(error)}). It may have been cut short."
@@ -89,28 +103,19 @@ def is_settings_file(path: Path, layout: Layout, encoding: str | None) -> bool:
 
 
 def _refuse_other_files(path: Path, start: bytes) -> None:
-    if start[257:262] == b"ustar" or start.startswith(arrow_records.MAGIC):
+    if start[257:262] == b"ustar" or _binary_reader(start):
         raise InputError(f"{path} is an archive. Unpack it.")
     for magic, problem in OTHER_FILES.items():
         if start.startswith(magic):
             raise InputError(f"{path} {problem}.")
 
 
-def _text_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
-    head, suffix = file.read(HEAD), suffix_of(path)
-    file.seek(0)
-    opening = "".join(head.lstrip(SPACE)[:200].split())
-    if suffix in JSON_SUFFIXES or opening.startswith(('{"', '[{"', '[[{"')):
-        return json_records(file, path, layout, note)
-    if suffix == ".txt":
-        # Excel's "Unicode Text" is a table too.
-        header = find_header(head, layout)
-        if header is None or header.known < 2 or layout.format == "text":
-            return _documents(file, path, layout.named.get("text", "text"))
-    return table_records(file, path, layout, note)
+def _binary_reader(start: bytes) -> Reader | None:
+    return next((kind.read for kind in FORMATS if start.startswith(kind.magic)), None)
 
 
-def _documents(file: TextIO, path: Path, field: str) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(file, path), 1):
-        if line.strip():
-            yield Record(number, {field: line.removesuffix("\n")})
+def _text_reader(file: TextIO, path: Path) -> Reader:
+    if json_reader.opens_rows(head_of(file)):
+        return json_reader.read
+    named = (kind.read for kind in FORMATS if suffix_of(path) in kind.suffixes and not kind.magic)
+    return next(named, csv_reader.read)

@@ -12,10 +12,10 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.data import cache
+from orchestrator.data.layout import Layout
 from orchestrator.data.readers.formats import read_records
 from orchestrator.data.readers.listing import in_order, is_data, some, without_notes
 from orchestrator.data.readers.split_names import HELD_OUT, SPLIT_WORDS, files_for, splits_named_by
-from orchestrator.data.schemas.layout import Layout
 from orchestrator.errors import InputError, first_line
 from orchestrator.files import findings
 

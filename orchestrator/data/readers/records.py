@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from orchestrator.data.schemas.values import LONGEST_ROW, json_fault, parse_json
+from orchestrator.data.values import LONGEST_ROW, json_fault, parse_json
 from orchestrator.errors import InputError
 from orchestrator.templates.conversation import BadRow
 
+HEAD = 2**18
 Note = Callable[[str], None]
 """Takes what a reader did that the user should hear of."""
 
@@ -43,6 +44,13 @@ def too_long(path: Path, line: int) -> InputError:
         f"{path}:{line}: one row takes over {LONGEST_ROW // 2**20} MiB. "
         "Write one conversation on each line, and split long documents."
     )
+
+
+def head_of(file: TextIO) -> str:
+    """Its beginning, which is left to be read again."""
+    head = file.read(HEAD)
+    file.seek(0)
+    return head
 
 
 def lines_of(file: TextIO, path: Path) -> Iterator[str]:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.data_section import Source
-from orchestrator.data import cache
+from orchestrator.data.layout import Layout
 from orchestrator.data.readers.formats import is_settings_file, read_records, suffix_of
 from orchestrator.data.readers.listing import Listing, in_order, list_files, some, without_notes
 from orchestrator.data.readers.records import Record
 from orchestrator.data.readers.split_names import files_for
-from orchestrator.data.schemas.layout import Layout
 from orchestrator.errors import InputError
 from orchestrator.files.remote import local_data
+from orchestrator.files.text import file_sha256
 
 # What `Dataset.map` leaves beside a saved dataset: its rows once more, changed.
 MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
@@ -46,7 +46,7 @@ def find_files(split: str, sources: list[Source], others: Sequence[Source] = ())
     """`others` are the sources of the other splits, whose files a folder or a glob leaves out."""
     with _blamed_on(split):
         return [
-            DataFile(path, cache.file_sha256(path), Layout.of(s), index, s.rows, s.encoding)
+            DataFile(path, file_sha256(path), Layout.of(s), index, s.rows, s.encoding)
             for index, s in enumerate(sources)
             for path in source_paths(s, split, others)
         ]

@@ -2,24 +2,17 @@
 
 from typing import Any
 
+from orchestrator.data.layout import AUTO, Layout, is_pair
+from orchestrator.data.schemas.feedback import UNLESS_IGNORED
 from orchestrator.data.schemas.flags import take_flag, unused_keys
-from orchestrator.data.schemas.layout import AUTO, SEGMENTS, Layout, recognise
+from orchestrator.data.schemas.layout import SEGMENTS, recognise
 from orchestrator.data.schemas.messages import Text, Turn, joined
 from orchestrator.data.schemas.preferences import refuse_bad_answer
 from orchestrator.data.schemas.row_flags import apply_row_flags
 from orchestrator.data.schemas.row_turns import RowTurns
 from orchestrator.data.schemas.tool_calls import in_order_of_calls
-from orchestrator.data.schemas.turn_fields import is_pair
-from orchestrator.data.schemas.values import (
-    as_text,
-    by_plain_name,
-    is_blank,
-    quoted,
-    unpacked,
-    without,
-)
-from orchestrator.data.schemas.verdicts import UNLESS_IGNORED
-from orchestrator.templates.conversation import BadRow, Conversation, MaskedText, Message
+from orchestrator.data.values import as_text, by_plain_name, is_blank, quoted, unpacked, without
+from orchestrator.templates.conversation import BadRow, Conversation, Mask, Message
 from orchestrator.templates.reasoning import check_finished, split_thought
 
 
@@ -30,14 +23,7 @@ class BareList(list[Any]):
 def conversation_of(
     record: Any, *, for_test: bool, layout: Layout = AUTO, last_only: bool = False
 ) -> Conversation:
-    return conversation_in(fields_of(record), for_test, layout, last_only)
-
-
-def conversation_in(
-    fields: dict[str, Any], for_test: bool, layout: Layout, last_only: bool
-) -> Conversation:
-    if layout.ignored:
-        fields = without(fields, layout.ignored)
+    fields = without(fields_of(record), layout.ignored)
     parts = recognise(fields, layout, for_test=for_test)
     if "text" in parts:
         if for_test:
@@ -141,9 +127,8 @@ def _plain_text(value: Any, parts: dict[str, str], ignored: tuple[str, ...]) -> 
         unused |= unused_keys(segment, of_answer=True)
     if not whole.trained.strip():
         raise BadRow("no segment of it is trained, so there is nothing to learn")
-    text = MaskedText(whole.text)
-    text.masked = tuple(whole.masked)
-    return Conversation([], text=text, parts=parts, unused=frozenset(unused))
+    masks = {0: Mask(tuple(whole.masked))} if whole.masked else {}
+    return Conversation([], text=whole.text, parts=parts, masks=masks, unused=frozenset(unused))
 
 
 def _gold(value: Any) -> dict[str, Any] | None:

@@ -4,8 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.data.schemas.values import by_plain_name, is_blank, quoted, unpacked
-from orchestrator.data.schemas.verdicts import (
+from orchestrator.data.schemas.feedback import (
     BAD_IF_TRUE,
     BAD_WORDS,
     GOOD_IF_TRUE,
@@ -16,7 +15,9 @@ from orchestrator.data.schemas.verdicts import (
     truth_of,
     word_of,
 )
-from orchestrator.templates.conversation import BadRow, Span, gaps
+from orchestrator.data.values import by_plain_name, is_blank, quoted, unpacked
+from orchestrator.templates.conversation import BadRow
+from orchestrator.templates.spans import Span, gaps
 
 # True, or 1, trains.
 TRAIN_KEYS = frozenset({

@@ -1,46 +1,22 @@
 """Recognises a row's schema: which of its fields is the prompt, which the answer, and so on."""
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.config.data_section import Source
+from orchestrator.data.layout import AUTO, FORMATS, PROMPT_NAMES, USUAL_NAMES, Layout
 from orchestrator.data.schemas.messages import refuse_media
 from orchestrator.data.schemas.preferences import CHOSEN, pair_in, refusal_of_pair
 from orchestrator.data.schemas.turn_fields import (
     CONTENT_KEYS,
-    CONVERSATION_NAMES,
-    PROMPT_NAMES,
-    RESPONSE_NAMES,
     listed_turns,
     role_of,
     speaker_key,
     structure_in,
     turns_in,
 )
-from orchestrator.data.schemas.values import by_plain_name, is_blank, plain_name, quoted
+from orchestrator.data.values import by_plain_name, is_blank, quoted
 from orchestrator.templates.conversation import BadRow
 
-# Each field of `data.columns`, and the names under which it is found unasked.
-USUAL_NAMES = {
-    "messages": CONVERSATION_NAMES,
-    "prompt": PROMPT_NAMES,
-    "input": ("input", "context"),
-    "response": RESPONSE_NAMES,
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "text": ("text",),
-}
-KNOWN_NAMES = frozenset(name for names in USUAL_NAMES.values() for name in names)
-FORMATS = {
-    "messages": {"messages": "messages"},
-    "sharegpt": {"messages": "conversations"},
-    "alpaca": {"prompt": "instruction", "response": "output"},
-    "prompt_completion": {"prompt": "prompt", "response": "completion"},
-    "query_response": {"prompt": "query", "response": "response"},
-    "text": {"text": "text"},
-}
 FORMAT_NAMES = {
     named.get("messages") or (named.get("prompt"), named.get("response")): name
     for name, named in FORMATS.items()
@@ -57,32 +33,7 @@ MOST_OUTLINED = 100
 LABEL_NAMES = ("label", "labels", "summary", *USUAL_NAMES["response"])
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What the config says about a source's rows."""
-
-    format: str = "auto"
-    columns: dict[str, str] = field(default_factory=dict)
-    ignored: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, source: Source) -> "Layout":
-        columns = source.columns.model_dump(exclude_none=True) if source.columns else {}
-        return cls(
-            source.format or "auto",
-            {part: plain_name(name) for part, name in columns.items()},
-            tuple(map(plain_name, source.ignore_fields or ())),
-        )
-
-    @property
-    def named(self) -> dict[str, str]:
-        return FORMATS.get(self.format, {}) | self.columns
-
-
-AUTO = Layout()
-
-
-def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict[str, str]:
+def recognise(fields: dict[str, Any], layout: Layout = AUTO, *, for_test: bool) -> dict[str, str]:
     """For each part of the row, the name of the field that holds it."""
     refuse_media(fields)
     named = _named_for(fields, layout.named, for_test)

@@ -25,7 +25,7 @@ from orchestrator.data.schemas.turn_fields import (
     structure_in,
     turns_in,
 )
-from orchestrator.data.schemas.values import (
+from orchestrator.data.values import (
     as_text,
     by_plain_name,
     is_blank,
@@ -34,13 +34,14 @@ from orchestrator.data.schemas.values import (
     take,
     without,
 )
-from orchestrator.templates.conversation import BadRow, Mask, Message, Span, gaps
+from orchestrator.templates.conversation import BadRow, Mask, Message
 from orchestrator.templates.reasoning import (
     REASONING,
     check_finished,
     reasoning_once,
     split_thought,
 )
+from orchestrator.templates.spans import Span, gaps
 
 PLAIN_ROLES = ("system", "user", "assistant", "tool")
 REASONING_KEYS = (REASONING, "reasoning", "thinking")

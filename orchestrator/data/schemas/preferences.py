@@ -3,9 +3,7 @@
 import re
 from typing import Any
 
-from orchestrator.data.schemas.flags import flag_within
-from orchestrator.data.schemas.values import is_blank, quoted
-from orchestrator.data.schemas.verdicts import (
+from orchestrator.data.schemas.feedback import (
     ENDING_NAMES,
     UNLESS_IGNORED,
     VERDICT_NAMES,
@@ -14,8 +12,10 @@ from orchestrator.data.schemas.verdicts import (
     says_cut_short,
     truth_of,
 )
+from orchestrator.data.schemas.flags import flag_within
+from orchestrator.data.values import is_blank, quoted
 from orchestrator.templates.conversation import BadRow
-from orchestrator.templates.renderer import shared_length
+from orchestrator.templates.spans import shared_length
 
 CHOSEN = "chosen"
 BETTER_NAMES = (

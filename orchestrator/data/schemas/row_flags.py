@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from orchestrator.data.schemas.feedback import UNLESS_IGNORED, is_spelled_truth, truth_of
 from orchestrator.data.schemas.flags import (
     FILTER_WORDS,
     FLAG_KEYS,
@@ -13,8 +14,7 @@ from orchestrator.data.schemas.flags import (
 )
 from orchestrator.data.schemas.messages import Turn
 from orchestrator.data.schemas.turn_fields import role_of
-from orchestrator.data.schemas.values import is_blank, quoted, unpacked
-from orchestrator.data.schemas.verdicts import UNLESS_IGNORED, is_spelled_truth, truth_of
+from orchestrator.data.values import is_blank, quoted, unpacked
 from orchestrator.templates.conversation import BadRow
 
 ROW_KEYS = FLAG_KEYS | {"sample_weight", "example_weight"}

@@ -19,7 +19,7 @@ from orchestrator.data.schemas.turn_fields import (
     transcript_turns,
     turns_in,
 )
-from orchestrator.data.schemas.values import as_text, by_plain_name, is_blank, quoted, without
+from orchestrator.data.values import as_text, by_plain_name, is_blank, quoted, without
 from orchestrator.templates.conversation import BadRow
 
 ROLE_OF_PART = {"system": "system", "prompt": "user", "input": "user", "response": "assistant"}

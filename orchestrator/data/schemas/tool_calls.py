@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.data.schemas.flags import take_flag, unused_keys
-from orchestrator.data.schemas.values import (
-    by_plain_name,
-    is_blank,
-    quoted,
-    take,
-    unpacked,
-    without,
-)
+from orchestrator.data.values import by_plain_name, is_blank, quoted, take, unpacked, without
 from orchestrator.templates.conversation import BadRow
 
 Call = dict[str, Any]

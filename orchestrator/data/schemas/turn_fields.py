@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
+from orchestrator.data.layout import CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, is_pair
 from orchestrator.data.schemas.flags import FLAG_KEYS
-from orchestrator.data.schemas.values import by_plain_name, is_blank, plain_name, take, unpacked
+from orchestrator.data.values import by_plain_name, is_blank, plain_name, take, unpacked
 from orchestrator.templates.conversation import BadRow
 
 CALL = "tool_call"
@@ -26,9 +27,6 @@ BODY_KEYS = (*CONTENT_KEYS, *OTHER_CONTENT_KEYS, "tool_calls", "function_call", 
 RARER_KEYS = ("author", "sender", "type", "message", "utterance")
 TEXT_PARTS = ("text", "input_text", "output_text")
 OTHER_PARTS = re.compile("reasoning|thinking|tool_|function_call|image|video|audio|file")
-CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-PROMPT_NAMES = ("instruction", "prompt", "query", "question", "problem", "user", "human")
-RESPONSE_NAMES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
 PAIRED_ANSWERS = (*RESPONSE_NAMES, "gpt", "bot")
 
 OPENS_OBJECT = re.compile(r"\s*(?:\"?\[\s*)*(?:\"\s*)?[{\[]\s*\\?[\"']")
@@ -179,13 +177,6 @@ def _unpaired(item: Any) -> list[Any]:
         return [*turns, {**rest, "role": "user", "content": question}]
     answered = {**rest, "role": "assistant", "content": answer}
     return [*turns, {"role": "user", "content": question}, answered]
-
-
-def is_pair(item: Any) -> bool:
-    names = {plain_name(str(key)) for key in item} if isinstance(item, dict) else set()
-    return names.isdisjoint(("role", "from", "speaker")) and not names.isdisjoint(
-        (*PROMPT_NAMES, "input")
-    )
 
 
 def transcript_turns(text: str) -> list[Any] | None:

@@ -1,16 +1,15 @@
 """What the audit and the hold-out need of each kept row. A table of it lies beside the tokens."""
 
 import hashlib
-import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.data.words import split_words
 from orchestrator.templates.conversation import Conversation
 
 SCHEMA = pa.schema(
@@ -35,21 +34,29 @@ SCHEMA = pa.schema(
         ("words", pa.list_(pa.uint32())),
     ]
 )
-# Scripts that are written without spaces count each character as a word.
-UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(f"[{UNSPACED}]|[^\\W{UNSPACED}]+")
 WORDS_AT_EACH_END, MOST_OPENINGS = 500, 8
+
+
+class Fingerprints(NamedTuple):
+    """The columns that a row's text decides."""
+
+    prompt: int
+    answer: int
+    opening: int
+    wording: int
+    openings: list[int]
+    words: list[int]
 
 
 def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
 
 
-def fingerprints(conversation: Conversation, *, for_test: bool) -> dict[str, Any]:
+def fingerprints(conversation: Conversation, *, for_test: bool) -> Fingerprints:
     if conversation.text is not None:
-        words, whole = _words(conversation.text), digest(conversation.text)
+        words, whole = split_words(conversation.text), digest(conversation.text)
         wording = digest(words or whole)
-        return _fingerprints(whole, 0, whole, wording, words) | {"openings": [wording]}
+        return Fingerprints(whole, 0, whole, wording, [wording], _hashed(words))
     turns = [
         (
             turn["role"],
@@ -64,11 +71,11 @@ def fingerprints(conversation: Conversation, *, for_test: bool) -> dict[str, Any
     prompt = opening = digest((turns[:end], conversation.tools))
     if answers and answers[0] < end:
         opening = digest((turns[: answers[0]], conversation.tools))
-    words = _words(" ".join(turn[1] for turn in turns[:end] if turn[0] == "user"))
+    words = split_words(" ".join(turn[1] for turn in turns[:end] if turn[0] == "user"))
     others = [turn for turn in turns[:end] if turn[0] != "user"]
     answer = digest(turns[end:]) if end < len(turns) else 0
-    found = _fingerprints(prompt, answer, opening, digest((words or prompt, others)), words)
-    return found | {"openings": _openings(conversation, turns)}
+    wording, openings = digest((words or prompt, others)), _openings(conversation, turns)
+    return Fingerprints(prompt, answer, opening, wording, openings, _hashed(words))
 
 
 def _openings(conversation: Conversation, turns: list[Any]) -> list[int]:
@@ -79,7 +86,7 @@ def _openings(conversation: Conversation, turns: list[Any]) -> list[int]:
             openings.append(before)
             if len(openings) == MOST_OPENINGS or index == len(turns) - 1:
                 break
-        said = " ".join(_words(content)) or content.strip()
+        said = " ".join(split_words(content)) or content.strip()
         before = digest((before, role, said, calls))
         if role == "user" and not openings:
             asked = digest((asked, said))
@@ -88,23 +95,10 @@ def _openings(conversation: Conversation, turns: list[Any]) -> list[int]:
     return [first or asked, asked, *openings]
 
 
-def _fingerprints(
-    prompt: int, answer: int, opening: int, wording: int, words: list[str]
-) -> dict[str, Any]:
+def _hashed(words: list[str]) -> list[int]:
     if len(words) > 2 * WORDS_AT_EACH_END:
         words = words[:WORDS_AT_EACH_END] + words[-WORDS_AT_EACH_END:]
-    hashed = [crc32(word.encode()) for word in words]
-    return {
-        "prompt": prompt,
-        "answer": answer,
-        "opening": opening,
-        "wording": wording,
-        "words": hashed,
-    }
-
-
-def _words(text: str) -> list[str]:
-    return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [crc32(word.encode()) for word in words]
 
 
 def batches_of(path: Path) -> Iterator[Any]:

@@ -1,6 +1,6 @@
-"""Tokenizes the files of one split."""
+"""A prepared split, and how the files that its sources name become one."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +13,14 @@ from orchestrator.data.counts import Counts
 from orchestrator.data.readers.records import Record, place
 from orchestrator.data.readers.sources import DataFile, find_files, records_of
 from orchestrator.data.tokens import facts
-from orchestrator.data.tokens.encoding import Encoder
-from orchestrator.data.tokens.spool import Spool
+from orchestrator.data.tokens.chunks import ChunkFile
+from orchestrator.data.tokens.executor import FEW_CHUNKS, executor
+from orchestrator.data.tokens.tokenization import RowTokenizer
 from orchestrator.data.tokens.writer import TokenWriter
 from orchestrator.errors import InputError
-from orchestrator.pool.parallel_tokenization import encoded_chunks
-from orchestrator.templates.chat_template import ChatTemplate
+from orchestrator.models.model import Model
 
 MOST_PROBLEMS_SHOWN = 10
-# A few seconds' work. Input up to this size shows no progress, and has all its bad rows counted.
-FEW_CHUNKS = 8
 PUBLIC_COUNTS = (
     "rows", "kept", "tokens", "labelled_tokens", "token_sha256",
     "truncated", "dropped", "bad", "split_by_turn", "repeated", "longest",
@@ -45,7 +43,7 @@ class Split:
 
     @property
     def facts(self) -> Path:
-        return self.tokens.with_name(cache.FACTS_FILE)
+        return self.tokens.with_name(cache.METADATA_FILE)
 
     def problems(self) -> list[str]:
         return [
@@ -91,26 +89,22 @@ class Split:
         }
 
 
-def prepare_split(
-    name: str,
-    sources: Sequence[Path | Source],
-    data: DataSection,
-    template: ChatTemplate,
-    positions: int | None,
-    others: Sequence[Path | Source] = (),
-) -> Split:
-    files = find_files(name, data.with_defaults(sources), data.with_defaults(others))
+def prepare_split(name: str, data: DataSection, model: Model, others: list[Path | Source]) -> Split:
+    """`others` are the sources of the other splits."""
+    files = find_files(name, data.with_defaults(getattr(data, name)), data.with_defaults(others))
     group_by = data.group_by if name == "train" and not data.validation else None
     layouts = [file.layout for file in files]
-    encoder = Encoder(template, data, layouts, name == "test", positions, group_by)
-    key = cache.key_of([file.identity() for file in files], encoder.identity())
+    tokenizer = RowTokenizer(
+        model.template, data, layouts, name == "test", model.positions, group_by
+    )
+    key = cache.key_of([file.identity() for file in files], tokenizer.identity())
 
     def build(folder: Path) -> Counts:
         notes: dict[tuple[int, str], None] = {}
         records = records_of(files, lambda file, text: notes.setdefault((file, text)))
-        spool = Spool.write(folder.parent / "spool", records)
+        chunks = ChunkFile.write(folder.parent / "chunks", records)
         unfinished = Split(name, files, key, folder / cache.TOKENS_FILE, Counts(notes=list(notes)))
-        _tokenize(spool, encoder, unfinished)
+        _tokenize(chunks, tokenizer, unfinished)
         return unfinished.counts
 
     split = Split(name, files, key, *cache.cached(key, build))
@@ -118,27 +112,27 @@ def prepare_split(
     return split
 
 
-def _tokenize(spool: Spool, encoder: Encoder, split: Split) -> None:
+def _tokenize(chunks: ChunkFile, tokenizer: RowTokenizer, split: Split) -> None:
     counts = split.counts
     with ExitStack() as stack:
         writer = stack.enter_context(closing(TokenWriter(split.tokens.parent, counts)))
-        if large := spool.chunks > FEW_CHUNKS:
-            advance = stack.enter_context(events.progress(f"{split.name} rows", spool.rows))
-        parts = stack.enter_context(closing(encoded_chunks(spool, encoder, FEW_CHUNKS)))
+        if large := len(chunks) > FEW_CHUNKS:
+            advance = stack.enter_context(events.progress(f"{split.name} rows", chunks.rows))
+        parts = stack.enter_context(closing(executor.get()(chunks, tokenizer)))
         for number, part in enumerate(parts, 1):
             counts.add(part.counts)
             if part.tokens is not None:
                 writer.add(part.tokens, part.facts)
             if large:
                 advance(counts.rows, "")
-            stops = counts.bad and not encoder.data.skip_bad_rows
-            if stops and FEW_CHUNKS <= number < spool.chunks:
-                raise _bad_rows(split, f"the first {counts.rows:,}", encoder.data)
+            stops = counts.bad and not tokenizer.data.skip_bad_rows
+            if stops and FEW_CHUNKS <= number < len(chunks):
+                raise _bad_rows(split, f"the first {counts.rows:,}", tokenizer.data)
 
 
 def _bad_rows(split: Split, among: str, data: DataSection) -> InputError:
     counts, problems = split.counts, split.listed_problems()
-    own = any(getattr(source, "columns", None) for source in getattr(data, split.name, ()) or ())
+    own = any(getattr(source, "columns", None) for source in getattr(data, split.name))
     if own and "data.columns" in problems:
         problems += (
             "\nA source that has `columns` of its own takes that key there, not in data.columns."

@@ -1,4 +1,4 @@
-"""Writes a prepared-token file and its table of facts, and counts what goes into them."""
+"""Writes a token file and its rows' metadata; and hashes a token file, as it is written or later."""
 
 import hashlib
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.cache import FACTS_FILE, TOKENS_FILE
+from orchestrator.data.cache import METADATA_FILE, TOKENS_FILE
 from orchestrator.data.counts import Counts
 from orchestrator.data.tokens import facts
 from trainers.batching.tokens import SCHEMA, TokenSequence
@@ -34,7 +34,7 @@ class TokenWriter:
 
     def __init__(self, folder: Path, counts: Counts) -> None:
         self._tokens = pa.ipc.new_file(str(folder / TOKENS_FILE), SCHEMA)
-        self._facts = pa.ipc.new_file(str(folder / FACTS_FILE), facts.SCHEMA)
+        self._facts = pa.ipc.new_file(str(folder / METADATA_FILE), facts.SCHEMA)
         self._counts = counts
         self._digest = hashlib.sha256()
 

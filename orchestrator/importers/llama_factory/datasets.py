@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
+from orchestrator.files.text import read_small_json
 from orchestrator.importers import common
-from orchestrator.importers.files import NOT_FOUND, Places, local, read_json
+from orchestrator.importers.files import NOT_FOUND, Places, local
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 
@@ -62,7 +63,7 @@ class _Catalogue:
         self._folder = local(settings, "dataset_dir", settings.text("dataset_dir", "data"))
         self._remote = self._folder.removeprefix("REMOTE:") if "REMOTE:" in self._folder else ""
         self._file = None if self._folder == "ONLINE" else self._find(job.places)
-        self._entries = read_json(self._file) if self._file else {}
+        self._entries = read_small_json(self._file) if self._file else {}
         if not isinstance(self._entries, dict):
             raise InputError(f"{self._file}: should map the datasets' names to their descriptions.")
 

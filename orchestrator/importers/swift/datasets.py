@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from orchestrator.files.text import read_small_json
 from orchestrator.importers import common
-from orchestrator.importers.files import Places, local, looks_like_a_path, read_json
+from orchestrator.importers.files import Places, local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 from orchestrator.importers.swift.hub_ids import hub_subsets, hugging_face_id
@@ -130,7 +131,7 @@ def _registered(job: Job) -> dict[str, dict[str, Any]]:
     sources: dict[str, dict[str, Any]] = {}
     for file in settings.items("custom_dataset_info"):
         path = job.places.require(settings, "custom_dataset_info", file)
-        entries = read_json(path)
+        entries = read_small_json(path)
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise settings.refusal("custom_dataset_info", "should name a JSON list of datasets")
         for described in entries:

@@ -71,9 +71,17 @@ def test_an_override_of_epochs_replaces_steps(load):
     assert (train.steps, train.epochs) == (None, 2)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_files_from_windows(load, encoding):
     assert load("name: größe\r\nseed: 3\r\n", encoding=encoding).name == "größe"
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 3), ("utf-16-le", 1)])
+def test_a_file_in_an_encoding_that_it_does_not_declare_is_refused(load, encoding, line):
+    with pytest.raises(
+        InputError, match=f"job.yaml:{line}: not UTF-8 text. Save the file as UTF-8"
+    ):
+        load("name: größe\n", encoding=encoding)
 
 
 def test_anchors_and_merges(load):

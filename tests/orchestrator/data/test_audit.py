@@ -60,6 +60,12 @@ def test_duplicates_conflicts_and_leaks_are_found_and_placed(make_config, tmp_pa
     assert f"train:12 repeats {tmp_path}/train:11" in raysft(capsys, "data", config).out
 
 
+def test_prompts_that_differ_in_a_vowel_sign_are_no_leak(make_config, tmp_path):
+    prompts = {"train": "दिन क्या है?", "validation": "दान क्या है?"}
+    files = [f"data.{n}={write_jsonl(tmp_path / n, [chat(p, 'a')])}" for n, p in prompts.items()]
+    assert inspect_data(make_config(*files))["validation"]["audit"]["near_leaks"]["count"] == 0
+
+
 def test_lengths_are_from_before_the_cut_and_its_cost_is_counted(make_config, tmp_path):
     rows = [chat("disk", "full")] * 8 + [chat("disk", "full " * 50), chat("disk " * 70, "full")]
     config = make_config(

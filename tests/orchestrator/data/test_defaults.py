@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import InputError, inspect_data, plan
 from orchestrator.data.preparation import prepare_data
-from orchestrator.data.tokens.selection import held_groups, held_prompts
+from orchestrator.data.tokens.sampling import held_groups, held_prompts
 from orchestrator.models.model import open_model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.inputs import Checker

@@ -1,68 +1,71 @@
 import pytest
 
-from orchestrator import InputError, inspect_data
-from orchestrator.data.tokens import spool
-from orchestrator.data.tokens.encoding import Encoder
-from orchestrator.data.tokens.splits import FEW_CHUNKS
-from orchestrator.pool import parallel_tokenization as spreading
+from orchestrator import InputError, events, load_config
+from orchestrator.data.preparation import prepare_data
+from orchestrator.data.tokens import chunks
+from orchestrator.data.tokens.executor import FEW_CHUNKS
+from orchestrator.models.model import open_model
+from orchestrator.pool import parallel_tokenization
+from orchestrator.pool.parallel_tokenization import tokenizing_on_ray, workers_for
 from tests.support.tiny import chat, uneven_rows, write_jsonl
 
 GIB = 2**30
 
 
 @pytest.fixture
-def summary(make_config, tmp_path, monkeypatch):
-    """Of 60 rows, among them bad, truncated and dropped ones; each time from an empty cache."""
+def config(make_config, tmp_path, monkeypatch):
+    """Of 20 chunks, with bad, truncated and dropped rows; any work is worth two workers."""
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(parallel_tokenization, "STARTING_SECONDS", -1)
+    monkeypatch.setattr(parallel_tokenization, "workers_for", lambda *_: 2)
     rows = uneven_rows(57, 1)
     for place, row in ((3, {"oops": 1}), (40, chat("disk " * 99, "full")), (50, chat("no answer"))):
         rows.insert(place, row)
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
-
-    def run(name, chunk_rows, skip=True):
-        monkeypatch.setenv("RAYSFT_CACHE", str(tmp_path / name))
-        monkeypatch.setattr(spool, "CHUNK_ROWS", chunk_rows)
-        limits = ("data.max_length=60", "data.validation=null", f"data.skip_bad_rows={skip}")
-        return inspect_data(make_config(f"data.train={path}", *limits))
-
-    return run
+    limits = ("data.max_length=60", "data.validation=null", "data.skip_bad_rows=true")
+    return make_config(f"data.train={path}", *limits)
 
 
 @pytest.fixture
-def worth_spreading(monkeypatch):
-    monkeypatch.setattr(spreading, "STARTING_SECONDS", -1)
-    monkeypatch.setattr(spreading, "workers_for", lambda *_: 2)
+def summary(config, tmp_path_factory, monkeypatch):
+    def from_an_empty_cache(config=config):
+        monkeypatch.setenv("RAYSFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        return prepare_data(config, open_model(config)).summary()
+
+    return from_an_empty_cache
 
 
-def test_ray_data_gives_what_one_process_gives(summary, worth_spreading, monkeypatch, capsys):
-    alone = summary("alone", 1000)
+def test_ray_data_gives_what_one_process_gives(summary, capfd):
+    alone = summary()
     assert min(alone["train"][count] for count in ("bad", "truncated", "dropped")) > 0
-    read, here = spool.Spool.read, []
-    monkeypatch.setattr(spool.Spool, "read", lambda self, i: here.append(i) or read(self, i))
-    assert summary("spread", 3) == alone
-    assert here == list(range(FEW_CHUNKS)), capsys.readouterr().out
+    assert "Ray Data" not in capfd.readouterr().out
+    with tokenizing_on_ray():
+        assert summary() == alone
+    said, logged = capfd.readouterr()
+    assert "Tokenizing with Ray Data, on 2 workers." in said
+    assert "Ray Data failed" not in said
+    assert "Dataset" not in said + logged
 
 
-def test_if_ray_fails_midway_this_process_finishes(summary, worth_spreading, monkeypatch, capsys):
-    def failing(
-        spooled,
-        first,
-        seconds,
-        encoder,
-    ):
-        yield encoder.encode(spooled.read(first))
+def test_if_ray_fails_midway_this_process_finishes(summary, monkeypatch):
+    def failing(file, tokenizer, first, seconds):
+        yield tokenizer.tokenize(file.read(first))
         raise RuntimeError("a node died")
 
-    monkeypatch.setattr(spreading, "_on_ray", failing)
-    assert summary("failed", 3) == summary("alone", 1000)
-    assert "Ray Data failed (a node died)" in capsys.readouterr().out
+    monkeypatch.setattr(parallel_tokenization, "_on_ray", failing)
+    with tokenizing_on_ray(), events.gathering_warnings() as warnings:
+        finished = summary()
+    assert finished == summary()
+    assert "Ray Data failed (a node died)" in warnings[0]
 
 
-def test_a_bad_row_stops_a_large_file_early(summary, monkeypatch):
-    encode, chunks = Encoder.encode, []
-    monkeypatch.setattr(Encoder, "encode", lambda self, c: chunks.append(c) or encode(self, c))
-    with pytest.raises(InputError, match=r"(?s)1 of the first 16 rows are bad.*rows.jsonl:4"):
-        summary("stopped", 2, skip=False)
-    assert len(chunks) == FEW_CHUNKS
+def test_a_bad_row_stops_a_large_file_before_ray_starts(config, summary, monkeypatch):
+    asked = []
+    monkeypatch.setattr(parallel_tokenization, "_on_ray", lambda *work: asked.append(work))
+    problem = rf"(?s)1 of the first {3 * FEW_CHUNKS} rows are bad.*rows.jsonl:4"
+    with tokenizing_on_ray(), pytest.raises(InputError, match=problem):
+        summary(load_config(config, ["data.skip_bad_rows=false"]))
+    assert not asked
 
 
 @pytest.mark.parametrize(
@@ -77,4 +80,4 @@ def test_a_bad_row_stops_a_large_file_early(summary, monkeypatch):
     ],
 )
 def test_ray_is_used_only_where_it_saves_time(seconds, cpus, memory, workers):
-    assert spreading.workers_for(seconds, cpus, memory * GIB) == workers
+    assert workers_for(seconds, cpus, memory * GIB) == workers

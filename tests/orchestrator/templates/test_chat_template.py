@@ -19,6 +19,7 @@ from orchestrator.templates.incremental import Encoder
 from tests.support.templates import (
     WEATHER,
     answer,
+    read,
     result,
     row,
     spans,
@@ -229,7 +230,7 @@ def test_the_fallbacks_are_saved_only_when_a_row_needed_them():
 @pytest.mark.parametrize("text", ["a b", "<s>a b", "a b</s>"])
 def test_plain_text_is_framed_once_and_all_of_it_is_trained(text):
     tokenizer = tokenizer_for("", "")
-    sequence = ChatTemplate(tokenizer, {}, []).text_sequence(text)
+    [sequence] = ChatTemplate(tokenizer, {}, []).training_sequences(read({"text": text}))
     assert tokenizer.decode(sequence.input_ids) == "<s>a b</s>"
     assert tokenizer.decode(sequence.input_ids[sequence.labelled]) == "a b</s>"
 
@@ -250,7 +251,8 @@ def base(tmp_path, tiny_model):
 def test_a_model_with_no_template_takes_text_and_gives_a_hint_for_conversations(base, make_config):
     config = make_config(f"model.path={base}")
     model = open_model(config)
-    assert model.template.decode(model.template.text_sequence("disk").input_ids) == "disk<pad>"
+    [sequence] = model.template.training_sequences(read({"text": "disk"}))
+    assert model.template.decode(sequence.input_ids) == "disk<pad>"
     assert template_warnings(model.template) == []
     with pytest.raises(InputError, match=r"no chat template.*model\.template.*`chatml`"):
         model.template.training_sequences(TWO_ANSWERS)

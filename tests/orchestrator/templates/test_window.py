@@ -11,7 +11,8 @@ from orchestrator.templates.answers import answer_of
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.conversation import BadRow
 from orchestrator.templates.incremental import Encoder
-from orchestrator.templates.renderer import Renderer, shared_length
+from orchestrator.templates.renderer import Renderer
+from orchestrator.templates.spans import shared_length
 from tests.support.templates import WEATHER, answer, real, result, row, spans, system, user
 from tests.support.tiny import CHATML, make_tokenizer
 

@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import InputError
-from orchestrator.data.readers import json_records
+from orchestrator.data.layout import Layout
+from orchestrator.data.readers import json_reader
 from orchestrator.data.readers.formats import read_records
 from orchestrator.data.readers.records import place
 from orchestrator.data.schemas.conversations import conversation_of
-from orchestrator.data.schemas.layout import Layout
-from orchestrator.data.schemas.values import LONGEST_ROW
+from orchestrator.data.values import LONGEST_ROW
 from orchestrator.templates.conversation import BadRow
 
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 # A carriage return within a cell is a line end like any other.
 TEXT = st.text(st.sampled_from("ab ,;\t|\"'\n\\{}[]/`é字😀\u2028"), max_size=12).map("x{}y".format)
 PAIRS = st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=5)
@@ -84,7 +84,7 @@ VALUES = st.recursive(
 
 @given(st.lists(VALUES, min_size=2, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]))
 def test_an_array_is_cut_into_its_items_wherever_the_buffer_ends(saved, items, block, indent):
-    with mock.patch.object(json_records, "BLOCK", block):
+    with mock.patch.object(json_reader, "BLOCK", block):
         records = list(read_records(saved("a.json", json.dumps(items, indent=indent))))
     assert [record.value() for record in records] == items
     assert len({(record.line, record.item) for record in records}) == len(items)
@@ -94,7 +94,7 @@ def test_an_array_is_cut_into_its_items_wherever_the_buffer_ends(saved, items, b
 def test_a_number_is_read_whole_wherever_the_buffer_ends(saved, number):
     path = saved("a.json", f"[{number}, {number}]")
     for block in range(1, 2 * len(number) + 4):
-        with mock.patch.object(json_records, "BLOCK", block):
+        with mock.patch.object(json_reader, "BLOCK", block):
             assert [record.value() for record in read_records(path)] == [float(number)] * 2
 
 
@@ -179,6 +179,7 @@ def test_rows_are_named_by_their_line_and_on_a_shared_line_by_their_number(saved
         ("a.jsonl", gzip.compress(ROW.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", ROW.encode("utf-16").replace(b"q\0", b"\0\xd8"), "a.jsonl:1: not UTF-16"),
         ("a.txt", "Диск полон.\n".encode("utf-16-le"), "a.txt:1: not UTF-8 .*data.encoding"),
+        ("a.jsonl", ROW.encode("utf-16-be"), "a.jsonl:1: not UTF-8 .*data.encoding"),
         ("a.parquet", b"PAR1 and no more", "a.parquet:1: cannot be read"),
     ],
     ids=lambda value: ascii(value[:20]),
@@ -280,7 +281,9 @@ def test_a_code_page_is_never_guessed_however_late_it_shows(saved, name):
 
 @given(
     st.sampled_from(list(TEXT_FILES)),
-    st.sampled_from([*WORDS.items(), ("iso2022_jp", "満杯"), ("utf-16-le", "Диск полон")]),
+    st.sampled_from(
+        [*WORDS.items(), ("iso2022_jp", "満杯"), ("utf-16-le", "Диск полон"), ("utf-32-be", "disk")]
+    ),
     st.sampled_from([None, "utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
 def test_the_named_encoding_leaves_unicode_files_as_they_are(saved, name, named, written):

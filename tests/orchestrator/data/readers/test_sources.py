@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from orchestrator import InputError, inspect_data, load_config
 from orchestrator.data.preparation import prepare_data
-from orchestrator.data.tokens import spool
-from orchestrator.data.tokens.selection import held_groups
+from orchestrator.data.tokens import chunks
+from orchestrator.data.tokens.sampling import held_groups
 from orchestrator.evaluation.questions import read_questions
 from orchestrator.models.model import open_model
 from tests.support.tiny import chat, write_jsonl
@@ -76,7 +76,7 @@ def test_the_encoding_decides_the_rows_also_when_they_are_cached_or_read_again(p
 
 
 def test_weights_repeat_rows_but_never_a_held_out_one(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 7)
     paths = [
         write_jsonl(tmp_path / f"{n}.jsonl", rows(n, size))
         for n, size in (("big", 40), ("small", 10))

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.data.schemas.conversations import conversation_of
-from orchestrator.data.schemas.layout import KNOWN_NAMES, Layout
-from orchestrator.data.schemas.values import parse_json
+from orchestrator.data.layout import KNOWN_NAMES
 from orchestrator.templates.conversation import BadRow
+from tests.support.templates import read
 from tests.support.tiny import chat
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -19,11 +18,6 @@ SHARED = [
 FUNCTION = {"name": "f", "arguments": {"x": 1}}
 CALL = {"type": "function", "function": FUNCTION}
 TOOL = {"name": "f", "parameters": {"type": "object"}}
-
-
-def read(row, for_test=False, last_only=False, **layout):
-    row = parse_json(row if isinstance(row, str) else json.dumps(row))
-    return conversation_of(row, for_test=for_test, layout=Layout(**layout), last_only=last_only)
 
 
 @pytest.mark.parametrize(

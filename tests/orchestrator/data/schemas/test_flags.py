@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.conversation import BadRow
-from tests.orchestrator.data.schemas.test_conversations import read
-from tests.support.templates import answer, real, result, row, tokenizer_for, user
+from tests.support.templates import answer, read, real, result, row, tokenizer_for, user
 
 Q, A, R, B = user("q"), answer("a"), user("r"), answer("b")
 CALL = {"role": "tool_call", "content": '{"name": "weather", "arguments": {"city": "Oslo"}}'}
@@ -18,13 +17,9 @@ CALL = {"role": "tool_call", "content": '{"name": "weather", "arguments": {"city
 
 def labels(template, conversation):
     """Each run of labelled tokens, as text."""
-    if conversation.text:
-        sequences = [template.text_sequence(conversation.text)]
-    else:
-        sequences = template.training_sequences(conversation)
     return [
         template.decode([token for token, _ in run])
-        for one in sequences
+        for one in template.training_sequences(conversation)
         for flag, run in groupby(
             zip(one.input_ids, one.labelled, strict=True), lambda pair: pair[1]
         )

@@ -11,8 +11,7 @@ import pytest
 from orchestrator.data.readers.formats import read_records
 from orchestrator.data.schemas.conversations import conversation_of
 from orchestrator.templates.conversation import BadRow
-from tests.orchestrator.data.schemas.test_conversations import read
-from tests.support.templates import WEATHER, answer, result, system, user
+from tests.support.templates import WEATHER, answer, read, result, system, user
 
 S, Q, A, R, B, WORSE = system("s"), user("q"), answer("a"), user("r"), answer("b"), answer("no")
 WHOLE = [S, Q, A, R, B]

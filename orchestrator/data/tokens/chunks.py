@@ -11,19 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.data.readers.records import Record
-from orchestrator.data.tokens.encoding import Chunk
+from orchestrator.data.tokens.tokenization import Chunk
 
+# Weights repeat rows chunk by chunk, so other bounds would give a weighted run another curve.
 CHUNK_ROWS, CHUNK_BYTES = 2000, 2**20
 
 
 @dataclass(frozen=True)
-class Spool:
+class ChunkFile:
     path: Path
     bounds: list[int]
     rows: int
 
     @classmethod
-    def write(cls, path: Path, records: Iterable[tuple[int, Record]]) -> "Spool":
+    def write(cls, path: Path, records: Iterable[tuple[int, Record]]) -> "ChunkFile":
         bounds, rows, waiting = [0], 0, 0
         with path.open("wb") as file:
             for index, record in records:
@@ -34,8 +35,7 @@ class Spool:
                     waiting = 0
             return cls(path, bounds + [file.tell()] * bool(waiting), rows)
 
-    @property
-    def chunks(self) -> int:
+    def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def packed(self, index: int) -> bytes:

@@ -21,7 +21,6 @@ MOST_HELD_OUT, MOST_GROWTH = 1000, 100
 FEW_ROWS = 100
 # Epochs draw from streams 0, 1, 2 and so on.
 HOLD_OUT_STREAM, MIX_STREAM = 2**32 - 1, 2**32 - 2
-SAME_PROMPT = "all rows have the same prompt"
 
 
 def hold_out(
@@ -45,14 +44,16 @@ def hold_out(
     else:
         held = held_groups(groups, wanted, seed)
     if held.all():
-        cause = f"prompts are shared across all values of {group_by}" if group_by else SAME_PROMPT
+        shared = f"prompts are shared across all values of {group_by}"
+        cause = shared if group_by else "all rows have the same prompt"
         raise InputError(
             f"data.train: {cause}, so no row can be held out unseen. Give data.validation."
         )
     count = int(held.sum())
     remaining = replace(whole.counts, rows=whole.counts.rows - count)
-    train = _selected(whole, ~held, remaining, "train", wanted, seed, by_prompt)
-    validation = _selected(whole, held, Counts(rows=count), "validation", wanted, seed, by_prompt)
+    choice = wanted, seed, by_prompt, cache.METADATA_VERSION
+    train = _selected(whole, ~held, remaining, "train", *choice)
+    validation = _selected(whole, held, Counts(rows=count), "validation", *choice)
     return train, replace(validation, name="validation", held_out=True)
 
 
@@ -79,16 +80,12 @@ def held_prompts(
 
 
 def _joined(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """For each row, the lowest group that it reaches through shared keys."""
+    """For each row, a number that it shares with all rows that it reaches through groups and keys."""
+    from scipy.sparse import coo_array, csgraph
+
     own, shared = (np.unique(values, return_inverse=True)[1] for values in (groups, keys))
-    first = np.empty(shared.max() + 1, dtype=own.dtype)
-    first[shared] = own
-    lowest = np.arange(own.max() + 1)
-    while ((a := lowest[own]) != (b := lowest[first[shared]])).any():
-        np.minimum.at(lowest, np.maximum(a, b), np.minimum(a, b))
-        while ((lower := lowest[lowest]) != lowest).any():
-            lowest = lower
-    return a
+    links = coo_array((np.ones(len(own)), (own, len(own) + shared)), (2 * len(own),) * 2)
+    return csgraph.connected_components(links, directed=False)[1][own]
 
 
 def held_groups(groups: np.ndarray, wanted: int, seed: int) -> np.ndarray:

@@ -1,13 +1,15 @@
 """The rows of a Parquet file, or of an Arrow file as `datasets` saves it."""
 
 from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.data.readers.records import Record, too_long
-from orchestrator.data.schemas.values import LONGEST_ROW
+from orchestrator.data.layout import Layout
+from orchestrator.data.readers.records import Note, Record, too_long
+from orchestrator.data.values import LONGEST_ROW
 from orchestrator.errors import InputError, first_line
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
@@ -15,11 +17,11 @@ MAGIC = (PARQUET, ARROW_FILE, ARROW_STREAM)
 BATCH_ROWS, BATCH_BYTES = 256, 2**22
 
 
-def arrow_records(path: Path, start: bytes) -> Iterator[Record]:
+def read(raw: BufferedReader, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
     number = 0
     try:
         with pa.OSFile(str(path)) as file:
-            for batch in _batches(file, path, start):
+            for batch in _batches(file, path, raw.peek(32)):
                 for offset in range(0, len(batch), BATCH_ROWS):
                     for row in batch.slice(offset, BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
                         number += 1

@@ -7,10 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrator.data.readers.records import Note, Record, lines_of, too_long
-from orchestrator.data.schemas.layout import KNOWN_NAMES, Layout
-from orchestrator.data.schemas.turn_fields import is_pair
-from orchestrator.data.schemas.values import LONGEST_ROW, TOO_DEEP, plain_name, quoted
+from orchestrator.data.layout import Layout, is_pair
+from orchestrator.data.readers.records import Note, Record, head_of, lines_of, too_long
+from orchestrator.data.values import LONGEST_ROW, TOO_DEEP, plain_name, quoted
 from orchestrator.errors import InputError
 from orchestrator.templates.conversation import BadRow
 
@@ -24,9 +23,13 @@ BETWEEN_VALUES = re.compile(f"[{SPACE},]*")
 SKIMMER = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
 
 
-def json_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
-    head = file.read(BLOCK).lstrip(SPACE)
-    file.seek(0)
+def opens_rows(head: str) -> bool:
+    """Whether a file is JSON, whatever it is called."""
+    return "".join(head.lstrip(SPACE)[:200].split()).startswith(('{"', '[{"', '[[{"'))
+
+
+def read(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
+    head = head_of(file).lstrip(SPACE)
     while head.startswith(COMMENTS):
         head = head.partition("\n")[2].lstrip(SPACE)
     one_a_line = _is_one_a_line(head, layout)
@@ -165,10 +168,9 @@ def _rows_within(only: Record, layout: Layout, note: Note) -> list[Any]:
         for name, value in whole.items()
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
-    ours = KNOWN_NAMES.union(layout.columns.values())
     if len(lists) != 1 or _are_turns(whole[lists[0]][:1]):
         return []
-    if any(plain_name(name) in ours for name in whole.keys() - lists):
+    if any(plain_name(name) in layout.known_names for name in whole.keys() - lists):
         return []
     note(f"its rows are read from {quoted(lists[0])}")
     return list(whole[lists[0]])

@@ -8,13 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from orchestrator.data.readers.records import Note, Record, lines_of, too_long
-from orchestrator.data.schemas.layout import KNOWN_NAMES, Layout
-from orchestrator.data.schemas.values import LONGEST_ROW, plain_name, quoted
+from orchestrator.data.layout import Layout
+from orchestrator.data.readers.records import Note, Record, head_of, lines_of, too_long
+from orchestrator.data.values import LONGEST_ROW, plain_name, quoted
 from orchestrator.errors import InputError
 from orchestrator.templates.conversation import BadRow
 
-HEAD = 2**18
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar"}
 MOST_TITLE_LINES, ROWS_COMPARED = 30, 50
 
@@ -38,33 +37,30 @@ class Header:
 
 def find_header(head: str, layout: Layout) -> Header | None:
     """The first line that names two fields that we know, or else one."""
-    ours = KNOWN_NAMES.union(layout.columns.values())
-    lines = head.split("\n")
+    ours, lines = layout.known_names, head.split("\n")
     found = []
     for index, line in enumerate(lines[:MOST_TITLE_LINES]):
         for delimiter in DELIMITERS:
-            cells = next(iter(_sample([line], delimiter, strict=False)), [])
+            cells = next(iter(_sample([line], delimiter)), [])
             if known := len(ours.intersection(_name(cell) for cell in cells)):
-                below = _sample(lines[index + 1 :], delimiter, strict=False)
+                below = _sample(lines[index + 1 :], delimiter)
                 misfits = sum(any(row[len(cells) :]) for row in below)
                 rank = (-min(known, 2), len(cells) == 1, index, misfits)
                 found.append((rank, Header(index + 1, delimiter, cells, known)))
     return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def _sample(lines: list[str], delimiter: str, *, strict: bool) -> list[list[str]]:
+def _sample(lines: list[str], delimiter: str) -> list[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    return list(islice(csv.reader(lines, delimiter=delimiter, strict=strict), ROWS_COMPARED))
+    return list(islice(csv.reader(lines, delimiter=delimiter), ROWS_COMPARED))
 
 
 def _name(cell: str) -> str:
     return plain_name(cell[:200].strip().strip('"').lstrip("#"))
 
 
-def table_records(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
-    head = file.read(HEAD)
-    file.seek(0)
-    lines = lines_of(file, path)
+def read(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Record]:
+    head, lines = head_of(file), lines_of(file, path)
     if (header := find_header(head, layout)) is None:
         if (first := next((line.strip() for line in lines if line.strip()), None)) is None:
             return
@@ -100,7 +96,7 @@ def _column_names(header: Header, layout: Layout, path: Path) -> list[str]:
     names: dict[str, str] = {}
     for number, cell in enumerate(cells, 1):
         name = plain_name(cell)
-        if name in names and (name in KNOWN_NAMES or name in layout.columns.values()):
+        if name in names and name in layout.known_names:
             raise InputError(
                 f"{path}:{header.line}: two columns are named {quoted(cell)}. Rename one."
             )
@@ -113,8 +109,7 @@ def _quoting(head: str, header: Header) -> Any:
     """Many scripts write TSV with no quoting at all, so that a cell may begin with a quote."""
     if header.delimiter == "\t":
         try:
-            for _ in islice(csv.reader(io.StringIO(head), "excel-tab", strict=True), HEAD):
-                pass
+            list(csv.reader(io.StringIO(head), "excel-tab", strict=True))
         except csv.Error as error:
             if "expected after" in str(error):
                 return csv.QUOTE_NONE

@@ -1,49 +1,53 @@
-"""Turns a data file's bytes into text, or refuses the whole file. No code page is guessed."""
+"""Turns a user's file into text, or refuses the whole file. No encoding is guessed."""
 
+import codecs
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from orchestrator.errors import InputError
-from orchestrator.files.text import MARK_UNDECODABLE, first_undecodable, marked_encoding
 
-PIECE = 2**20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+BYTE_ORDER_MARKS = {
+    "utf-8-sig": (codecs.BOM_UTF8,),
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 WIDE = ("utf-16", "utf-32")
+PIECE = 2**20
 # In a code page, a line with a word or two in it is now and then valid UTF-8 by chance.
 MOST_LINES_BY_CHANCE, MOST_BYTES_BY_CHANCE = 0.2, 12
-REMEDY = (
-    "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252 (Western), "
-    "cp1251 (Cyrillic), gb18030 (Chinese) or utf-16-le."
-)
+# Undecodable bytes arrive as a lone surrogate, so that a message can name their line.
+MARK_UNDECODABLE, SURROGATE = "raysft.mark", re.compile("[\ud800-\udfff]")
+codecs.register_error(MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 @contextmanager
-def data_text(raw: io.BufferedReader, path: Path, declared: str | None) -> Iterator[TextIO]:
+def decoded(
+    raw: io.BufferedReader, path: Path, remedy: str, declared: str | None = None
+) -> Iterator[TextIO]:
     """`declared` is data.encoding, which is for files that have no mark and are not UTF-8."""
-    marked = marked_encoding(raw)
-    if marked in ("utf-16-le", "utf-16-be") and (declared or "").startswith("utf-32"):
-        marked = None  # Its NULs are those of UTF-32.
-    encoding = marked or _unmarked_encoding(raw, path, declared)
+    start = raw.peek()
+    if encoding := next(
+        (e for e, marks in BYTE_ORDER_MARKS.items() if start.startswith(marks)), ""
+    ):
+        remedy = "It begins as such, so mend that line, or save it anew."
+    # UTF-16 is valid UTF-8 for many alphabets, but each of its spaces and line ends holds a NUL.
+    elif declared and declared.startswith(("utf-8", *WIDE) if 0 in start else "utf-8"):
+        encoding = declared
+    elif start.count(0) > max(1, len(start) / 100):
+        raise InputError(f"{path}:1: not UTF-8 text. {remedy}")
+    else:
+        encoding = declared if declared and not _is_utf8(raw, path, declared) else "utf-8"
     try:
         with _text(raw, encoding, "strict") as file:
             yield file
     except UnicodeError:
-        name = encoding.removesuffix("-sig").upper()
-        remedy = "It begins as such, so mend that line, or save it anew." if marked else REMEDY
-        line = _first_undecodable_line(raw, encoding)
+        name, line = encoding.removesuffix("-sig").upper(), _first_undecodable_line(raw, encoding)
         raise InputError(f"{path}:{line}: not {name} text. {remedy}") from None
-
-
-def _unmarked_encoding(raw: io.BufferedReader, path: Path, declared: str | None) -> str:
-    # UTF-16 is valid UTF-8 for many alphabets, but each of its spaces and line ends holds a NUL.
-    start = raw.peek()
-    if declared and declared.startswith(("utf-8", *WIDE) if 0 in start else "utf-8"):
-        return declared
-    if start.count(0) > max(1, len(start) / 100):
-        raise InputError(f"{path}:1: not UTF-8 text. {REMEDY}")
-    return declared if declared and not _is_utf8(raw, path, declared) else "utf-8"
 
 
 def _is_utf8(raw: io.BufferedReader, path: Path, declared: str) -> bool:
@@ -53,7 +57,7 @@ def _is_utf8(raw: io.BufferedReader, path: Path, declared: str) -> bool:
     for number, text in _pieces(raw, "utf-8"):
         if text.isascii():
             continue
-        if first_undecodable(text) is not None:
+        if SURROGATE.search(text):
             other_lines, first_other = other_lines + 1, first_other or number
             continue
         utf8_lines += 1
@@ -71,7 +75,7 @@ def _is_utf8(raw: io.BufferedReader, path: Path, declared: str) -> bool:
 
 
 def _first_undecodable_line(raw: io.BufferedReader, encoding: str) -> int:
-    bad = (n for n, text in _pieces(raw, encoding) if first_undecodable(text) is not None)
+    bad = (n for n, text in _pieces(raw, encoding) if SURROGATE.search(text))
     try:
         return next(bad, 1)
     except UnicodeError:  # Python's utf-16 takes no file without a mark.

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.data.schemas.values import plain_name
+from orchestrator.data.values import plain_name
 
 TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 BAD_WORDS = frozenset({

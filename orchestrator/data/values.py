@@ -9,7 +9,8 @@ from collections.abc import Container
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.files.text import first_undecodable
+from orchestrator.files.encodings import SURROGATE
+from orchestrator.files.text import deeper_than
 from orchestrator.templates.conversation import BadRow
 
 LONGEST_ROW = 16 * 2**20
@@ -24,7 +25,6 @@ NUMPY_REPR = re.compile(
     r"""|(?P<gap>(?<=[}\])'"])\s++(?=[{\['"]|array))|\barray(?=\()|,\s*+dtype=\w+"""
 )
 TOO_DEEP = f"nested over {DEEPEST} deep"
-NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 
 
 class Spelled(float):
@@ -53,8 +53,6 @@ _DECODER = json.JSONDecoder(strict=False, parse_float=_spelled, object_pairs_hoo
 
 def parse_json(text: str) -> Any:
     """Raises `json.JSONDecodeError` for broken JSON, and `BadRow` for all else."""
-    if first_undecodable(text) is not None:
-        raise BadRow(NOT_UTF8)
     containers = text.count("{") + text.count("[")
     if containers > MOST_CONTAINERS:
         raise BadRow(f"holds over {MOST_CONTAINERS:,} lists and objects, or is {TOO_DEEP}")
@@ -66,23 +64,11 @@ def parse_json(text: str) -> Any:
         raise
     except ValueError:
         raise BadRow("holds a number too long to read; put it in quotes") from None
-    if containers > DEEPEST and _deeper_than(value, DEEPEST):
+    if containers > DEEPEST and deeper_than(value, DEEPEST):
         raise BadRow(TOO_DEEP)
-    if SURROGATE_ESCAPE.search(text):
-        _refuse_half_pairs(value)
-    return value
-
-
-def _refuse_half_pairs(value: Any) -> None:
-    if first_undecodable(json.dumps(value, ensure_ascii=False)) is not None:
+    if SURROGATE_ESCAPE.search(text) and SURROGATE.search(json.dumps(value, ensure_ascii=False)):
         raise BadRow("holds half of a surrogate pair, such as an emoji cut in two; remove it")
-
-
-def _deeper_than(value: Any, limit: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    inner = value.values() if isinstance(value, dict) else value
-    return limit == 0 or any(_deeper_than(item, limit - 1) for item in inner)
+    return value
 
 
 def unpacked(value: Any, what: str) -> Any:

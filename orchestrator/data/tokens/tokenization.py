@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from orchestrator.config.data_section import DataSection
 from orchestrator.data.counts import Counts, tally
+from orchestrator.data.layout import Layout
 from orchestrator.data.readers.records import Record
-from orchestrator.data.schemas.conversations import conversation_in, fields_of
-from orchestrator.data.schemas.layout import Layout, format_name
-from orchestrator.data.schemas.values import as_text, is_blank, plain_name, quoted
+from orchestrator.data.schemas.conversations import conversation_of, fields_of
+from orchestrator.data.schemas.layout import format_name
 from orchestrator.data.tokens import facts
 from orchestrator.data.tokens.writer import token_batch
+from orchestrator.data.values import as_text, is_blank, plain_name, quoted
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.conversation import BadRow, Conversation
 from orchestrator.templates.reasoning import says_nothing
@@ -35,14 +36,15 @@ Chunk = list[tuple[int, Record]]
 
 
 @dataclass(frozen=True)
-class Encoded:
+class TokenizedChunk:
     counts: Counts
     tokens: Any = None
+    """An Arrow batch, as `facts` is. Both are None if no row was kept."""
     facts: Any = None
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RowTokenizer:
     template: ChatTemplate
     data: DataSection
     layouts: list[Layout]
@@ -63,7 +65,7 @@ class Encoder:
         )
         return [self.template.fingerprint, limits, data.allow_special_tokens]
 
-    def encode(self, chunk: Chunk) -> Encoded:
+    def tokenize(self, chunk: Chunk) -> TokenizedChunk:
         counts = Counts(rows=len(chunk))
         sequences: list[TokenSequence] = []
         origins: list[tuple[int, int, int]] = []
@@ -80,8 +82,8 @@ class Encoder:
                 origins += [(len(rows), file, record.line)] * len(kept)
                 rows.append({"file": file, "line": record.line, "item": record.item, **found})
         if not rows:
-            return Encoded(counts)
-        return Encoded(
+            return TokenizedChunk(counts)
+        return TokenizedChunk(
             counts, token_batch(sequences, origins), pa.RecordBatch.from_pylist(rows, facts.SCHEMA)
         )
 
@@ -90,21 +92,25 @@ class Encoder:
     ) -> tuple[list[TokenSequence], dict[str, Any]]:
         fields = fields_of(record.value())
         last_only = self.data.train_on == "last"
-        conversation = conversation_in(fields, self.for_test, layout, last_only)
+        conversation = conversation_of(
+            fields, for_test=self.for_test, layout=layout, last_only=last_only
+        )
         group = self._group(fields)
         texts = [conversation.text or "", *(turn["content"] for turn in conversation.messages)]
         if sum(map(len, texts)) > MOST_CHARACTERS:
             raise BadRow(f"holds over {MOST_CHARACTERS:,} characters; split it")
         forged = self._is_forged(conversation)
         self._check_answers(conversation)
-        whole = self._sequences(conversation)
+        if self.for_test:
+            whole = [self.template.test_sequence(conversation)]
+        else:
+            whole = self.template.training_sequences(conversation)
         kept, length = self._fitted(whole, conversation, counts), max(map(len, whole))
         tally(counts.formats, format_name(conversation.parts))
-        for name in fields.keys() - {*conversation.parts.values(), self.group_by}:
-            if not self.for_test and not is_blank(fields[name]):
+        if not self.for_test:
+            unread = fields.keys() - {*conversation.parts.values(), self.group_by}
+            for name in [*(n for n in unread if not is_blank(fields[n])), *conversation.unused]:
                 tally(counts.unused_fields, name[:40])
-        for name in () if self.for_test else conversation.unused:
-            tally(counts.unused_fields, name[:40])
         if not kept:
             counts.dropped += 1
             tally(counts.dropped_lengths, str(length))
@@ -113,7 +119,7 @@ class Encoder:
             tally(counts.remarks, remark)
         _note_json_answer(conversation, counts)
         found = facts.fingerprints(conversation, for_test=self.for_test)
-        return kept, {"length": length, "repeat": False, "group": group, **found}
+        return kept, {"length": length, "repeat": False, "group": group, **found._asdict()}
 
     def _group(self, fields: dict[str, Any]) -> int:
         if self.group_by is None:
@@ -160,13 +166,6 @@ class Encoder:
                     "has an empty answer; fill it in, or if the model is to answer with nothing, "
                     "set data.allow_empty_answers=true"
                 )
-
-    def _sequences(self, conversation: Conversation) -> list[TokenSequence]:
-        if self.for_test:
-            return [self.template.test_sequence(conversation)]
-        if conversation.text is not None:
-            return [self.template.text_sequence(conversation.text)]
-        return self.template.training_sequences(conversation)
 
     def _fitted(
         self, whole: list[TokenSequence], conversation: Conversation, counts: Counts
