@@ -106,7 +106,7 @@ def write_data(home):
 
 def measure(config):
     with mock.patch("orchestrator.workflows.train.Pool", ThisMachine):
-        record = train_run(config, must_learn=False)
+        record = train_run(config, must_learn=False).document()
     run, found = Run(config.output / config.name), record["performance"]
     seconds = statistics.median(run.curve("step_seconds")[1:])
     return {

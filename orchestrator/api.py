@@ -28,7 +28,7 @@ def train(
     with _shown(verbose):
         from orchestrator.workflows.train import train_run
 
-        return train_run(config)
+        return train_run(config).document()
 
 
 def sweep(
@@ -43,7 +43,7 @@ def sweep(
     with _shown(verbose, SweepView):
         from orchestrator.workflows.sweep import run_sweep
 
-        return run_sweep(config, space)
+        return run_sweep(config, space).document()
 
 
 def rehearse(
@@ -94,7 +94,7 @@ def evaluate(
     with _shown(verbose):
         from orchestrator.workflows.evaluate import evaluate_run
 
-        return evaluate_run(run, overrides)
+        return evaluate_run(run, overrides).document()
 
 
 def _shown(verbose: bool, *views: Any) -> AbstractContextManager[object]:

@@ -43,7 +43,6 @@ def whole_run(location: Path | str, scratch: Path) -> Path:
     from orchestrator.runs.copies import download_run
     from orchestrator.runs.delivery import usable_result
     from orchestrator.runs.folder import RunFolder
-    from orchestrator.runs.misshapen import check_record
 
     folder = RunFolder(location if isinstance(location, Path) else scratch / "run")
     if isinstance(location, str):
@@ -51,10 +50,8 @@ def whole_run(location: Path | str, scratch: Path) -> Path:
         with store_at(location) as store:  # `eval` and `chat` read what was trained on.
             for name in (name for name in store.listing() if name.startswith("tokens/")):
                 store.download(name, folder.path / name)
-    if record := folder.read_record():
-        check_record(record, folder.record_file)
-        if record["status"] != "running":
-            usable_result(folder, record)
+    if (record := folder.read_record()) and record.status != "running":
+        usable_result(folder, record)
     return folder.path
 
 

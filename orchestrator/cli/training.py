@@ -102,4 +102,4 @@ def evaluate(
         with stdout_reserved(as_json):
             scores = evaluate_run(run, [*(overrides or ()), *chosen])
         if as_json:
-            print_json(scores)
+            print_json(scores.document())

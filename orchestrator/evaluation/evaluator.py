@@ -20,7 +20,8 @@ from orchestrator.models.model import Model
 from orchestrator.planning.hardware import Hardware
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
-from orchestrator.runs.record import TrainingAnswers
+from orchestrator.runs.parts import TrainingAnswers
+from orchestrator.runs.scores import Scores
 from orchestrator.runs.tokens import SeenTokens
 
 SIDES = ("base", "adapter")
@@ -52,9 +53,7 @@ class Evaluator:
         for eval_set in filter(None, (self._test, self._regression)):
             self._fitter.check(eval_set, hardware)
 
-    def evaluate(
-        self, pool: WorkerPool, result: Path, staging: Path, folder: Path
-    ) -> dict[str, Any]:
+    def evaluate(self, pool: WorkerPool, result: Path, staging: Path, folder: Path) -> Scores:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
         config, test = self._config, self._test
         answerer = Answerer(config, self._model, pool, staging)
@@ -66,9 +65,8 @@ class Evaluator:
             for eval_set in eval_sets
         }
         task = {side: replies[side, PREDICTIONS_FILE] for side in SIDES}
-        for (
-            eval_set
-        ) in eval_sets:  # Before scoring too: a scorer that fails must not cost the answers.
+        # Before scoring too: a scorer that fails must not cost the answers.
+        for eval_set in eval_sets:
             _write_answers(
                 folder / eval_set.file, {side: replies[side, eval_set.file] for side in SIDES}
             )
@@ -79,14 +77,15 @@ class Evaluator:
             for side in SIDES
         }
         _write_answers(folder / PREDICTIONS_FILE, task, marks)
-        scores = {
-            **compare(marks["base"], marks["adapter"]),
-            "seen_rows": test.seen_rows,
-            "unscored_fields": unscored,
-            "undecided": {side: sum(reply.undecided for reply in task[side]) for side in SIDES},
-            "max_new_tokens": test.max_new_tokens,
+        scores = compare(
+            marks["base"],
+            marks["adapter"],
+            seen_rows=test.seen_rows,
+            unscored_fields=unscored,
+            undecided={side: sum(reply.undecided for reply in task[side]) for side in SIDES},
+            max_new_tokens=test.max_new_tokens,
             **answerer.setup,
-        }
+        )
         self._warn_of_cuts(scores)
         if self._regression is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
@@ -97,27 +96,27 @@ class Evaluator:
             for side in SIDES
         }
         _write_answers(folder / REGRESSION_FILE, general, marks)
-        compared = compare(marks["base"], marks["adapter"])
-        scores["regression"] = {
-            **compared,
-            "seen_rows": self._regression.seen_rows,
-            "worse": made_worse(compared["gain"]),
-            "max_new_tokens": self._regression.max_new_tokens,
-            "data": self._regression.split.summary(),
-        }
+        scores.regression = compare(
+            marks["base"],
+            marks["adapter"],
+            seen_rows=self._regression.seen_rows,
+            max_new_tokens=self._regression.max_new_tokens,
+            data=self._regression.split.summary(),
+        )
+        scores.regression.worse = made_worse(scores.regression.gain)
         return scores
 
-    def _warn_of_cuts(self, scores: dict[str, Any]) -> None:
-        if any((undecided := scores["undecided"]).values()):
+    def _warn_of_cuts(self, scores: Scores) -> None:
+        if (undecided := scores.undecided).base or undecided.adapter:
             events.warn(
-                f"{undecided['base']:,} of the base's answers and {undecided['adapter']:,} of the "
+                f"{undecided.base:,} of the base's answers and {undecided.adapter:,} of the "
                 "adapter's were cut off before they were right or wrong. Raise "
                 "blind_test.max_new_tokens, with `raysft eval`."
             )
-        elif cut := scores["adapter"].get("cut_off"):
+        elif cut := scores.adapter.get("cut_off"):
             events.warn(
                 f"{cut:.0%} of the adapter's answers had not ended after "
-                f"{scores['max_new_tokens']} tokens (blind_test.max_new_tokens)."
+                f"{scores.max_new_tokens} tokens (blind_test.max_new_tokens)."
             )
 
 

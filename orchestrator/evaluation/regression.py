@@ -4,10 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from orchestrator.evaluation.scoring import Marked, Question, Rubric, mark
-from orchestrator.runs.scores import FAULTS
+from orchestrator.runs.scores import FAULTS, Gain
 from orchestrator.templates.replies import final_text, first_json_object, is_thinking
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
@@ -80,10 +79,8 @@ def _has_any_field(answer: str, fields: set[str]) -> bool:
     return opening is not None and opening[1] in fields
 
 
-def made_worse(gains: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def made_worse(gains: Mapping[str, Gain]) -> list[str]:
     """The metrics whose whole interval lies on the bad side."""
     return [
-        name
-        for name, gain in gains.items()
-        if (gain["low"] > 0 if name in FAULTS else gain["high"] < 0)
+        name for name, gain in gains.items() if (gain.low > 0 if name in FAULTS else gain.high < 0)
     ]

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.config.blind_test_section import FieldRule
 from orchestrator.evaluation.scorer import Scorer, call_scorer
 from orchestrator.evaluation.statistics import macro_f1, paired_gain
+from orchestrator.runs.scores import Confusion, Confusions, Scores
 from orchestrator.templates.replies import final_text, first_json_object, is_json, json_object_of
 
 MISSING, NOT_CONTAINED = "(missing)", "(not contained)"
@@ -101,8 +102,8 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else _label(value)
 
 
-def compare(base: Sequence[Marked], adapter: Sequence[Marked]) -> dict[str, Any]:
-    """A metric is the mean over the rows that it applies to."""
+def compare(base: Sequence[Marked], adapter: Sequence[Marked], **details: Any) -> Scores:
+    """A metric is the mean over the rows that it applies to. `details` are further fields."""
     gains = {}
     for name in _names([marked.scores for marked in adapter]):
         pairs = [
@@ -112,13 +113,14 @@ def compare(base: Sequence[Marked], adapter: Sequence[Marked]) -> dict[str, Any]
         ]
         if pairs:
             gains[name] = paired_gain(*zip(*pairs, strict=True))
-    return {
-        "rows": len(adapter),
-        "base": _metrics(base),
-        "adapter": _metrics(adapter),
-        "gain": gains,
-        "confusions": {"base": _confusions(base), "adapter": _confusions(adapter)},
-    }
+    return Scores(
+        rows=len(adapter),
+        base=_metrics(base),
+        adapter=_metrics(adapter),
+        gain=gains,
+        confusions=Confusions(base=_confusions(base), adapter=_confusions(adapter)),
+        **details,
+    )
 
 
 def _names(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -136,11 +138,11 @@ def _metrics(rows: Sequence[Marked]) -> dict[str, float]:
     return metrics
 
 
-def _confusions(rows: Sequence[Marked]) -> list[dict[str, Any]]:
+def _confusions(rows: Sequence[Marked]) -> list[Confusion]:
     wrong = Counter(
         (key, *pair) for row in rows for key, pair in row.labels.items() if pair[0] != pair[1]
     )
     return [
-        {"field": key, "expected": expected, "given": given, "count": count}
+        Confusion(field=key, expected=expected, given=given, count=count)
         for (key, expected, given), count in wrong.most_common(MOST_CONFUSIONS)
     ]

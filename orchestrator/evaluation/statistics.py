@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from orchestrator.runs.scores import Gain
+
 Z_95 = 1.959964
 RESAMPLES = 2000
 
@@ -20,7 +22,7 @@ def macro_f1(pairs: Sequence[tuple[str, str]]) -> float:
     )
 
 
-def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> dict[str, float]:
+def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> Gain:
     """The mean gain on the same rows, with a 95% interval."""
     differences = np.subtract(adapter, base, dtype=float)
     if {*base, *adapter} <= {0, 1}:
@@ -34,4 +36,4 @@ def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> dict[str, fl
         random = np.random.RandomState(0)
         means = [random.choice(differences, len(differences)).mean() for _ in range(RESAMPLES)]
         low, high = np.quantile(means, [0.025, 0.975])
-    return {"gain": float(differences.mean()), "low": float(low), "high": float(high)}
+    return Gain(gain=float(differences.mean()), low=float(low), high=float(high))

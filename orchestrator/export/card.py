@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from orchestrator.runs.scores import leaked_rows
+from orchestrator.config.schema import Config
+from orchestrator.runs.record import Record
+from orchestrator.runs.scores import Scores
 from orchestrator.wording import metric_format, printable
 from trainers.storage.stores import is_uri
 
@@ -38,7 +39,7 @@ EDITED = "These files were changed after training, so the run's loss and scores 
 
 
 def model_card(
-    record: dict[str, Any],
+    record: Record,
     *,
     whole: bool,
     loader: str,
@@ -47,40 +48,40 @@ def model_card(
     edited: bool = False,
 ) -> str:
     """`loader` is the transformers class whose names an adapter's tensors have."""
-    config, base, best = record["config"], record["model"], record["best"]
-    lora, on_hub = config["lora"], not (is_uri(base["path"]) or Path(base["path"]).is_absolute())
-    front = {
+    config, base, best = record.config, record.model, record.best
+    lora, on_hub = config.lora, not (is_uri(base.path) or Path(base.path).is_absolute())
+    front: dict[str, object] = {
         "library_name": "transformers" if whole else "peft",
         "pipeline_tag": "text-generation",
         "tags": ["raysft", "sft", *(["lora"] if lora else [])],
     }
     if on_hub:
         front |= {
-            "base_model": base["path"],
+            "base_model": base.path,
             "base_model_relation": "finetune" if whole else "adapter",
         }
-    name = _text(base["path"] if on_hub else Path(base["path"]).name)
+    name = _text(base.path if on_hub else Path(base.path).name)
     kind = "A full fine-tune of" if lora is None else "A LoRA adapter for"
     if lora and whole:
         kind = "A LoRA adapter, merged into"
-    rows = ", ".join(f"{split['kept']:,} {key}" for key, split in record["data"].items())
+    rows = ", ".join(f"{split.kept:,} {key}" for key, split in record.data.splits.items())
     facts = {
-        "Base": f"{name}, {'commit' if on_hub else 'fingerprint'} {base['fingerprint']}",
+        "Base": f"{name}, {'commit' if on_hub else 'fingerprint'} {base.fingerprint}",
         "Rows": rows,
-        "Steps": f"{record['last_step']:,} of {config['train']['global_batch']} rows, "
-        f"at a peak learning rate of {config['train']['lr']:g}",
+        "Steps": f"{record.last_step:,} of {config.train.global_batch} rows, "
+        f"at a peak learning rate of {config.train.lr:g}",
     }
     if lora:
-        scaling = " (rsLoRA)" if lora["rslora"] else ""
+        scaling = " (rsLoRA)" if lora.rslora else ""
         facts["LoRA"] = (
-            f"rank {lora['rank']}, alpha {lora['alpha']:g}{scaling}, on {_text(', '.join(lora['targets']))}"
+            f"rank {lora.rank}, alpha {lora.alpha:g}{scaling}, on {_text(', '.join(lora.targets))}"
         )
     if best:
-        facts["These weights"] = f"step {best['step']:,}, validation loss {best['val_loss']:.4f}"
-    facts["Software"] = _text(", ".join(" ".join(pair) for pair in record["versions"].items()))
+        facts["These weights"] = f"step {best.step:,}, validation loss {best.val_loss:.4f}"
+    facts["Software"] = _text(", ".join(" ".join(pair) for pair in record.versions.items()))
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
-        f"# {_text(record['name'])}",
+        f"# {_text(record.name)}",
         f"{kind} {name}. The base's licence applies.",
         "## Use",
         f"```python\n{LOAD_MODEL if whole else _load_adapter(loader, config)}\n```",
@@ -94,37 +95,41 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
-def _load_adapter(loader: str, config: dict[str, Any]) -> str:
-    if not config["model"]["quantize"]:
+def _load_adapter(loader: str, config: Config) -> str:
+    if not config.model.quantize:
         return LOAD_ADAPTER.format(loader=loader, options="")
     options = ", quantization_config=nf4, dtype=nf4.bnb_4bit_compute_dtype"
     return LOAD_NF4 + LOAD_ADAPTER.format(loader=loader, options=options)
 
 
-def _results(record: dict[str, Any]) -> list[str]:
-    if not (scores := record["blind_test"]):
+def _results(record: Record) -> list[str]:
+    if not (scores := record.blind_test):
         return ["## Blind test", "None was taken, and a lower loss is not proof."]
     parts = ["## Blind test"]
-    if not scores["rows"]:
-        parts.append(f"No verdict: training or validation saw all {scores['seen_rows']:,} prompts.")
+    if not scores.rows:
+        parts.append(
+            f"No verdict: training or validation saw all {scores.seen_rows or 0:,} prompts."
+        )
     else:
-        parts.append(_table(scores, "unseen prompts" if "seen_rows" in scores else "prompts"))
-    if leaked := leaked_rows(scores, record):
+        parts.append(
+            _table(scores, "unseen prompts" if scores.seen_rows is not None else "prompts")
+        )
+    if leaked := record.leaked_rows(scores):
         parts.append(f"{leaked:,} of these prompts were trained on, so the scores are too high.")
-    if (regression := scores.get("regression")) and regression["rows"]:
+    if (regression := scores.regression) and regression.rows:
         parts += ["## Regression set", _table(regression, "general prompts")]
     return parts
 
 
-def _table(scores: dict[str, Any], what: str) -> str:
+def _table(scores: Scores, what: str) -> str:
     lines = [
-        f"| {scores['rows']:,} {what} | Base | Tuned | 95% interval of the gain |",
+        f"| {scores.rows:,} {what} | Base | Tuned | 95% interval of the gain |",
         "| --- | ---: | ---: | ---: |",
     ]
-    for name, gain in list(scores["gain"].items())[:MOST_METRICS]:
+    for name, gain in list(scores.gain.items())[:MOST_METRICS]:
         style = metric_format(name)
-        base, tuned = (format(scores[side][name], style) for side in ("base", "adapter"))
-        interval = f"{gain['low']:+{style}} to {gain['high']:+{style}}"
+        base, tuned = (format(scores.sides[side][name], style) for side in ("base", "adapter"))
+        interval = f"{gain.low:+{style}} to {gain.high:+{style}}"
         lines.append(f"| {_text(name)} | {base} | {tuned} | {interval} |")
     return "\n".join(lines)
 

@@ -8,15 +8,22 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model
-from orchestrator.runs.folder import RECORD_FORMAT, RunFolder
-from orchestrator.runs.misshapen import MISSHAPEN
+from orchestrator.runs.documents import Document
 from orchestrator.runs.names import MARKERS
+from orchestrator.runs.parts import RecordedModel
 from orchestrator.runs.result import Result
 from trainers.job import ModelSpec
 
 RUN_PARTS = (
     "adapter", "model", "checkpoints", "tokenizer", "tokens", "trials", "evals", ".staging",
 )  # fmt: skip
+
+
+class _Neighbour(Document):
+    """So little of a record or a sweep's that one which is damaged elsewhere is still protected."""
+
+    config: dict[str, Any]
+    model: RecordedModel | None = None
 
 
 def refuse_overlap(target: Path, result: Result, base: Path | None) -> None:
@@ -33,19 +40,18 @@ def refuse_overlap(target: Path, result: Result, base: Path | None) -> None:
             _refuse(target, f"overlaps {path}, which is this run's {key}")
     held = Model(result.config.model, ModelSpec(real))
     for run, record in _neighbours(home, real):
-        for key, path in _inputs(record["config"]):
+        for key, path in _inputs(record.config):
             if _overlap(real, path, home):
                 _refuse(target, f"overlaps {path}, which is the {key} of {run}")
-        if _is_moved_base(held, record):
-            _refuse(target, f"holds the base of {run}, which was at {record['model']['path']}")
+        if record.model and _is_moved_base(held, record.model):
+            _refuse(target, f"holds the base of {run}, which was at {record.model.path}")
 
 
-def _is_moved_base(held: Model, record: dict[str, Any]) -> bool:
+def _is_moved_base(held: Model, base: RecordedModel) -> bool:
     """Once a project has moved, or a run has been fetched, only the weights can tell."""
-    with suppress(InputError, OSError, *MISSHAPEN):
-        path = Path(record["model"]["path"])
-        gone = path.is_absolute() and not os.path.exists(path)  # noqa: PTH110
-        return gone and held.has_weights_of(record["model"])
+    gone = Path(base.path).is_absolute() and not os.path.exists(base.path)  # noqa: PTH110
+    with suppress(InputError, OSError, ValueError, LookupError):  # The folder may hold anything.
+        return gone and held.has_weights_of(base.document())
     return False
 
 
@@ -86,13 +92,12 @@ def _paths_in(value: Any) -> Iterator[Path]:
             yield from _paths_in(inner)
 
 
-def _neighbours(home: Path, real: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _neighbours(home: Path, real: Path) -> Iterator[tuple[Path, _Neighbour]]:
     """The records of the runs and sweeps beside this one, and beside those that hold it or the export."""
     outputs = {run.parent for run in (home, *filter(_is_run, (*home.parents, *real.parents)))}
     for file in sorted(
         f for output in outputs for name in MARKERS for f in output.glob(f"*/{name}")
     ):
         with suppress(InputError):
-            record = RunFolder.read_versioned(file, RECORD_FORMAT) or {}
-            if isinstance(record.get("config"), dict):
+            if record := _Neighbour.read(file):
                 yield file.parent, record

@@ -15,6 +15,8 @@ from orchestrator.export.companions import copy_files, write_model_settings
 from orchestrator.export.serving import VLLM_RANKS, ServedAdapter, ServedModel
 from orchestrator.files.atomic import write_json
 from orchestrator.models.model import GENERATION_FILE, Model
+from orchestrator.runs.parts import Setup
+from orchestrator.runs.record import Record
 from orchestrator.runs.result import Result
 from orchestrator.templates.chat_template import ChatTemplate
 from trainers.merging import portable
@@ -81,8 +83,8 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
     elif spec.rank > VLLM_RANKS[-1]:
         written.notes.append(f"vLLM takes no rank above {VLLM_RANKS[-1]}: serve a merged export.")
     elif not (section := result.config.model).quantize:
-        on_hub = section.path == result.record["model"]["path"]
-        commit = result.record["model"]["revision"] if on_hub else None
+        on_hub = section.path == result.record.model.path
+        commit = result.record.model.revision if on_hub else None
         written.served = ServedAdapter(spec.rank, commit, section.trust_remote_code, own_prompts)
     return written
 
@@ -159,13 +161,19 @@ def _prompts_differ_from_base(result: Result, model: Model | None) -> bool:
     except InputError:
         return True
     given.settle(())
-    return given.text != result.record["template"]["text"] or (
+    return given.text != result.record.template.text or (
         set(own.stop_tokens) != set(given.model_stops)
     )
 
 
+def _setup(result: Result) -> Setup:
+    if result.record.setup is None:
+        raise InputError(f"{result.folder.record_file} has lost its `setup`. {Record.REMEDY}")
+    return result.record.setup
+
+
 def _nf4_config(result: Result, shapes: PreTrainedModel) -> BitsAndBytesConfig:
-    dtype = getattr(torch, result.record["setup"]["dtype"])
+    dtype = getattr(torch, _setup(result).dtype)
     return nf4_config(shapes, anatomy_of(shapes), dtype, read_spec(result.weights).saved_modules)
 
 
@@ -177,14 +185,14 @@ def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str,
             "Merging a QLoRA run needs bitsandbytes. Install raysft with its `qlora` extra."
         )
     # bitsandbytes has other kernels for a CPU, so the run's kind of device is used if there is one.
-    on_gpu = any(seat["gpu"] for seat in result.record["hardware"]) and torch.cuda.is_available()
+    on_gpu = any(seat.gpu for seat in result.record.hardware or ()) and torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     changes = nf4_changes(model.skeleton, base, _nf4_config(result, model.skeleton), device)
     count = sum(change.shape.numel() for change in changes.values())
-    if count != (trained := result.record["setup"]["quantized_parameters"]):
+    if count != (trained := _setup(result).quantized_parameters):
         raise InputError(
             f"The run quantized {trained:,} weights, and here {count:,} would be. Merge with the "
-            f"transformers that trained it, {result.record['versions'].get('transformers')}."
+            f"transformers that trained it, {result.record.versions.get('transformers')}."
         )
     return changes
 
@@ -193,7 +201,7 @@ def _dtype(result: Result, base: StoredTensors) -> torch.dtype:
     """The base's own; but a run in float32 gives the answers that it was tested on only in that."""
     if base.scales:
         return torch.bfloat16
-    wide = (result.record["setup"] or {}).get("dtype") == "float32"
+    wide = result.record.setup is not None and result.record.setup.dtype == "float32"
     return torch.float32 if wide else base.commonest_dtype
 
 

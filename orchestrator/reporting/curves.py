@@ -45,9 +45,9 @@ def loss_chart(run: Run) -> Markup | None:
     label = "training" if train is whole else "training, averaged"
     axes.plot(*train, color=BLUE, linewidth=1.2, alpha=0.8, label=label)
     axes.plot(*validation, color=ORANGE, linewidth=2, label="validation", **_dots(validation))
-    if best := run.record["best"]:
-        label = f"best: step {best['step']:,}, {loss(best['val_loss'])}"
-        axes.plot(best["step"], best["val_loss"], "*", color=GREEN, markersize=15, label=label)
+    if best := run.record.best:
+        label = f"best: step {best.step:,}, {loss(best.val_loss)}"
+        axes.plot(best.step, best.val_loss, "*", color=GREEN, markersize=15, label=label)
     for count, step in enumerate(sorted(set(run.restarts))):
         tip = chart.tip(f"Restart from step {step:,}")
         label = "" if count else "restart"
@@ -100,9 +100,9 @@ def compared_charts(series: Sequence[Series]) -> dict[str, Markup]:
     charts = {}
     if chart := overlay(series, "val_loss"):
         for one in series:
-            if best := one.run.record["best"]:
-                tip = chart.tip(f"{one.label}: {loss(best['val_loss'])} at step {best['step']:,}")
-                point = best["step"], best["val_loss"]
+            if best := one.run.record.best:
+                tip = chart.tip(f"{one.label}: {loss(best.val_loss)} at step {best.step:,}")
+                point = best.step, best.val_loss
                 chart.axes.plot(*point, "*", color=one.colour, markersize=12, gid=tip)
         charts["Validation loss; a star marks the best step"] = chart.svg("Validation loss by step")
     if chart := overlay(series, "loss"):

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from orchestrator.reporting.curves import Series, compared_charts, loss_chart, s
 from orchestrator.reporting.reading import Run, Sweep
 from orchestrator.reporting.samples import worse_answers, wrong_answers
 from orchestrator.reporting.sweep_charts import colour_of, sweep_charts
+from orchestrator.runs.record import Record, RecordedAttempt
 from orchestrator.wording import amount, engine_name
 
 FILTERS = (
@@ -45,18 +46,18 @@ def run_page(run: Run, share: bool) -> str:
 
 
 def sweep_page(sweep: Sweep, share: bool) -> str:
-    document = sweep.document
-    trials = ranking.ranked(document["trials"], document["best"])
+    document = sweep.record
+    trials = ranking.ranked(document.trials, document.best)
     with drawing():
         return _render(
             "sweep.html",
-            title=document["name"],
+            title=document.name,
             share=share,
             sweep=document,
             sweep_findings=ranking.sweep_findings(sweep),
             sweep_charts=sweep_charts(sweep),
             trials=[(trial, colour_of(trial, sweep)) for trial in trials],
-            keys=list(dict.fromkeys(key for trial in trials for key in trial["params"])),
+            keys=list(dict.fromkeys(key for trial in trials for key in trial.params)),
             **(_about(sweep.winner, share, small=False) if sweep.winner else {}),
         )
 
@@ -83,14 +84,14 @@ def comparison_page(runs: Sequence[Run], share: bool) -> str:
 
 def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
     record = run.record
-    scores = record["blind_test"] or {}
-    regression = scores.get("regression")
+    scores = record.blind_test
+    regression = scores and scores.regression
     return {
         "run": run,
         "record": record,
         "findings": verdict.findings(run),
-        "engine": engine_name(record["config"]["parallel"]),
-        "duration": _duration(record["attempts"]),
+        "engine": engine_name(record.config.parallel.model_dump()),
+        "duration": _duration(record.attempts),
         "loss_chart": loss_chart(run),
         "small_charts": small_charts(run) if small else {},
         "wrong": scores
@@ -99,29 +100,27 @@ def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
         and wrong_answers(run.predictions, scores),
         "worse": regression and run.regression and worse_answers(run.regression),
         "nodes": _rank_map(record),
-        "settings": flattened(record["config"]),
-        "record_text": json.dumps(record, indent=2, ensure_ascii=False),
+        "settings": flattened(record.config.stored),
+        "record_text": json.dumps(record.document(), indent=2, ensure_ascii=False),
     }
 
 
-def _duration(attempts: list[dict[str, Any]]) -> timedelta | None:
+def _duration(attempts: list[RecordedAttempt]) -> timedelta | None:
     """Unknown if one of them was killed."""
-    if not all(attempt.get("ended") for attempt in attempts):
-        return None
-    moment = datetime.fromisoformat
-    return sum((moment(one["ended"]) - moment(one["started"]) for one in attempts), timedelta())
+    spans = [attempt.ended - attempt.started for attempt in attempts if attempt.ended]
+    return sum(spans, timedelta()) if len(spans) == len(attempts) else None
 
 
-def _rank_map(record: dict[str, Any]) -> list[list[dict[str, Any]]]:
+def _rank_map(record: Record) -> list[list[dict[str, Any]]]:
     """For each node its seats, each with its place in the groups that hold more than one rank."""
-    seats, parallel = record["hardware"] or [], record["config"]["parallel"]
-    layout = Layout(len(seats), **{axis: parallel[axis] for axis in ("tp", "pp", "ep", "etp")})
+    seats, parallel = record.hardware or [], record.config.parallel
+    layout = Layout(len(seats), tp=parallel.tp, pp=parallel.pp, ep=parallel.ep, etp=parallel.etp)
     if len(seats) % layout.replica:  # These are an earlier attempt's workers.
         layout = Layout(len(seats))
     sizes = {"pp": layout.pp, "tp": layout.tp, "ep": layout.ep, "dp": layout.dense_dp}
     nodes: dict[Any, list[dict[str, Any]]] = {}
     for seat in seats:
-        place = layout.coordinates(seat["rank"])
+        place = layout.coordinates(seat.rank)
         groups = {axis: place[axis] for axis, size in sizes.items() if size > 1}
-        nodes.setdefault(seat.get("node"), []).append({**seat, "groups": groups})
+        nodes.setdefault(seat.node, []).append({**seat.document(), "groups": groups})
     return list(nodes.values())

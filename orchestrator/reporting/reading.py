@@ -9,26 +9,51 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from orchestrator.errors import InputError
-from orchestrator.runs.folder import SWEEP_FORMAT, RunFolder
+from orchestrator.runs.documents import Part
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.hiding import record_to_show, sweep_to_show
 from orchestrator.runs.names import (
     PREDICTIONS_FILE,
+    REGRESSION_FILE,
     SWEEP_FILE,
 )
-from orchestrator.runs.scores import is_of_current_adapter, is_of_trial, leaked_rows
+from orchestrator.runs.record import Metrics, Record
+from orchestrator.runs.scores import (
+    EvalScores,
+    Scores,
+)
+from orchestrator.runs.sweep import SweepRecord
 
 Curve = tuple[list[int], list[float]]
+
+
+class _Turn(Part):
+    role: str
+
+
+class _Prediction(Part):
+    """What a page reads of a line of answers."""
+
+    source: str
+    prompt: list[_Turn]
+    reference: Any
+    gold: Any
+    base: str
+    adapter: str
+    scores: dict[str, dict[str, float]] = Field(default_factory=dict)
 
 
 @dataclass
 class Run:
     label: str
-    record: dict[str, Any]
-    metrics: list[dict[str, Any]]
+    record: Record
+    metrics: Metrics
     predictions: list[dict[str, Any]] = field(default_factory=list)
     regression: list[dict[str, Any]] = field(default_factory=list)
-    evals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    evals: dict[str, Scores] = field(default_factory=dict)
     """The scores that `raysft eval` gave this adapter, by name, the newest last."""
     earlier_evals: int = 0
     """How many more it gave to other weights, such as an earlier best step."""
@@ -44,21 +69,19 @@ class Run:
     @property
     def restarts(self) -> list[int]:
         """The steps that it went on from. A trial's pause between rungs is no restart."""
-        attempts = self.record["attempts"]
+        attempts = self.record.attempts
         return [
-            later["from_step"]
-            for earlier, later in pairwise(attempts)
-            if earlier.get("status") != "paused" and "from_step" in later
+            later.from_step for earlier, later in pairwise(attempts) if earlier.status != "paused"
         ]
 
     @property
     def tuned(self) -> str:
-        return "adapter" if self.record["config"]["lora"] else "tuned model"
+        return "adapter" if self.record.config.lora else "tuned model"
 
 
 @dataclass
 class Sweep:
-    document: dict[str, Any]
+    record: SweepRecord
     trials: dict[int, Run]
     """By number; only those that began."""
     winner: Run | None
@@ -66,7 +89,7 @@ class Sweep:
 
 def read_folder(path: Path) -> Run | Sweep:
     try:
-        subject = _read_sweep(path) if (path / SWEEP_FILE).exists() else _read_run(path)
+        subject = _read_sweep(path) or _read_run(path)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read ({error.strerror}).") from None
     if subject is None:
@@ -80,54 +103,38 @@ def read_folder(path: Path) -> Run | Sweep:
 
 def _read_run(path: Path, *, answers: bool = True) -> Run | None:
     folder = RunFolder(path)
-    try:
-        record = folder.read_record()
-    except InputError as error:
-        raise InputError(str(error).removesuffix(" Choose another name or output.")) from None
-    if record is None:
+    if (stored := folder.read_record()) is None:
         return None
-    record = record_to_show(record)
-    trial = record.get("trial")
-    label = f"{trial['sweep']} trial {trial['number']}" if trial else record.get("name", "run")
-    run = Run(label, record, list(_lines(folder.metrics_file)))
+    record = record_to_show(stored)
+    label = f"{trial.sweep} trial {trial.number}" if (trial := record.trial) else record.name
+    run = Run(label, record, folder.read_metrics())
     if answers:
-        run.predictions = list(_lines(path / PREDICTIONS_FILE))
-        run.regression = list(_lines(path / "regression.jsonl"))
-        scores = sorted(path.glob("evals/*/scores.json"), key=lambda file: file.stat().st_mtime)
-        evals = {file.parent.name: _document(file) for file in scores}
-        run.evals = {n: one for n, one in evals.items() if is_of_current_adapter(one, n, record)}
-        run.earlier_evals = len(evals) - len(run.evals)
-        for tested in filter(None, [record["blind_test"], *run.evals.values()]):
-            if leaked := leaked_rows(tested, record):
-                tested["leaked_rows"] = leaked
+        run.predictions = list(_predictions(path / PREDICTIONS_FILE))
+        run.regression = list(_predictions(path / REGRESSION_FILE))
+        for file in sorted(path.glob("evals/*/scores.json"), key=lambda file: file.stat().st_mtime):
+            if (scores := EvalScores.read(file)) and scores.is_of(record.best, file.parent.name):
+                run.evals[file.parent.name] = scores
+            else:
+                run.earlier_evals += 1
+        for tested in filter(None, [record.blind_test, *run.evals.values()]):
+            if leaked := record.leaked_rows(tested):
+                tested.leaked_rows = leaked
     return run
 
 
-def _read_sweep(path: Path) -> Sweep:
-    document = _document(file := path / SWEEP_FILE)
-    try:
-        if document["format"] > SWEEP_FORMAT:
-            raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")
-        folders = {trial["number"]: path / trial["folder"] for trial in document["trials"]}
-    except (KeyError, TypeError):
-        raise InputError(f"{file} is not a sweep's record.") from None
-    runs = {number: _read_run(folder, answers=False) for number, folder in folders.items()}
+def _read_sweep(path: Path) -> Sweep | None:
+    if (sweep := SweepRecord.read(path / SWEEP_FILE)) is None:
+        return None
+    runs = {trial.number: _read_run(path / trial.folder, answers=False) for trial in sweep.trials}
     trials, winner = {number: run for number, run in runs.items() if run}, _read_run(path)
-    if winner and not is_of_trial(winner.record, document["best"]):
+    if not (winner and sweep.best and sweep.best.owns(winner.record)):
         winner = None
-    return Sweep(sweep_to_show(document), trials, winner)
+    return Sweep(sweep_to_show(sweep), trials, winner)
 
 
-def _document(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_text(encoding="utf-8")))
-    except (ValueError, TypeError):
-        raise InputError(f"{file} is not the JSON that raysft wrote.") from None
-
-
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
+def _predictions(file: Path) -> Iterator[dict[str, Any]]:
+    """A line that is damaged, or that a kill cut short, is left out."""
     with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
             with suppress(ValueError):
-                yield json.loads(line)
+                yield _Prediction.model_validate(json.loads(line)).document()

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.reporting.verdict import Tone, harm
 from orchestrator.reporting.wording import clipped, counted, score
-from orchestrator.runs.scores import FAULTS, main_metric
+from orchestrator.runs.scores import FAULTS, Scores
 
 MOST_SAMPLES, MOST_RIGHT, MOST_TURNS, MOST_CHARACTERS = 30, 3, 8, 2000
 SIDES = ("base", "adapter")
@@ -33,9 +33,9 @@ class Selection:
     samples: list[Sample]
 
 
-def wrong_answers(lines: list[Line], scores: dict[str, Any]) -> Selection:
+def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     """Those that the base had right come first."""
-    metric = main_metric(scores) or ""
+    metric = scores.main_metric or ""
     marked = [line for line in lines if metric in _marks(line, "adapter")]
     select = partial(_select, partial(_grade, metric))
     if not marked:

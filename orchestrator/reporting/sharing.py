@@ -6,12 +6,18 @@ It keeps what it knows to be harmless, so a field that is added to the record la
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from orchestrator.config.keys import assign, flattened
 from orchestrator.config.values import HUB_ID
 from orchestrator.reporting.reading import Run, Sweep
+from orchestrator.runs.recorded_config import RecordedConfig
+from orchestrator.runs.scores import Scores
+from orchestrator.runs.sweep import Trial
 
+Kept = TypeVar("Kept", bound=BaseModel)
 LEFT_OUT = "(left out)"
 KEPT_WHOLE = (
     "format", "name", "status", "ending", "best", "last_step", "schedule", "versions",
@@ -40,16 +46,15 @@ def shared(subjects: Sequence[Run | Sweep]) -> list[Run | Sweep]:
     return [mask.sweep(one) if isinstance(one, Sweep) else mask.run(one) for one in subjects]
 
 
-def _only(mapping: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    return {key: mapping[key] for key in keys if key in mapping}
+def _only(part: Kept, names: Sequence[str], **others: Any) -> Kept:
+    """A copy that lacks all other fields, required ones too, so it is only good for drawing."""
+    kept = {name: getattr(part, name) for name in names if name in part.model_fields_set}
+    return type(part).model_construct(**kept, **others)
 
 
-def _scores(scores: dict[str, Any] | None) -> dict[str, Any] | None:
+def _scores(scores: Scores) -> Scores:
     """Confusions go too: their labels are pieces of the data and of the answers."""
-    if not scores:
-        return None
-    kept = _only(scores, SCORE_FACTS)
-    return {**kept, "regression": _scores(scores.get("regression"))}
+    return _only(scores, SCORE_FACTS, regression=scores.regression and _scores(scores.regression))
 
 
 class _Mask:
@@ -72,49 +77,60 @@ class _Mask:
         number = self._number(key, value)
         return LEFT_OUT if number == 1 else f"(left out, {number})"
 
-    def run(self, run: Run) -> Run:
-        record, error = run.record, run.record["error"]
-        config: dict[str, Any] = {}
-        for key, value in flattened(record["config"]).items():
+    def config(self, config: RecordedConfig) -> RecordedConfig:
+        stored: dict[str, Any] = {}
+        for key, value in flattened(config.stored).items():
             if not key.startswith(DROPPED_SECTIONS):
-                assign(config, key, self.setting(key, value))
-        kept = _only(record, KEPT_WHOLE) | {
-            "config": config,
-            "model": {"path": config["model"]["path"], "type": record["model"]["type"]},
-            "error": error and {"stage": error["stage"], "message": "The message is left out."},
-            "warnings": [LEFT_OUT] * len(record["warnings"]),
-            "blind_test": _scores(record["blind_test"]),
-            "setup": _only(record["setup"] or {}, ("dtype", "trainable_parameters")),
-            "data": {
-                split: _only(facts, DATA_FACTS)
-                | {"files": [_only(file, ("sha256",)) for file in facts["files"]]}
-                for split, facts in record["data"].items()
-            },
-            "hardware": [
-                _only(seat, SEAT_FACTS) | {"node": self._number("node", seat.get("node"))}
-                for seat in record["hardware"] or ()
-            ],
-            "attempts": [_only(attempt, ATTEMPT_FACTS) for attempt in record["attempts"]],
+                assign(stored, key, self.setting(key, value))
+        parallel = _only(config.parallel, ("engine", "zero", "tp", "pp", "ep", "etp"))
+        return _only(config, ("lora", "train"), parallel=parallel, stored=stored)
+
+    def run(self, run: Run) -> Run:
+        record, error = run.record, run.record.error
+        splits = {
+            name: _only(split, DATA_FACTS, files=[_only(f, ("sha256",)) for f in split.files])
+            for name, split in record.data.splits.items()
         }
-        marks = [_only(line, ("row", "scores")) for line in run.predictions]
-        evals = {str(n): _scores(scores) or {} for n, scores in enumerate(run.evals.values(), 1)}
+        kept = _only(
+            record,
+            KEPT_WHOLE,
+            config=self.config(record.config),
+            model=_only(
+                record.model, ("type",), path=self.setting("model.path", record.config.model.path)
+            ),
+            error=error and _only(error, ("stage",), message="The message is left out."),
+            warnings=[LEFT_OUT] * len(record.warnings),
+            blind_test=record.blind_test and _scores(record.blind_test),
+            setup=record.setup and _only(record.setup, ("dtype", "trainable_parameters")),
+            data=_only(record.data, (), **splits),
+            hardware=[
+                _only(seat, SEAT_FACTS, node=str(self._number("node", seat.node)))
+                for seat in record.hardware or ()
+            ],
+            attempts=[_only(attempt, ATTEMPT_FACTS) for attempt in record.attempts],
+        )
+        marks = [{k: line[k] for k in line.keys() & {"row", "scores"}} for line in run.predictions]
+        evals = {
+            str(number): _scores(scores) for number, scores in enumerate(run.evals.values(), 1)
+        }
         return Run(run.label, kept, run.metrics, marks, [], evals, run.earlier_evals)
 
+    def trial(self, trial: Trial) -> Trial:
+        params = {key: self.setting(key, value) for key, value in trial.params.items()}
+        return _only(trial, TRIAL_FACTS, params=params)
+
     def sweep(self, sweep: Sweep) -> Sweep:
-        document = sweep.document
-
-        def trial(whole: dict[str, Any]) -> dict[str, Any]:
-            params = {key: self.setting(key, value) for key, value in whole["params"].items()}
-            return _only(whole, TRIAL_FACTS) | {"params": params}
-
-        trials = [trial(one) for one in document["trials"]]
+        record = sweep.record
+        trials = [self.trial(trial) for trial in record.trials]
         # A hint may quote a value.
-        nothing_hidden = [t["params"] for t in trials] == [t["params"] for t in document["trials"]]
-        kept = _only(document, ("name", "status", "rungs", "steps_run", "steps_unpruned")) | {
-            "trials": trials,
-            "best": document["best"] and trial(document["best"]),
-            "warnings": [LEFT_OUT] * len(document.get("warnings", ())),
-            "hints": document.get("hints", []) if nothing_hidden else [],
-        }
+        nothing_hidden = [t.params for t in trials] == [t.params for t in record.trials]
+        kept = _only(
+            record,
+            ("name", "status", "rungs", "steps_run", "steps_unpruned"),
+            trials=trials,
+            best=record.best and self.trial(record.best),
+            warnings=[LEFT_OUT] * len(record.warnings),
+            hints=record.hints if nothing_hidden else [],
+        )
         runs = {number: self.run(run) for number, run in sweep.trials.items()}
         return Sweep(kept, runs, sweep.winner and self.run(sweep.winner))

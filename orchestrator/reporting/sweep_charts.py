@@ -10,9 +10,9 @@ from orchestrator.reporting.canvas import GREEN, HALF, INK, MUTED, PALETTE, RED,
 from orchestrator.reporting.curves import Series, overlay
 from orchestrator.reporting.reading import Sweep
 from orchestrator.reporting.wording import loss, setting
+from orchestrator.runs.sweep import Trial
 from orchestrator.wording import printable
 
-Trial = dict[str, Any]
 MARKERS = {
     "winner": "*", "completed": "o", "early stopped": "s", "pruned": "v", "diverged": "X",
     "failed": "P", "out of time": "D",
@@ -22,20 +22,18 @@ MOST_KEYS, MOST_NUMBERED, MOST_TICKS, LONGEST_TICK = 4, 40, 6, 14
 
 
 def colour_of(trial: Trial, sweep: Sweep) -> str:
-    return GREEN if _fate(trial, sweep) == "winner" else PALETTE[trial["number"] % len(PALETTE)]
+    return GREEN if _fate(trial, sweep) == "winner" else PALETTE[trial.number % len(PALETTE)]
 
 
 def _fate(trial: Trial, sweep: Sweep) -> str:
-    won = (sweep.document["best"] or {}).get("number") == trial["number"]
-    return "winner" if won else str(trial["status"]).replace("_", " ")
+    won = sweep.record.best and sweep.record.best.number == trial.number
+    return "winner" if won else trial.status.replace("_", " ")
 
 
 def _describe(trial: Trial) -> str:
-    params = ", ".join(f"{key} {setting(value)}" for key, value in trial["params"].items())
-    result = (
-        f"{trial['status']} after {trial['steps']:,} steps, best {loss(trial['best_val_loss'])}"
-    )
-    return printable(f"Trial {trial['number']}: {params}; {result}")
+    params = ", ".join(f"{key} {setting(value)}" for key, value in trial.params.items())
+    result = f"{trial.status} after {trial.steps:,} steps, best {loss(trial.best_val_loss)}"
+    return printable(f"Trial {trial.number}: {params}; {result}")
 
 
 def _mark(chart: Chart, point: tuple[Any, Any], trial: Trial, sweep: Sweep, **style: Any) -> None:
@@ -61,11 +59,11 @@ def _places(chart: Chart, which: Literal["x", "y"], values: list[Any]) -> list[f
 
 def sweep_charts(sweep: Sweep) -> dict[str, Markup]:
     """The first is the wide one."""
-    begun = [trial for trial in sweep.document["trials"] if trial["number"] in sweep.trials]
+    begun = [trial for trial in sweep.record.trials if trial.number in sweep.trials]
     begun.sort(key=lambda trial: _fate(trial, sweep) == "winner")  # Drawn last, so on top.
     series = [
         Series(
-            sweep.trials[trial["number"]],
+            sweep.trials[trial.number],
             _describe(trial),
             colour_of(trial, sweep),
             2.8 if _fate(trial, sweep) == "winner" else 1.3,
@@ -78,10 +76,10 @@ def sweep_charts(sweep: Sweep) -> dict[str, Markup]:
     charts = {"Validation loss, and where each trial stopped": chart.svg("Trials' validation loss")}
     if chart := overlay(series, "loss"):
         charts["Training loss"] = chart.svg("Trials' training loss")
-    keys = list(dict.fromkeys(key for trial in begun for key in trial["params"]))
+    keys = list(dict.fromkeys(key for trial in begun for key in trial.params))
     if {"train.lr", "lora.rank"} & {*keys} and (chart := _rate_against_rank(begun, sweep)):
         charts["Learning rate against rank; darker is a lower loss"] = chart.svg("Rate and rank")
-    scored = [trial for trial in begun if trial["best_val_loss"] is not None]
+    scored = [trial for trial in begun if trial.best_val_loss is not None]
     for key in keys[:MOST_KEYS] if scored else ():
         charts[f"Best loss by {key}"] = _loss_by(key, scored, sweep).svg(f"Best loss by {key}")
     return charts
@@ -90,9 +88,9 @@ def sweep_charts(sweep: Sweep) -> dict[str, Markup]:
 def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
     fates = set()
     for trial in trials:
-        steps, losses = sweep.trials[trial["number"]].curve("val_loss")
+        steps, losses = sweep.trials[trial.number].curve("val_loss")
         if steps:
-            end = max(steps[-1], trial["steps"])  # Later, if it stopped between validations.
+            end = max(steps[-1], trial.steps)  # Later, if it stopped between validations.
             chart.axes.plot([steps[-1], end], losses[-1:] * 2, ":", color=colour_of(trial, sweep))
             _mark(chart, (end, losses[-1]), trial, sweep)
             fates.add(_fate(trial, sweep))
@@ -101,40 +99,41 @@ def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
         for fate in dict.fromkeys([*MARKERS, *sorted(fates)])
         if fate in fates
     ]
-    for count, step in enumerate(sweep.document.get("rungs") or ()):
+    for count, step in enumerate(sweep.record.rungs):
         line = chart.axes.axvline(step, color=MUTED, linestyle=":", linewidth=1, label="rung")
         handles += [] if count else [line]
     chart.axes.legend(handles=handles, loc="best", edgecolor="none", framealpha=0.85)
 
 
 def _rate_against_rank(trials: list[Trial], sweep: Sweep) -> Chart | None:
-    configs = {number: run.record["config"] for number, run in sweep.trials.items()}
-    if not (trials := [trial for trial in trials if configs[trial["number"]]["lora"]]):
+    configs = {number: run.record.config for number, run in sweep.trials.items()}
+    rank_of = {number: config.lora.rank for number, config in configs.items() if config.lora}
+    if not (trials := [trial for trial in trials if trial.number in rank_of]):
         return None
     chart = Chart(HALF, "learning rate", "rank")
-    rates = _places(chart, "x", [configs[trial["number"]]["train"]["lr"] for trial in trials])
-    ranks = _places(chart, "y", [configs[trial["number"]]["lora"]["rank"] for trial in trials])
+    rates = _places(chart, "x", [configs[trial.number].train.lr for trial in trials])
+    ranks = _places(chart, "y", [rank_of[trial.number] for trial in trials])
     # By place, not by value: one trial that blew up would leave all others the same shade.
-    losses = sorted({trial["best_val_loss"] for trial in trials} - {None})
+    losses = sorted({t.best_val_loss for t in trials if t.best_val_loss is not None})
     for trial, point in zip(trials, zip(rates, ranks, strict=True), strict=True):
         shade: Any = RED
-        if trial["best_val_loss"] is not None and trial["status"] not in ("diverged", "failed"):
-            place = losses.index(trial["best_val_loss"]) / max(1, len(losses) - 1)
+        if trial.best_val_loss is not None and trial.status not in ("diverged", "failed"):
+            place = losses.index(trial.best_val_loss) / max(1, len(losses) - 1)
             shade = matplotlib.colormaps["Blues"](1 - 0.85 * place)
         edge = {"markeredgecolor": MUTED, "markeredgewidth": 0.5}
         _mark(chart, point, trial, sweep, color=shade, size=11, **edge)
         if len(trials) <= MOST_NUMBERED:
             above: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 8.5}
-            chart.axes.annotate(str(trial["number"]), point, (0, 13), color=MUTED, **above)
+            chart.axes.annotate(str(trial.number), point, (0, 13), color=MUTED, **above)
     chart.axes.margins(0.1, 0.25)
     return chart
 
 
 def _loss_by(key: str, trials: list[Trial], sweep: Sweep) -> Chart:
     chart = Chart(HALF, printable(key), "best validation loss")
-    places = _places(chart, "x", [trial["params"].get(key) for trial in trials])
-    chart.scale("y", [trial["best_val_loss"] for trial in trials], beyond=8)
+    places = _places(chart, "x", [trial.params.get(key) for trial in trials])
+    chart.scale("y", [trial.best_val_loss or 0 for trial in trials], beyond=8)
     for trial, place in zip(trials, places, strict=True):
-        _mark(chart, (place, trial["best_val_loss"]), trial, sweep)
+        _mark(chart, (place, trial.best_val_loss), trial, sweep)
     chart.axes.margins(0.12)
     return chart

@@ -3,12 +3,12 @@
 import statistics
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from orchestrator.evaluation.regression import made_worse
 from orchestrator.reporting.reading import Run
 from orchestrator.reporting.wording import counted, gain_with_interval, loss, score
-from orchestrator.runs.scores import FAULTS, main_metric
+from orchestrator.runs.scores import FAULTS, Gain, Scores
 
 Tone = Literal["good", "warn", "bad", "plain"]
 # A validation loss has moved when it changes by this share, and has risen only beyond the floor.
@@ -26,25 +26,25 @@ class Finding:
 
 def findings(run: Run) -> list[Finding]:
     found = [_learned(run), _overfitted(run), blind_finding(run)]
-    if (regression := (latest_scores(run) or {}).get("regression")) and regression["rows"]:
+    if (scores := latest_scores(run)) and (regression := scores.regression) and regression.rows:
         found.append(_regressed(regression))
     return found
 
 
-def latest_scores(run: Run) -> dict[str, Any] | None:
+def latest_scores(run: Run) -> Scores | None:
     """The run's own test, or else the latest eval; but first one that can give a verdict."""
-    tests = [one for one in (run.record["blind_test"], *reversed(run.evals.values())) if one]
+    tests = [one for one in (run.record.blind_test, *reversed(run.evals.values())) if one]
     return next(filter(is_blind, tests), tests[0] if tests else None)
 
 
-def is_blind(scores: dict[str, Any] | None) -> bool:
-    return bool(scores and scores["rows"] and not scores.get("leaked_rows"))
+def is_blind(scores: Scores | None) -> bool:
+    return bool(scores and scores.rows and not scores.leaked_rows)
 
 
-def direction(gain: dict[str, float] | None, metric: str) -> Tone:
-    if not gain or gain["low"] <= 0 <= gain["high"]:
+def direction(gain: Gain | None, metric: str) -> Tone:
+    if not gain or gain.low <= 0 <= gain.high:
         return "plain"
-    return "good" if (gain["gain"] > 0) != (metric in FAULTS) else "bad"
+    return "good" if (gain.gain > 0) != (metric in FAULTS) else "bad"
 
 
 def _learned(run: Run) -> Finding:
@@ -106,61 +106,61 @@ def _train_loss(run: Run, after: int, until: int) -> float:
 def blind_finding(run: Run) -> Finding:
     question = "Is the gain outside the noise?"
     if (scores := latest_scores(run)) is None:
-        if "test" in run.record["data"]:
+        if run.record.data.test:
             reason = "The run has a test set, but has not finished the test."
         else:
             reason = "A lower loss is not proof. Give data.test, or use raysft eval."
         return Finding(question, "warn", "No blind test", reason)
     if not is_blind(scores):
         return Finding(question, "warn", "No verdict", _why_not_blind(scores))
-    if (metric := main_metric(scores)) is None:
+    if (metric := scores.main_metric) is None:
         reason = "The test rows hold no answers or gold, and there is no scorer. Read the answers."
         return Finding(question, "warn", "Not scored", reason)
-    gain = scores["gain"][metric]
+    gain = scores.gain[metric]
     # The first release did not look for the test's prompts among the validation rows.
-    rows = counted(scores["rows"], "unseen row" if "seen_rows" in scores else "test row")
+    rows = counted(scores.rows, "test row" if scores.seen_rows is None else "unseen row")
     reason = f"{_movement(scores, metric)} on {rows}: {gain_with_interval(gain, metric)}."
-    if scores is not run.record["blind_test"]:
+    if scores is not run.record.blind_test:
         reason += " From the latest raysft eval."
-    if seen := scores.get("seen_rows"):
+    if seen := scores.seen_rows:
         reason += f" Left out: {counted(seen, 'row')} whose prompt training had seen."
-    if unscored := scores.get("unscored_fields"):
+    if unscored := scores.unscored_fields:
         reason += f" Not scored: {', '.join(unscored[:MOST_NAMED])}."
-    if worse := [name for name in made_worse(scores["gain"]) if name != metric]:
+    if worse := [name for name in made_worse(scores.gain) if name != metric]:
         reason += f" Worse: {', '.join(worse[:MOST_NAMED])}."
     tone = direction(gain, metric)
     if _limit_decides(scores, metric):
         reason += " Too many answers were cut off unfinished. Raise blind_test.max_new_tokens."
         return Finding(question, "warn", "No verdict", reason)
     if tone == "plain":
-        answer = "No, it is within the noise" if gain["gain"] > 0 else "There is no gain"
+        answer = "No, it is within the noise" if gain.gain > 0 else "There is no gain"
         return Finding(question, "warn", answer, reason)
     return Finding(question, tone, "Yes" if tone == "good" else "It is worse than the base", reason)
 
 
-def _why_not_blind(scores: dict[str, Any]) -> str:
-    if leaked := scores.get("leaked_rows"):
+def _why_not_blind(scores: Scores) -> str:
+    if leaked := scores.leaked_rows:
         return (
-            f"The scores include {counted(leaked, 'row')} of {scores['rows']:,} whose prompt was "
+            f"The scores include {counted(leaked, 'row')} of {scores.rows:,} whose prompt was "
             "trained on. raysft eval scores the others alone."
         )
     return (
-        f"Every test prompt, in {counted(scores['seen_rows'], 'row')}, is in the training or "
+        f"Every test prompt, in {counted(scores.seen_rows or 0, 'row')}, is in the training or "
         "validation rows. Give raysft eval a file of new prompts."
     )
 
 
-def _limit_decides(scores: dict[str, Any], metric: str) -> bool:
+def _limit_decides(scores: Scores, metric: str) -> bool:
     """Whether the verdict could be another, had the answers that were cut off turned out right."""
-    gain, undecided = scores["gain"][metric], scores.get("undecided", {})
-    base, adapter = (undecided.get(side, 0) / scores["rows"] for side in ("base", "adapter"))
-    if gain["low"] > 0:
-        return bool(base >= gain["low"])
-    return bool(adapter > (-gain["high"] if gain["high"] < 0 else -gain["low"]))
+    gain, undecided = scores.gain[metric], scores.undecided
+    base, adapter = undecided.base / scores.rows, undecided.adapter / scores.rows
+    if gain.low > 0:
+        return base >= gain.low
+    return bool(adapter > (-gain.high if gain.high < 0 else -gain.low))
 
 
-def _movement(scores: dict[str, Any], metric: str) -> str:
-    before, after = (score(scores[side][metric], metric) for side in ("base", "adapter"))
+def _movement(scores: Scores, metric: str) -> str:
+    before, after = (score(scores.sides[side][metric], metric) for side in ("base", "adapter"))
     return f"{metric} went from {before} to {after}"
 
 
@@ -168,10 +168,10 @@ def harm(change: float, metric: str) -> float:
     return change if metric in FAULTS else -change
 
 
-def _regressed(scores: dict[str, Any]) -> Finding:
-    question, rows = "Did anything else get worse?", counted(scores["rows"], "general prompt")
-    harms = {name: harm(gain["gain"], name) for name, gain in scores["gain"].items()}
-    sure = made_worse(scores["gain"])
+def _regressed(scores: Scores) -> Finding:
+    question, rows = "Did anything else get worse?", counted(scores.rows, "general prompt")
+    harms = {name: harm(gain.gain, name) for name, gain in scores.gain.items()}
+    sure = made_worse(scores.gain)
     worse = sorted(sure or [name for name in harms if harms[name] > 0], key=lambda n: -harms[n])
     if not worse:
         return Finding(question, "good", "No", f"No measure got worse on {rows}.")

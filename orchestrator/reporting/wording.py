@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from orchestrator.runs.scores import Gain
 from orchestrator.wording import metric_format, printable
 
 
@@ -21,8 +22,8 @@ def change(value: float, metric: str) -> str:
     return f"{value:+.3f}" if metric.startswith("scorer.") else f"{100 * value:+.1f}"
 
 
-def gain_with_interval(gain: dict[str, float], metric: str) -> str:
-    size, low, high = (change(gain[part], metric) for part in ("gain", "low", "high"))
+def gain_with_interval(gain: Gain, metric: str) -> str:
+    size, low, high = (change(part, metric) for part in (gain.gain, gain.low, gain.high))
     unit = "" if metric.startswith("scorer.") else " points"
     return f"{size}{unit} (95% interval {low} to {high})"
 

@@ -16,6 +16,7 @@ from orchestrator.files.atomic import (
 )
 from orchestrator.runs.damage import looks_damaged
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.record import Metrics
 from trainers.checkpoints.state import (
     STATE_FILE,
     WEIGHTS_FOLDER,
@@ -118,7 +119,7 @@ def restore_curve(folder: RunFolder, state: CheckpointState | None) -> None:
         write_atomically(folder.metrics_file, text)
 
 
-def stored_curve(folder: RunFolder, state: CheckpointState) -> list[dict[str, Any]] | None:
+def stored_curve(folder: RunFolder, state: CheckpointState) -> Metrics | None:
     if CURVE_FILE not in state.checksums or damaged_files(folder, state, [CURVE_FILE]):
         return None
     return list(json.loads((folder.checkpoint(state.progress.step) / CURVE_FILE).read_text()))

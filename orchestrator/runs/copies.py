@@ -1,16 +1,17 @@
 """Local copies of what is at a URI, for reading."""
 
-import json
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.files.remote import store_at
 from orchestrator.runs.delivery import is_as_delivered
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.mirror import is_hidden
-from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
+from orchestrator.runs.names import MARKERS
+from orchestrator.runs.record import Record
+from orchestrator.runs.sweep import SweepRecord
 from trainers.storage.stores import Entry, Store, cached_copy, is_uri
 
 RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease)")
@@ -33,8 +34,8 @@ def local_run(location: str | Path, *also: str) -> Path:
     with store_at(str(location)) as store:
         files = _run_files(store, also)
         folder = cached_copy(store, files, files, live=True)
-        if not _result_is_whole(folder):  # Then it is made again here, from these.
-            cached_copy(store, files, _spare_files(store, folder), live=True)
+        if spare := _spare_files(store, RunFolder(folder)):  # It is made again here, from these.
+            cached_copy(store, files, spare, live=True)
         return folder
 
 
@@ -53,29 +54,24 @@ def local_records(output: str) -> Path:
     return folder
 
 
-def _stored(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def _result_is_whole(folder: Path) -> bool:
-    record = _stored(folder / RECORD_FILE)
-    if not (record.get("best") and record.get("config")):
-        return True
-    if not record.get("checksums"):  # An adapter's spare copies are small, and a model's are not.
-        return (folder / "model" / "config.json").exists()
-    return is_as_delivered(RunFolder(folder), record)
-
-
-def _spare_files(store: Store, folder: Path) -> list[str]:
-    """The other copies of the result: checkpoints' weights, and all that of a sweep's best trial."""
-    trial = (_stored(folder / SWEEP_FILE).get("best") or {}).get("folder")
-    home = f"({re.escape(trial)}/)?" if trial else ""
-    step = f"{_stored(folder / RECORD_FILE)['best']['step']:06}"
+def _spare_files(store: Store, folder: RunFolder) -> list[str]:
+    """Unless the result is whole, its other copies: checkpoints' weights, and a sweep's best trial."""
+    record = folder.read_record()
+    if not (record and record.best) or _result_is_whole(folder, record):
+        return []
+    home = ""
+    with suppress(InputError):  # The result opens without sweep.json.
+        if (sweep := SweepRecord.read(folder.sweep_file)) and sweep.best:
+            home = f"({re.escape(sweep.best.folder)}/)?"
+    step = f"{record.best.step:06}"
     spare = rf"{home}(adapter/|model/|tokenizer/|checkpoints/step-{step}/(weights/|state\.json))"
     return [name for name in store.listing() if re.match(spare, name)]
+
+
+def _result_is_whole(folder: RunFolder, record: Record) -> bool:
+    if not record.checksums:  # An adapter's spare copies are small, and a model's are not.
+        return (folder.result(full=True) / "config.json").exists()
+    return is_as_delivered(folder, record)
 
 
 def _run_files(store: Store, also: tuple[str, ...] = ()) -> dict[str, Entry]:

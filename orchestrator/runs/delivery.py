@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError
@@ -18,8 +17,9 @@ from orchestrator.files.atomic import copy_file, copy_folder, publish_folder, sy
 from orchestrator.runs.checkpoints import damaged_files, read_state, weights_in
 from orchestrator.runs.damage import looks_damaged
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.parts import Best, Checksums
+from orchestrator.runs.record import Record
 from trainers.checkpoints.state import WEIGHTS_FOLDER, file_sizes
-from trainers.schedule import Progress
 from trainers.storage.checksums import checksum, checksums_of
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -43,35 +43,31 @@ class Condition:
         return not (self.edited or self.lost)
 
 
-def result_of(folder: RunFolder, record: dict[str, Any]) -> Path:
-    return folder.result(full=record["config"]["lora"] is None)
+def result_of(folder: RunFolder, record: Record) -> Path:
+    return folder.result(full=record.full)
 
 
-def best_of(progress: Progress) -> dict[str, Any]:
-    return {"step": progress.best_step, "val_loss": progress.best_val_loss}
-
-
-def deliver(folder: RunFolder, record: dict[str, Any], best: dict[str, Any]) -> None:
+def deliver(folder: RunFolder, record: Record, best: Best) -> None:
     """Makes a copy of that step's weights, with the tokenizer and template, the run's result."""
-    draft, known = folder.staging / "result", record.get("checksums") or {}
-    for source in (folder.checkpoint(best["step"]) / WEIGHTS_FOLDER, folder.tokenizer):
+    draft, known = folder.staging / "result", record.checksums
+    for source in (folder.checkpoint(best.step) / WEIGHTS_FOLDER, folder.tokenizer):
         copy_folder(source, draft)
-    checksums = {
-        "weights": _Copies(folder, record).weights_of(best),
-        "tokenizer": known.get("tokenizer") or _checksums_in(folder.tokenizer),
-    }
+    checksums = Checksums(
+        weights=_Copies(folder, record).weights_of(best),
+        tokenizer=(known.tokenizer if known else {}) or _checksums_in(folder.tokenizer),
+    )
     publish_folder(draft, result_of(folder, record), folder.staging)
-    record |= {"best": best, "checksums": checksums}
+    record.deliver(best, checksums)
 
 
-def is_as_delivered(folder: RunFolder, record: dict[str, Any]) -> bool:
+def is_as_delivered(folder: RunFolder, record: Record) -> bool:
     """Whether the result holds what the record says, and nothing else."""
-    known = record.get("checksums")
-    return bool(known) and _checksums_in(result_of(folder, record)) == _files(known)
+    known = record.checksums
+    return known is not None and _checksums_in(result_of(folder, record)) == known.files
 
 
 def restore_result(
-    folder: RunFolder, record: dict[str, Any], save_tokenizer: SaveTokenizer | None = None
+    folder: RunFolder, record: Record, save_tokenizer: SaveTokenizer | None = None
 ) -> Condition:
     """Makes again what is missing or damaged, and says what is left. Edited files stay as they are.
 
@@ -81,27 +77,27 @@ def restore_result(
     copies = _Copies(folder, record)
     if (delivered := copies.delivered()) is None:
         return Condition()
-    record |= delivered
-    result, checksums = result_of(folder, record), record["checksums"]
+    record.deliver(*delivered)
+    result, (_, checksums) = result_of(folder, record), delivered
     with ExitStack() as stack:
-        remade = save_tokenizer and copies.lacks_tokenizer(checksums["tokenizer"])
+        remade = save_tokenizer and copies.lacks_tokenizer(checksums.tokenizer)
         if save_tokenizer and remade:
             save_tokenizer(spare := Path(stack.enter_context(tempfile.TemporaryDirectory())))
             copies.spares.append(spare)
-            checksums["tokenizer"] = _checksums_in(spare)
+            checksums.tokenizer = _checksums_in(spare)
         condition, repairs = copies.repairs(checksums)
         if repairs:
             stack.enter_context(folder.locked())
             _repair(folder, repairs)
             if remade:
                 folder.write_record(record)
-    if condition.as_trained and record["status"] != "running":
-        _unlink(result, _files(checksums), copies.places())
+    if condition.as_trained and record.status != "running":
+        _unlink(result, checksums.files, copies.places())
     return condition
 
 
 def usable_result(
-    folder: RunFolder, record: dict[str, Any], save_tokenizer: SaveTokenizer | None = None
+    folder: RunFolder, record: Record, save_tokenizer: SaveTokenizer | None = None
 ) -> Condition:
     """As `restore_result`, but it refuses a result that is lost, and warns of one that is edited."""
     condition = restore_result(folder, record, save_tokenizer)
@@ -111,9 +107,9 @@ def usable_result(
             f"{result / condition.lost[0]} is missing or damaged, and the run has no whole copy to "
             "make it from. Put it back from a backup, or train again with name=ANOTHER."
         )
-    if condition.edited:
+    if condition.edited and record.checksums:
         copies = _Copies(folder, record)
-        kept = all(copies.find(*file) for file in record["checksums"]["weights"].items())
+        kept = all(copies.find(*file) for file in record.checksums.weights.items())
         events.warn(
             f"{result} has been changed since training ({', '.join(condition.edited)}). It is used "
             "as it is, and the run's loss and scores are not its own. "
@@ -124,10 +120,6 @@ def usable_result(
             )
         )
     return condition
-
-
-def _files(checksums: Any) -> dict[str, str]:
-    return {**checksums["weights"], **checksums["tokenizer"]}
 
 
 def _checksums_in(folder: Path) -> dict[str, str]:
@@ -161,7 +153,7 @@ def _unlink(result: Path, files: dict[str, str], places: Iterator[Path]) -> None
 class _Copies:
     """Reads each file at most once, and no spare copy unless it is needed."""
 
-    def __init__(self, folder: RunFolder, record: dict[str, Any]) -> None:
+    def __init__(self, folder: RunFolder, record: Record) -> None:
         self._folder, self._record, self._result = folder, record, result_of(folder, record)
         self._checksum = cache(lambda path: checksum(path) if path.is_file() else None)
         self.spares: list[Path] = []
@@ -172,69 +164,69 @@ class _Copies:
         homes = [self._folder]
         for trial in map(RunFolder, sorted(self._folder.path.glob("trials/*"))):
             with suppress(InputError):
-                if (trial.read_record() or {}).get("best") == self._record["best"]:
+                if (theirs := trial.read_record()) and theirs.best == self._record.best:
                     homes.append(trial)
         return homes
 
-    def places(self, best: dict[str, Any] | None = None) -> Iterator[Path]:
-        step = (best or self._record["best"])["step"]
+    def places(self, best: Best | None = None) -> Iterator[Path]:
+        step = best.step if best else self._record.best_step
         for home in self._homes:
             yield home.checkpoint(step) / WEIGHTS_FOLDER
             yield home.tokenizer
             yield result_of(home, self._record)
         yield from self.spares
 
-    def find(self, name: str, wanted: str, best: dict[str, Any] | None = None) -> Path | None:
+    def find(self, name: str, wanted: str, best: Best | None = None) -> Path | None:
         paths = (place / name for place in self.places(best))
         return next((path for path in paths if self._checksum(path) == wanted), None)
 
     def lacks_tokenizer(self, files: dict[str, str]) -> bool:
         return not all(self.find(name, wanted) for name, wanted in files.items())
 
-    def delivered(self) -> dict[str, Any] | None:
+    def delivered(self) -> tuple[Best, Checksums] | None:
         """The record's `best` and `checksums`; or the newest checkpoint's, which a kill left ahead."""
-        record, known = self._record, self._record.get("checksums") or {}
-        best = record["best"]
-        weights = best and (known.get("weights") or self.weights_of(best))
-        steps = self._folder.checkpoint_steps() if record["status"] != "finished" else []
+        record = self._record
+        best, known = record.best, record.checksums or Checksums(weights={}, tokenizer={})
+        weights = (known.weights or self.weights_of(best)) if best else {}
+        steps = self._folder.checkpoint_steps() if record.status != "finished" else []
         if steps and (state := read_state(self._folder, steps[-1])):
-            newest = best_of(state.progress)
-            if not best or (newest["step"] > best["step"] and not self._in_result(weights)):
+            newest = Best.of(state.progress)
+            if not best or (newest.step > best.step and not self._in_result(weights)):
                 newer = self.weights_of(newest)
                 if not best or all(self.find(*file, newest) for file in newer.items()):
                     best, weights = newest, newer
         if not best:
             return None
-        tokenizer = known.get("tokenizer") or self._tokenizer_as_found()
-        return {"best": best, "checksums": {"weights": weights, "tokenizer": tokenizer}}
+        tokenizer = known.tokenizer or self._tokenizer_as_found()
+        return best, known.model_copy(update={"weights": weights, "tokenizer": tokenizer})
 
     def _in_result(self, files: dict[str, str]) -> bool:
         return all(self._checksum(self._result / name) == wanted for name, wanted in files.items())
 
-    def weights_of(self, best: dict[str, Any]) -> dict[str, str]:
+    def weights_of(self, best: Best) -> dict[str, str]:
         """From its checkpoint. Where that has no checksums, from the copies that look whole."""
         for home in self._homes:
-            if (state := read_state(home, best["step"])) is None:
+            if (state := read_state(home, best.step)) is None:
                 continue
             if state.checksums:
                 return weights_in(state.checksums)
             names = [f"{WEIGHTS_FOLDER}/{name}" for name in weights_in(state.file_sizes)]
             spoilt = weights_in(dict.fromkeys(damaged_files(home, state, names)))
-            place = home.checkpoint(best["step"]) / WEIGHTS_FOLDER
+            place = home.checkpoint(best.step) / WEIGHTS_FOLDER
             return {
                 name: self._as_found(name, place, spoilt=name in spoilt, best=best)
                 for name in weights_in(state.file_sizes)
             }
         found = list(ADAPTER_FILES)
-        if self._record["config"]["lora"] is None:
+        if self._record.full:
             found = _matching(self._result, MODEL_FILES) or ["config.json"]
         results = [result_of(home, self._record) for home in reversed(self._homes)]
-        trusted = results if best == self._record["best"] else []
+        trusted = results if best == self._record.best else []
         return {name: self._first_whole(name, trusted) for name in found}
 
-    def _as_found(self, name: str, place: Path, *, spoilt: bool, best: dict[str, Any]) -> str:
+    def _as_found(self, name: str, place: Path, *, spoilt: bool, best: Best) -> str:
         stored, own = place / name, self._result / name
-        rival = best == self._record["best"] and own.is_file()
+        rival = best == self._record.best and own.is_file()
         rival = rival and self._checksum(own) != self._checksum(stored)
         # Of two copies that differ by no edit, the one with fewer zeros is whole.
         if rival and (spoilt or (looks_damaged(own, stored) and _zeros(stored) > _zeros(own))):
@@ -252,10 +244,10 @@ class _Copies:
         whole = next((path for path in paths if path.is_file() and not looks_damaged(path)), None)
         return (whole and self._checksum(whole)) or NO_COPY
 
-    def repairs(self, checksums: dict[str, dict[str, str]]) -> tuple[Condition, dict[Path, Path]]:
+    def repairs(self, checksums: Checksums) -> tuple[Condition, dict[Path, Path]]:
         """What cannot be mended, and the source of each file that can."""
         condition, repairs = Condition(), {}
-        files = _files(checksums)
+        files = checksums.files
         found = checksums_of(self._result, files)
         for name in (name for name in files if found.get(name) != files[name]):
             source, target = self.find(name, files[name]), self._result / name
@@ -267,7 +259,7 @@ class _Copies:
                 condition.lost.append(name)
         if condition.lost:  # Half a result would pass for one.
             repairs = {}
-        for name, wanted in checksums["tokenizer"].items():
+        for name, wanted in checksums.tokenizer.items():
             target = self._folder.tokenizer / name
             if self._checksum(target) != wanted and (source := self.find(name, wanted)):
                 repairs[target] = source

@@ -1,10 +1,10 @@
 """What to tell the user about a run that ended badly."""
 
 import traceback
-from typing import Any
 
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.runs.record import Record
 from trainers.events import Outcome
 from trainers.storage.stores import StoreDown, StoreRefused
 
@@ -14,11 +14,12 @@ NOTHING_LEARNT = (
 )
 
 
-def explain_nothing_learnt(record: dict[str, Any]) -> str:
-    rate = record["config"]["train"]["lr"]
+def explain_nothing_learnt(record: Record) -> str:
+    assert record.best is not None
+    rate = record.config.train.lr
     return (
-        f"No step of {record['last_step']} lowered the validation loss below the base's "
-        f"{record['best']['val_loss']:.4f}, so nothing was learnt: the best step is 0, the untrained "
+        f"No step of {record.last_step} lowered the validation loss below the base's "
+        f"{record.best.val_loss:.4f}, so nothing was learnt: the best step is 0, the untrained "
         f"model. With name=ANOTHER, try a lower train.lr than {rate:g} if the loss rose, or a higher "
         "one and more steps if it stood still; and check that the validation rows are of the same task."
     )

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.runs.record import Record
+from orchestrator.runs.scores import Scores
+
 
 @dataclass(frozen=True)
 class RunStarted:
-    record: dict[str, Any]
+    record: Record
 
 
 @dataclass(frozen=True)
 class WorkersReady:
-    record: dict[str, Any]
+    record: Record
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,11 @@ class Validated:
 class Tested:
     """By `raysft eval`."""
 
-    scores: dict[str, Any]
+    scores: Scores
 
 
 @dataclass(frozen=True)
 class RunFinished:
-    record: dict[str, Any]
+    record: Record
     result: str
     """The folder or URI of its adapter or model."""

@@ -11,14 +11,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import InputError
-from orchestrator.files.atomic import write_json
 from orchestrator.runs.names import (
     METRICS_FILE,
     RECORD_FILE,
     SWEEP_FILE,
 )
+from orchestrator.runs.record import Metrics, Record
 
-RECORD_FORMAT, SWEEP_FORMAT = 1, 1
 SET_ASIDE = "set-aside"
 
 
@@ -36,27 +35,11 @@ class RunFolder:
         # A name of its own, so that a dead driver's workers cannot write into ours.
         self.staging = path / ".staging" / uuid.uuid4().hex[:12]
 
-    def read_record(self) -> dict[str, Any] | None:
-        return self.read_versioned(self.record_file, RECORD_FORMAT)
+    def read_record(self) -> Record | None:
+        return Record.read(self.record_file)
 
-    @staticmethod
-    def read_versioned(file: Path, newest_format: int) -> dict[str, Any] | None:
-        try:
-            record = json.loads(file.read_text(encoding="utf-8"))
-            stored_format = int(record["format"])
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{file} is not a run's record, or is damaged. Nothing in the folder was touched; "
-                "put the file back from a backup, or choose another name or output."
-            ) from None
-        if stored_format > newest_format:
-            raise InputError(f"{file} was written by a newer raysft. Upgrade to open it.")
-        return dict(record)
-
-    def write_record(self, record: dict[str, Any]) -> None:
-        write_json(self.record_file, record)
+    def write_record(self, record: Record) -> None:
+        record.write(self.record_file)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -100,7 +83,7 @@ class RunFolder:
     def result(self, *, full: bool) -> Path:
         return self.path / ("model" if full else "adapter")
 
-    def read_metrics(self) -> list[dict[str, Any]]:
+    def read_metrics(self) -> Metrics:
         """A line that is damaged, or that a kill cut short, is left out."""
         text = self.metrics_file.read_text(errors="replace") if self.metrics_file.exists() else ""
         lines = []
@@ -138,7 +121,7 @@ class RunFolder:
         for folder in (self.checkpoints, self.tokens("train").parent, self.tokenizer):
             shutil.rmtree(folder, ignore_errors=True)
         for result in filter(Path.exists, (self.result(full=full) for full in (True, False))):
-            if ((self.read_record() or {}).get("best") or {}).get("step") == 0:
+            if (record := self.read_record()) and record.best and record.best.step == 0:
                 shutil.rmtree(result, ignore_errors=True)
             else:
                 self.set_aside(result)

@@ -1,19 +1,18 @@
 """`raysft runs`: the runs and sweeps under an output. It only reads."""
 
 import fcntl
-import json
 from pathlib import Path
 from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError
-from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.misshapen import MISSHAPEN
 from orchestrator.runs.names import (
     MARKERS,
+    RECORD_FILE,
     SWEEP_FILE,
 )
-from orchestrator.runs.scores import is_of_trial, leaked_rows, main_metric
+from orchestrator.runs.record import Record
+from orchestrator.runs.sweep import SweepRecord
 
 FIELDS = (
     "started", "model", "last_step", "planned_steps", "trial_count", "best", "blind_score",
@@ -39,11 +38,11 @@ def list_runs(output: Path) -> list[dict[str, Any]]:
             found = _describe(folder)
             if found["status"] == "running" and not _has_driver(folder):
                 found = _describe(folder)  # It may have ended well between the two looks.
-                found["status"] = found["status"].replace("running", "killed")
+                if found["status"] == "running":
+                    found["status"] = "killed"
             runs.append(run | found)
-        except (InputError, OSError, *MISSHAPEN) as error:
-            newer = isinstance(error, InputError) and "newer" in str(error)
-            events.warn(str(error) if newer else f"{folder} has no record that can be read.")
+        except (InputError, OSError) as error:
+            events.warn(str(error))
             runs.append(run)
     return sorted(runs, key=lambda run: run["started"] or "~")
 
@@ -56,43 +55,33 @@ def _is_run(folder: Path) -> bool:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if record := RunFolder(folder).read_record():
+    found: dict[str, Any] = {"status": "unreadable"}
+    if record := Record.read(folder / RECORD_FILE):
         found = {
-            "status": str(record["status"]),
-            "started": next((str(attempt["started"]) for attempt in record["attempts"]), None),
-            "model": str(record["model"]["path"]),
-            "last_step": int(record["last_step"]),
-            "planned_steps": int(record["schedule"]["steps"]),
-            "best": _best(best["step"], best["val_loss"]) if (best := record["best"]) else None,
+            "status": record.status,
+            "started": record.attempts[0].started.isoformat() if record.attempts else None,
+            "model": record.model.path,
+            "last_step": record.last_step,
+            "planned_steps": record.schedule.steps,
+            "best": record.best and record.best.document(),
             "blind_score": _headline(record),
-            "seen_rows": _seen_rows(record),
+            "seen_rows": record.blind_test and record.blind_test.seen_rows,
         }
-    if (folder / SWEEP_FILE).exists():
-        sweep = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))
-        found |= {"status": str(sweep["status"]), "trial_count": len(sweep["trials"])}
-        losses = [trial.get("best_val_loss") for trial in sweep["trials"]]
-        if record and (leader := sweep.get("best")) and not is_of_trial(record, leader):
+    if sweep := SweepRecord.read(folder / SWEEP_FILE):
+        found |= {"status": sweep.status, "trial_count": len(sweep.trials)}
+        losses = [t.best_val_loss for t in sweep.trials if t.best_val_loss is not None]
+        if record and sweep.best and not sweep.best.owns(record):
             found |= {"best": None, "blind_score": None, "seen_rows": None}
-        if not found.get("best") and (known := [loss for loss in losses if loss is not None]):
-            found["best"] = _best(None, min(known))
+        if not found.get("best") and losses:
+            found["best"] = {"step": None, "val_loss": min(losses)}
     return found
 
 
-def _best(step: int | None, loss: float) -> dict[str, Any]:
-    return {"step": step, "val_loss": float(loss)}
-
-
-def _headline(record: dict[str, Any]) -> dict[str, Any] | None:
-    if not (scores := record["blind_test"]) or (name := main_metric(scores)) is None:
+def _headline(record: Record) -> dict[str, Any] | None:
+    if not (scores := record.blind_test) or (name := scores.main_metric) is None:
         return None
-    found = {"metric": name, **{side: float(scores[side][name]) for side in ("base", "adapter")}}
-    return found | ({"leaked_rows": leaked} if (leaked := leaked_rows(scores, record)) else {})
-
-
-def _seen_rows(record: dict[str, Any]) -> int | None:
-    scores = record["blind_test"] or {}
-    return int(scores["seen_rows"]) if "seen_rows" in scores else None
+    found = {"metric": name, "base": scores.base[name], "adapter": scores.adapter[name]}
+    return found | ({"leaked_rows": leaked} if (leaked := record.leaked_rows(scores)) else {})
 
 
 def _has_driver(folder: Path) -> bool:

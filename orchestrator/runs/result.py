@@ -19,7 +19,7 @@ from orchestrator.models.model import GENERATION_FILE, Model, open_model
 from orchestrator.runs.delivery import usable_result
 from orchestrator.runs.endings import explain_nothing_learnt
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.misshapen import check_record, reading_records_of
+from orchestrator.runs.record import Record
 from orchestrator.templates.chat_template import ChatTemplate
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -30,7 +30,7 @@ UNAPPLIED_SETTINGS = ("alpha_pattern", "layers_to_transform", "exclude_modules")
 @dataclass(frozen=True)
 class Result:
     folder: RunFolder
-    record: dict[str, Any]
+    record: Record
     config: Config
     edited: bool = False
     """Whether it was changed after training, so that the record's loss and scores are not its own."""
@@ -59,14 +59,14 @@ class Result:
         return own_template(self.folder, self.record, self.config, model_folder)
 
     def warn_if_unfinished(self) -> None:
-        if self.record["status"] != "finished" and (best := self.record["best"]):
+        if self.record.status != "finished" and (best := self.record.best):
             events.warn(
-                f"{self.folder.path} has not finished. This is its best so far, step {best['step']}."
+                f"{self.folder.path} has not finished. This is its best so far, step {best.step}."
             )
 
 
 def own_template(
-    folder: RunFolder, record: dict[str, Any], config: Config, model_folder: Path
+    folder: RunFolder, record: Record, config: Config, model_folder: Path
 ) -> ChatTemplate:
     """The run's tokenizer, beside the model's files that choose its class and the stop tokens."""
     settings = [model_folder / "config.json", model_folder / GENERATION_FILE]
@@ -76,7 +76,7 @@ def own_template(
     with tempfile.TemporaryDirectory() as joined:
         for name, path in {path.name: path for path in paths if path.exists()}.items():
             Path(joined, name).symlink_to(path.absolute())
-        template = ChatTemplate.load(Path(joined), config.model, record["template"]["text"])
+        template = ChatTemplate.load(Path(joined), config.model, record.template.text)
     return template
 
 
@@ -84,44 +84,48 @@ def same_tokenizer(one: ChatTemplate, other: ChatTemplate) -> bool:
     return tokenizer_fingerprint(one.tokenizer) == tokenizer_fingerprint(other.tokenizer)
 
 
-def _has_tokenizer_of(model: Model, own: ChatTemplate, record: dict[str, Any]) -> bool:
+def is_own_export(model: Model, folder: RunFolder, record: Record) -> bool:
+    """Whether the model has this run merged into it."""
+    best = [record.best.document()] if record.best else []
+    return model.is_merged_from([*folder.read_metrics(), *best])
+
+
+def _has_tokenizer_of(model: Model, own: ChatTemplate, record: Record) -> bool:
     try:
-        found = ChatTemplate.load(model.spec.folder, model.section, record["template"]["text"])
+        found = ChatTemplate.load(model.spec.folder, model.section, record.template.text)
     except InputError:
         return False
     return same_tokenizer(own, found)
 
 
-def _base_of(folder: RunFolder, record: dict[str, Any], config: Config) -> Model:
-    path, trained = config.model.path, record["model"]
+def _base_of(folder: RunFolder, record: Record, config: Config) -> Model:
+    path, trained = config.model.path, record.model
     if Path(path).is_absolute() and not os.path.isdir(path):  # noqa: PTH112 (never raises)
         raise InputError(
             f"model.path: {path} is not a folder. If the base has moved, add model.path=FOLDER."
         )
-    model = open_model(config, trained["revision"])
-    merged = model.is_merged_from([*folder.read_metrics(), record["best"]])
-    if merged or not model.has_weights_of(trained):
-        commit = f" at commit {trained['revision']}" if trained["revision"] else ""
+    model = open_model(config, trained.revision)
+    merged = is_own_export(model, folder, record)
+    if merged or not model.has_weights_of(trained.document()):
+        commit = f" at commit {trained.revision}" if trained.revision else ""
         raise InputError(
             f"model.path: {path} is not the base that this run was trained on, which was "
-            f"{trained['path']}{commit}. {'It holds the run merged in already. ' * merged}"
+            f"{trained.path}{commit}. {'It holds the run merged in already. ' * merged}"
             "Name that base with model.path=."
         )
     return model
 
 
-def _save_tokenizer(
-    folder: RunFolder, record: dict[str, Any], config: Config, target: Path
-) -> None:
+def _save_tokenizer(folder: RunFolder, record: Record, config: Config, target: Path) -> None:
     """From the base, for a run that has lost every copy of its own."""
     model = _base_of(folder, record, config)
-    model.template = ChatTemplate.load(model.spec.folder, config.model, record["template"]["text"])
-    if model.difference(record["model"]):
+    model.template = ChatTemplate.load(model.spec.folder, config.model, record.template.text)
+    if model.difference(record.model.document()):
         raise InputError(
             f"{folder.tokenizer} is missing or damaged, and the tokenizer in {config.model.path} "
             "has changed since training. Name an unchanged copy of the base with model.path=."
         )
-    model.template.tokenizer.chat_template = record["template"]["text"] or None
+    model.template.tokenizer.chat_template = record.template.text or None
     model.save_tokenizer(target)
 
 
@@ -144,20 +148,18 @@ def open_result(
             f"{path} is not a run: it has no run's record.json. Name the folder <output>/<name>; "
             "`raysft runs` lists them."
         )
-    check_record(record, folder.record_file)
     for key in parse_overrides(overrides):
         if not f"{key}.".startswith(tuple(f"{allowed}." for allowed in changeable)):
             raise InputError(f"{command} cannot change {key}. It takes {', '.join(changeable)}.")
-    with reading_records_of(path):
-        return _opened(folder, record, overrides)
+    return _opened(folder, record, overrides)
 
 
 def _opened(
-    folder: RunFolder, record: dict[str, Any], overrides: Sequence[str] | Mapping[str, Any]
+    folder: RunFolder, record: Record, overrides: Sequence[str] | Mapping[str, Any]
 ) -> Result:
-    path, stored = folder.path, record["config"]
-    env = {name: value for name, value in stored["env"].items() if value != REDACTED}
-    config = load({**stored, "env": env}, overrides)
+    path = folder.path
+    env = {name: value for name, value in record.config.env.items() if value != REDACTED}
+    config = load({**record.config.stored, "env": env}, overrides)
     save_tokenizer = partial(_save_tokenizer, folder, record, config)
     condition = usable_result(folder, record, save_tokenizer)
     result = Result(folder, record, config, edited=bool(condition.edited))
@@ -165,9 +167,9 @@ def _opened(
         settings = json.loads((file := result.weights / ADAPTER_CONFIG).read_bytes())
         for key in filter(settings.get, UNAPPLIED_SETTINGS):
             raise InputError(f"{file} has been given {key}, which raysft cannot apply. Remove it.")
-    if (best := record["best"]) and best["step"] == 0 and record.get("ending"):
+    if record.best and record.best.step == 0 and record.ending:
         raise InputError(f"{path} has no trained result. {explain_nothing_learnt(record)}")
-    if not (best and best["step"]):
+    if not record.best_step:
         raise InputError(
             f"{path} has no trained {result.weights.name}/ yet: no step has lowered the validation "
             "loss so far. Run `raysft train` to its end first."

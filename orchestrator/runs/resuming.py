@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError
@@ -17,17 +16,15 @@ from orchestrator.runs.checkpoints import (
 )
 from orchestrator.runs.delivery import (
     SaveTokenizer,
-    best_of,
     restore_result,
     result_of,
     usable_result,
 )
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.parts import Best
+from orchestrator.runs.record import Metrics, Record
 from trainers.checkpoints.state import WEIGHTS_FOLDER, CheckpointState
-from trainers.events import Ending
 from trainers.schedule import Cadence, Progress
-
-ENDINGS: tuple[Ending, ...] = ("completed", "early_stopped")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Start:
 
 
 def rewind(
-    folder: RunFolder, record: dict[str, Any], cadence: Cadence, save_tokenizer: SaveTokenizer
+    folder: RunFolder, record: Record, cadence: Cadence, save_tokenizer: SaveTokenizer
 ) -> Start:
     """To the newest whole checkpoint whose best step is on disk too. Afterwards, the result is that
     of the record's `best`, or there is neither."""
@@ -69,65 +66,65 @@ def rewind(
     return Start()
 
 
-def ended_progress(folder: RunFolder, record: dict[str, Any], cadence: Cadence) -> Progress | None:
+def ended_progress(folder: RunFolder, record: Record, cadence: Cadence) -> Progress | None:
     """If training has ended and the record's `best` is its outcome, so that no checkpoint is needed."""
-    if not (best := record["best"]):
+    if not (best := record.best):
         return None
-    if record["ending"] in ENDINGS:
-        return Progress(record["last_step"], best["step"], best["val_loss"], cadence.patience or 0)
+    if record.trained_to_end:
+        return Progress(record.last_step, best.step, best.val_loss, cadence.patience or 0)
     progress = _replayed(folder.read_metrics())
-    return progress if cadence.ending(progress) and best_of(progress) == best else None
+    return progress if cadence.ending(progress) and Best.of(progress) == best else None
 
 
 def refuse_to_start_again(
-    folder: RunFolder, record: dict[str, Any], cadence: Cadence, save_tokenizer: SaveTokenizer
+    folder: RunFolder, record: Record, cadence: Cadence, save_tokenizer: SaveTokenizer
 ) -> None:
     """Whoever deleted the checkpoints kept the result, and may not know that steps were left."""
-    result, best = result_of(folder, record), record["best"]
-    if any(folder.checkpoints.glob("*")) or not (best and best["step"] and result.exists()):
+    result, best = result_of(folder, record), record.best
+    if any(folder.checkpoints.glob("*")) or not (best and best.step and result.exists()):
         return
     if not ended_progress(folder, record, cadence):
-        problem = f"stopped at step {record['last_step']} of {cadence.steps}"
+        problem = f"stopped at step {record.last_step} of {cadence.steps}"
     elif restore_result(folder, record, save_tokenizer).as_trained:
         return
     else:
         problem = f"has a {result.name}/ that is not as training left it"
     raise InputError(
         f"{folder.path} {problem}, and its checkpoints are gone, so it cannot go on. {result} "
-        f"(step {best['step']}) stays as it is, for `raysft eval`, `chat` and `export`. To train "
+        f"(step {best.step}) stays as it is, for `raysft eval`, `chat` and `export`. To train "
         "from step 0, move that folder out of the run, or use name=ANOTHER."
     )
 
 
 def mend_finished(
-    folder: RunFolder, record: dict[str, Any], save_tokenizer: SaveTokenizer | None = None
+    folder: RunFolder, record: Record, save_tokenizer: SaveTokenizer | None = None
 ) -> None:
     """For a finished run's folder or a sweep's: makes whole the result, the tokenizer, the best
     checkpoint and the curve, each from the others. Refuses if the result is lost."""
-    record = dict(record)
+    record = record.model_copy()
     usable_result(folder, record, save_tokenizer)
-    _has_weights(folder, record["best"]["step"], result_of(folder, record))
-    if (last := read_state(folder, record["last_step"])) and stored_curve(folder, last):
+    _has_weights(folder, record.best_step, result_of(folder, record))
+    if (last := read_state(folder, record.last_step)) and stored_curve(folder, last):
         restore_curve(folder, last)
 
 
 def _keep_only_the_trained_result(
-    folder: RunFolder, record: dict[str, Any], save_tokenizer: SaveTokenizer
+    folder: RunFolder, record: Record, save_tokenizer: SaveTokenizer
 ) -> None:
     result = result_of(folder, record)
     condition = restore_result(folder, record, save_tokenizer)
-    if result.exists() and not (condition.as_trained and record["best"]):
+    if result.exists() and not (condition.as_trained and record.best):
         events.warn(f"{result} is not as training left it. It is now {folder.set_aside(result)}.")
         condition = restore_result(folder, record, save_tokenizer)
     if condition.lost:
-        record |= {"best": None, "checksums": None, "ending": None}
+        record.lose_result()
 
 
-def _has_best(folder: RunFolder, record: dict[str, Any], progress: Progress) -> bool:
+def _has_best(folder: RunFolder, record: Record, progress: Progress) -> bool:
     if progress.best_step == progress.step:
         return True
     saved = _has_weights(folder, progress.best_step or 0, result_of(folder, record))
-    return saved or record["best"] == best_of(progress)
+    return saved or record.best == Best.of(progress)
 
 
 def _has_weights(folder: RunFolder, step: int, spare: Path) -> bool:
@@ -149,7 +146,7 @@ def _agrees_with_curve(folder: RunFolder, state: CheckpointState) -> bool:
     return losses.get(state.progress.best_step, best) == best
 
 
-def _replayed(curve: list[dict[str, Any]]) -> Progress:
+def _replayed(curve: Metrics) -> Progress:
     """As of the last validation."""
     progress = Progress()
     for line in curve:

@@ -1,71 +1,110 @@
-"""Whether stored scores can be believed: whose they are, and whether their rows were unseen."""
+"""The blind test's scores, as the record and evals/*/scores.json hold them."""
 
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
+from pydantic import Field, model_validator
+
+from orchestrator.runs.documents import Document, Part
+from orchestrator.runs.parts import Best, RecordedSplit
+
+FAULTS = ("training_format", "stock_answer", "empty", "cut_off")
+"""The metrics of which less is better."""
 # The first release stored no `best` with an eval. It ended the folder's name with a digest of these
 # versions, the test, the settings, the dtype and the record's `best`.
 FIRST_VERSIONS, FIRST_DTYPES = (2, 1), ("auto", "float32", "bfloat16", "float16")
 
 
-def identity(best: Mapping[str, Any]) -> dict[str, Any]:
-    """What tells one of a folder's adapters from the others that it has held."""
-    return {"step": best["step"], "val_loss": best["val_loss"]}
+class Gain(Part):
+    """The mean, and its 95% interval."""
+
+    gain: float
+    low: float
+    high: float
 
 
-def is_of_current_adapter(
-    scores: Mapping[str, Any], folder: str, record: Mapping[str, Any]
-) -> bool:
-    """`scores` are an eval's, and `folder` is the name of the one that holds them."""
-    if not record["best"]:
-        return False
-    best = identity(record["best"])
-    if "best" in scores:
-        return bool(scores["best"] == best)
-    test = scores.get("data", {}).get("input_sha256")
-    described = (
-        json.dumps([*FIRST_VERSIONS, test, scores.get("settings"), dtype, best], sort_keys=True)
-        for dtype in FIRST_DTYPES
-    )
-    return any(folder.endswith(hashlib.sha256(d.encode()).hexdigest()[:8]) for d in described)
+class Confusion(Part):
+    field: str
+    expected: str
+    given: str
+    count: int
 
 
-def is_of_trial(record: Mapping[str, Any], trial: Mapping[str, Any] | None) -> bool:
-    """Whether a sweep's record is that trial's. It stays the last winner's while the sweep goes on."""
-    if not (trial and record.get("best")):
-        return False
-    return identity(record["best"]) == {
-        "step": trial["best_step"],
-        "val_loss": trial["best_val_loss"],
-    }
+class Confusions(Part):
+    base: list[Confusion]
+    adapter: list[Confusion]
 
 
-def leaked_rows(scores: Mapping[str, Any], record: Mapping[str, Any]) -> int:
-    """How many of the scored rows are known to have been trained on. The first release scored all."""
-    if "seen_rows" in scores:
-        return 0
-    own = record["data"].get("test", {})
-    if scores.get("data", own).get("token_sha256") != own.get("token_sha256"):
-        return 0
-    return int(own.get("audit", {}).get("exact_leaks", {}).get("count", 0))
+class Undecided(Part):
+    """Answers that were cut off before they were right or wrong."""
+
+    base: int
+    adapter: int
 
 
-def main_metric(scores: dict[str, Any]) -> str | None:
-    """The first that either side ever meets. It is never chosen by the size of its gain."""
-    names = leading_metrics(scores)
-    met = (name for name in names if scores["base"][name] or scores["adapter"][name])
-    return next(met, names[0] if names else None)
+class Scores(Part):
+    """Of the test, or of its regression set."""
+
+    rows: int
+    base: dict[str, float]
+    adapter: dict[str, float]
+    gain: dict[str, Gain]
+    confusions: Confusions
+    seen_rows: int | None = None
+    """Left out because training saw their prompts. The first release left none out."""
+    leaked_rows: int = 0
+    """Only a report sets it, from `Record.leaked_rows`."""
+    unscored_fields: list[str] = Field(default_factory=list)
+    undecided: Undecided = Undecided(base=0, adapter=0)
+    worse: list[str] = Field(default_factory=list)
+    max_new_tokens: int | None = None
+    data: RecordedSplit | None = None
+    regression: "Scores | None" = None
+
+    @model_validator(mode="after")
+    def _has_both_sides(self) -> Self:
+        if not {*self.gain, *self.worse} <= self.base.keys() & self.adapter.keys():
+            raise ValueError("has a gain without its two scores")
+        return self
+
+    @property
+    def sides(self) -> dict[str, dict[str, float]]:
+        return {"base": self.base, "adapter": self.adapter}
+
+    @property
+    def leading_metrics(self) -> list[str]:
+        """Those that say whether an answer is right, the most telling first."""
+        own = [name for name in self.gain if name.startswith("scorer.")]
+        fields = [name for name in self.gain if name.endswith(".accuracy") and name not in own]
+        return [name for name in ("all_fields", *own, "exact_match", *fields) if name in self.gain]
+
+    @property
+    def main_metric(self) -> str | None:
+        """The first that either side ever meets. It is never chosen by the size of its gain."""
+        names = self.leading_metrics
+        met = (name for name in names if self.base[name] or self.adapter[name])
+        return next(met, names[0] if names else None)
 
 
-def leading_metrics(scores: dict[str, Any]) -> list[str]:
-    """Those that say whether an answer is right, the most telling first."""
-    names = list(scores["gain"])
-    own = [name for name in names if name.startswith("scorer.")]
-    fields = [name for name in names if name.endswith(".accuracy") and name not in own]
-    return [name for name in ("all_fields", *own, "exact_match", *fields) if name in names]
+class EvalScores(Scores, Document):
+    """scores.json, which `raysft eval` writes."""
 
+    KIND = "the JSON that raysft wrote"
+    REMEDY = "Delete its folder; `raysft eval` makes it again."
 
-FAULTS = ("training_format", "stock_answer", "empty", "cut_off")
-"""The metrics of which less is better."""
+    data: RecordedSplit
+    best: Best | None = None
+    """The weights that were tested; null if they had been edited."""
+    settings: dict[str, Any]
+    predictions: str
+
+    def is_of(self, best: Best | None, folder: str) -> bool:
+        """`folder` is the name of the one that holds the file."""
+        if best is None:
+            return False
+        if "best" in self.model_fields_set:
+            return self.best == best
+        test = [*FIRST_VERSIONS, self.data.input_sha256, self.settings]
+        described = (json.dumps([*test, d, best.document()], sort_keys=True) for d in FIRST_DTYPES)
+        return any(folder.endswith(hashlib.sha256(d.encode()).hexdigest()[:8]) for d in described)

@@ -26,6 +26,8 @@ from orchestrator.files.atomic import copy_file
 from orchestrator.files.text import file_sha256
 from orchestrator.models.model import Model
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.parts import RecordedSplit
+from orchestrator.runs.record import Record
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.fallback import without_fallbacks
 from trainers.batching.tokens import TokenFile
@@ -42,19 +44,17 @@ class SeenTokens(NamedTuple):
 class StoredSplit(Split):
     """Known from its token file and the record alone."""
 
-    recorded: dict[str, Any] = field(default_factory=dict)
+    recorded: RecordedSplit = field(kw_only=True)
 
     def locate(self, row: int) -> str:
         file, line = TokenFile(self.tokens).origin(row)
-        return place(Path(self.recorded["files"][file]["path"]), line)
+        return place(Path(self.recorded.files[file].path), line)
 
     def summary(self) -> dict[str, Any]:
-        return self.recorded
+        return self.recorded.document()
 
 
-def resumed_data(
-    config: Config, model: Model, record: dict[str, Any], folder: RunFolder
-) -> PreparedData:
+def resumed_data(config: Config, model: Model, record: Record, folder: RunFolder) -> PreparedData:
     """Where the files or the template have changed, it is prepared anew, to be compared."""
     by_prompt = _holds_out_by_prompt(record)
     with events.muted():
@@ -69,9 +69,7 @@ def resumed_data(
     return PreparedData(train, validation, test, {"test": _audit(test, record)} if test else {})
 
 
-def whole_tokens(
-    folder: RunFolder, record: dict[str, Any], config: Config, model: Model
-) -> SeenTokens:
+def whole_tokens(folder: RunFolder, record: Record, config: Config, model: Model) -> SeenTokens:
     """The run's own files; for one that is damaged or gone, the same tokens made again."""
     found = {name: _find(name, folder, record) for name in SPLITS}
     if lost := [name for name, path in found.items() if path is None]:
@@ -83,31 +81,31 @@ def whole_tokens(
         except InputError as error:
             raise InputError(f"{problem}, and cannot be made again: {error}\n{remedy}") from None
         for split in (split for split in splits if split.name in lost):
-            if split.counts.token_sha256 != record["data"][split.name]["token_sha256"]:
+            if split.counts.token_sha256 != record.data.splits[split.name].token_sha256:
                 raise InputError(f"{problem}, and the data now gives other tokens. {remedy}")
             found[split.name] = split.tokens
             events.say(f"{folder.tokens(split.name)} was damaged or gone, and is made again.")
     return SeenTokens(*filter(None, found.values()))
 
 
-def store_tokens(data: PreparedData, folder: RunFolder, record: dict[str, Any]) -> None:
+def store_tokens(data: PreparedData, folder: RunFolder, record: Record) -> None:
     """Copies, so that damage to one is no damage to the cache."""
     for split in (data.train, data.validation):
         if not is_whole(own := folder.tokens(split.name), split.name, record):
             copy_file(split.tokens, own)
 
 
-def is_whole(path: Path, name: str, record: dict[str, Any]) -> bool:
-    recorded = record["data"][name]
+def is_whole(path: Path, name: str, record: Record) -> bool:
+    recorded = record.data.splits[name]
     try:
         status = path.stat()
     except OSError:
         return False
     digest = _token_sha256(path, status.st_ino, status.st_size, status.st_mtime_ns)
-    if digest and "preparation" not in recorded and "strftime_now" in record["template"]["text"]:
+    if digest and recorded.preparation is None and "strftime_now" in record.template.text:
         # The first release recorded the hash of each day's tokens, and trained on the first day's.
-        return TokenFile(path).rows == recorded["kept"]
-    return bool(digest == recorded["token_sha256"])
+        return TokenFile(path).rows == recorded.kept
+    return digest == recorded.token_sha256
 
 
 @lru_cache(maxsize=4096)
@@ -116,21 +114,21 @@ def _token_sha256(path: Path, *status: int) -> str | None:
     return token_sha256(path)
 
 
-def _holds_out_by_prompt(record: dict[str, Any]) -> bool:
+def _holds_out_by_prompt(record: Record) -> bool:
     """The first release, which numbered no preparation, held out rows one by one."""
-    return "preparation" in record["data"]["train"]
+    return record.data.train.preparation is not None
 
 
-def _find(name: str, folder: RunFolder, record: dict[str, Any]) -> Path | None:
+def _find(name: str, folder: RunFolder, record: Record) -> Path | None:
     """A sweep's folder also has its trials' tokens: under their keys, and in their folders."""
-    places = [folder.tokens(name), folder.tokens(record["data"][name]["input_sha256"])]
+    places = [folder.tokens(name), folder.tokens(record.data.splits[name].input_sha256)]
     places += [RunFolder(trial).tokens(name) for trial in sorted(folder.path.glob("trials/*"))]
     return next((path for path in places if is_whole(path, name, record)), None)
 
 
-def _unchanged_files(config: Config, record: dict[str, Any]) -> dict[str, list[Path]] | None:
+def _unchanged_files(config: Config, record: Record) -> dict[str, list[Path]] | None:
     """Each split's files, wherever they lie now, if they are the run's and are read as they were."""
-    data, began = config.data, DataSection.model_validate(record["config"]["data"])
+    data, began = config.data, record.config.data
     if _reading(data) != _reading(began):
         return None
     files: dict[str, list[Path]] = {}
@@ -138,7 +136,7 @@ def _unchanged_files(config: Config, record: dict[str, Any]) -> dict[str, list[P
         if not (sources := data.with_defaults(getattr(data, name) or ())):
             files[name] = files["train"]
             continue
-        recorded = [file["sha256"] for file in record["data"][name]["files"]]
+        recorded = list(record.data.splits[name].file_hashes)
         if _holds_out_by_prompt(record):
             others = data.with_defaults(other_sources(name, config))
             found = [(f.path, f.sha256) for f in find_files(name, sources, others)]
@@ -157,9 +155,9 @@ def _reading(data: DataSection) -> list[Any]:
     return [read, data.allow_empty_answers]
 
 
-def _adopt_template(model: Model, record: dict[str, Any]) -> bool:
+def _adopt_template(model: Model, record: Record) -> bool:
     """Gives the model the run's template, unless the user's has changed."""
-    text, source = record["template"]["text"], record["template"]["source"]
+    text, source = record.template.text, record.template.source
     if without_fallbacks(model.template.text) != without_fallbacks(text):
         if source != model.section.template or Path(source).is_absolute():
             return False
@@ -169,27 +167,29 @@ def _adopt_template(model: Model, record: dict[str, Any]) -> bool:
     return True
 
 
-def _audit(test: Split, record: dict[str, Any]) -> Audit:
+def _audit(test: Split, record: Record) -> Audit:
     """Leaks are found in the training rows' text, so only those that were recorded are known."""
-    found, recorded = audit(test, test), record["data"].get("test", {})
-    if recorded.get("token_sha256") != test.counts.token_sha256:
+    found, recorded = audit(test, test), record.data.test
+    if recorded is None or recorded.token_sha256 != test.counts.token_sha256:
         return found
-    exact, near = (recorded["audit"].get(name) for name in ("exact_leaks", "near_leaks"))
-    return replace(
-        found, exact_leaks=exact and Finding(**exact), near_leaks=near and Finding(**near)
+    exact, near = (
+        Finding(leaks.count, leaks.examples) if leaks else None
+        for leaks in (recorded.audit.exact_leaks, recorded.audit.near_leaks)
     )
+    return replace(found, exact_leaks=exact, near_leaks=near)
 
 
-def _stored(name: str, tokens: Path, files: list[Path], record: dict[str, Any]) -> Split:
-    recorded, answers = record["data"][name], record["training_answers"]
-    kept = recorded["kept"]
+def _stored(name: str, tokens: Path, files: list[Path], record: Record) -> Split:
+    recorded, answers = record.data.splits[name], record.training_answers
+    kept = recorded.kept
     counts = Counts(
-        **{count: recorded[count] for count in PUBLIC_COUNTS},
+        **{count: getattr(recorded, count) for count in PUBLIC_COUNTS},
         # So that they come to the record's `training_answers` again.
-        longest_answer=answers["longest"],
+        longest_answer=answers.longest,
         json_answers=kept,
-        answer_fields={key: kept * (key in answers["common_fields"]) for key in answers["fields"]},
+        answer_fields={key: kept * (key in answers.common_fields) for key in answers.fields},
     )
-    moved = [file | {"path": str(at)} for file, at in zip(recorded["files"], files, strict=True)]
-    key, held_out = recorded["input_sha256"], recorded["held_out"]
-    return StoredSplit(name, [], key, tokens, counts, held_out, recorded | {"files": moved})
+    moved = recorded.model_copy(deep=True)
+    for file, path in zip(moved.files, files, strict=True):
+        file.path = str(path)
+    return StoredSplit(name, [], moved.input_sha256, tokens, counts, moved.held_out, recorded=moved)

@@ -9,6 +9,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.errors import RunFailed
 from orchestrator.files.text import file_sha256
+from orchestrator.runs.documents import Part
 from orchestrator.runs.names import (
     MARKERS,
     METRICS_FILE,
@@ -17,6 +18,7 @@ from orchestrator.runs.names import (
     REGRESSION_FILE,
     SWEEP_FILE,
 )
+from orchestrator.runs.parts import Best
 
 MARK = ".fetched"
 """Marks a folder as a copy, and holds the hash of each file as it was fetched."""
@@ -29,6 +31,18 @@ TRAINING_OUTPUT = {
 # Left beside new weights, such a file could be loaded with them.
 LOADED_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 Hashes = dict[str, str]
+
+
+class _Attempt(Part):
+    id: str
+
+
+class _Beginning(Part):
+    """So little of a record that one which is damaged elsewhere still protects its run."""
+
+    last_step: int
+    best: Best | None
+    attempts: list[_Attempt]
 
 
 def update_copy(fetched: Path, folder: Path) -> None:
@@ -85,14 +99,14 @@ def _is_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in MARKERS)
 
 
-def _first_attempts(folder: Path) -> set[object]:
+def _first_attempts(folder: Path) -> set[str]:
     """Once a run or a trial has taken a step, its first attempt stays through every resume."""
-    found: set[object] = set()
+    found: set[str] = set()
     for file in [folder / RECORD_FILE, *folder.glob(f"trials/*/{RECORD_FILE}")]:
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            if (record := json.loads(file.read_bytes()))["last_step"] or record["best"]["step"]:
-                first = record["attempts"][0]
-                found.add((first.get("id"), first.get("started")))
+        with suppress(OSError, ValueError):
+            record = _Beginning.model_validate(json.loads(file.read_bytes()))
+            if record.last_step or (record.best and record.best.step):
+                found.update(first.id for first in record.attempts[:1])
     return found
 
 

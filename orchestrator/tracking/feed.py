@@ -15,6 +15,7 @@ from orchestrator.runs.names import (
     METRICS_FILE,
     RECORD_FILE,
 )
+from orchestrator.runs.record import Record
 
 Scalars = dict[str, float]
 SPEED = ("step_seconds", "tokens", "labelled_tokens", "tokens_per_second")
@@ -43,30 +44,29 @@ def scalars_of(line: Mapping[str, Any]) -> Scalars:
     return {tracked_name(name): value for name, value in values.items()}
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """Empty until it is written."""
-    with suppress(FileNotFoundError):
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    return {}
-
-
 class Feed:
     """Reads only, and may do so at any moment of the driver's work."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.record: dict[str, Any] = {}
+        self._record: Record | None = None
         self.has_news = False
         self._metrics = folder / METRICS_FILE
         self._stamps: list[tuple[int, int] | None] = [None, None]
         self.rewind()
 
+    @property
+    def record(self) -> Record:
+        """There is one once the feed has had news."""
+        assert self._record is not None
+        return self._record
+
     def look(self) -> None:
         record_file = self.folder / RECORD_FILE
         stamps = [_stamp(record_file), _stamp(self._metrics)]
         if stamps[0] != self._stamps[0]:
-            self.record = read_document(record_file)
-        if self.record.get("attempts") and stamps != self._stamps:
+            self._record = Record.read(record_file)
+        if self._record and self._record.attempts and stamps != self._stamps:
             self.has_news = True
         self._stamps = stamps
 
@@ -94,48 +94,47 @@ class Feed:
 
     @property
     def running(self) -> bool:
-        return self.record.get("status") == "running"
+        return self.record.status == "running"
 
     @property
     def group(self) -> str | None:
-        return (self.record.get("trial") or {}).get("sweep")
+        return self._record.trial.sweep if self._record and self._record.trial else None
 
     @property
     def name(self) -> str:
-        trial = self.record.get("trial")
-        return f"{trial['sweep']}-{trial['number']:03}" if trial else str(self.record["name"])
+        trial = self.record.trial
+        return f"{trial.sweep}-{trial.number:03}" if trial else self.record.name
 
     @property
     def id(self) -> str:
         """The same after a resume or a move, and another for a new run of the same name."""
-        first = self.record["attempts"][0]
-        return hashlib.sha256(first.get("id", first["started"]).encode()).hexdigest()[:21]
+        return hashlib.sha256(self.record.attempts[0].id.encode()).hexdigest()[:21]
 
     @property
     def config(self) -> dict[str, Any]:
         """Without `env`, also where a sweep searches it."""
-        config = without_secrets(self.record["config"])
+        config = without_secrets(self.record.config.stored)
         return flattened({key: value for key, value in config.items() if key != "env"})
 
     @property
     def error(self) -> str:
-        return str(scrubbed(self.record["error"]["message"], self.record["config"]["env"]))
+        error = self.record.error
+        return str(scrubbed(error.message, self.record.config.env)) if error else ""
 
     def summary(self) -> tuple[int, Scalars]:
         """At the last step taken."""
         record = self.record
-        values = numbers(record["best"] or {}, "best/")
-        values |= numbers(record["performance"], "summary/")
-        blind = record["blind_test"] or {}
-        for test, scores in (("blind_test", blind), ("regression", blind.get("regression"))):
+        values = numbers(dict(record.best or {}), "best/")
+        values |= numbers(dict(record.performance), "summary/")
+        blind = record.blind_test
+        for test, scores in (("blind_test", blind), ("regression", blind and blind.regression)):
             if scores:
-                counts = {name: scores.get(name) for name in ("rows", "seen_rows")}
-                values |= numbers(counts, f"{test}/")
-                gains = {name: gain["gain"] for name, gain in scores["gain"].items()}
+                values |= numbers({"rows": scores.rows, "seen_rows": scores.seen_rows}, f"{test}/")
+                gains = {name: gain.gain for name, gain in scores.gain.items()}
                 values |= numbers(gains, f"{test}/gain/")
-                for side in ("base", "adapter"):
-                    values |= numbers(scores[side], f"{test}/{side}/")
-        return record["last_step"], values
+                for side, metrics in scores.sides.items():
+                    values |= numbers(metrics, f"{test}/{side}/")
+        return record.last_step, values
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

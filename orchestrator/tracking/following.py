@@ -19,8 +19,9 @@ from orchestrator.runs.names import (
     RECORD_FILE,
     SWEEP_FILE,
 )
-from orchestrator.runs.scores import is_of_trial
-from orchestrator.tracking.feed import Feed, read_document
+from orchestrator.runs.record import Record
+from orchestrator.runs.sweep import SweepRecord
+from orchestrator.tracking.feed import Feed
 from orchestrator.tracking.tracker import Tell, TrackedRun, Tracker
 
 POLL_SECONDS = 1.0
@@ -42,11 +43,12 @@ class Mirror:
 
     def finish(self) -> None:
         self._look()
-        winner = read_document(self._folder / SWEEP_FILE).get("best")
-        record = read_document(self._folder / RECORD_FILE)
-        blind_test = winner and is_of_trial(record, winner) and record.get("blind_test")
-        if winner and blind_test and (feed := self._feeds.get(self._folder / winner["folder"])):
-            feed.record["blind_test"], feed.has_news = blind_test, True
+        sweep = SweepRecord.read(self._folder / SWEEP_FILE)
+        record = Record.read(self._folder / RECORD_FILE)
+        if sweep and sweep.best and record and record.blind_test and sweep.best.owns(record):
+            feed = self._feeds.get(self._folder / sweep.best.folder)
+            if feed and (feed.folder / RECORD_FILE).exists():
+                feed.record.blind_test, feed.has_news = record.blind_test, True
         self._send(self._feeds.values(), turn=0)
         for feed in list(self._open):
             self._close(feed)

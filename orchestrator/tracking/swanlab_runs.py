@@ -132,8 +132,8 @@ class _Run:
 
     def close(self) -> None:
         record = self._feed.record
-        if record["status"] == "failed":
+        if record.status == "failed":
             self._run.finish("crashed", self._feed.error)
         else:
-            stopped_short = record["status"] in ("running", "interrupted")
+            stopped_short = record.status in ("running", "interrupted")
             self._run.finish("aborted" if stopped_short else "success")

@@ -1,12 +1,10 @@
 """One driver's work on a run: train or resume, deliver the best step, test it blind."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from orchestrator import events
 from orchestrator.config.schema import Config
@@ -32,21 +30,23 @@ from orchestrator.runs.endings import (
 from orchestrator.runs.events import RunStarted
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.hiding import record_to_show
-from orchestrator.runs.history import History
 from orchestrator.runs.identity import (
+    Change,
     begun_run,
     changed_contents,
     refuse_changes,
 )
-from orchestrator.runs.record import TrainingAnswers, new_record
-from orchestrator.runs.result import own_template, same_tokenizer
-from orchestrator.runs.resuming import ENDINGS, rewind
+from orchestrator.runs.parts import RecordedPlan, RecordedShortfall, Stage, TrainingAnswers
+from orchestrator.runs.record import AttemptStatus, Record, Status
+from orchestrator.runs.result import is_own_export, own_template, same_tokenizer
+from orchestrator.runs.resuming import rewind
 from orchestrator.runs.tokens import SeenTokens, store_tokens
 from orchestrator.tracking import check_tracking
 from orchestrator.training.inputs import Inputs
 from orchestrator.training.jobs import train_job
+from orchestrator.training.new_record import new_record
 from orchestrator.training.recorder import Recorder
-from orchestrator.training.retries import Retries, shortfalls_in
+from orchestrator.training.retries import Retries
 from orchestrator.training.termination import pausing_on_sigterm
 from trainers.events import Ending, OutOfMemory
 from trainers.job import TrainJob
@@ -65,7 +65,7 @@ class Attempt:
     job: TrainJob
     evaluator: Evaluator | None
     folder: RunFolder
-    record: dict[str, Any]
+    record: Record
     must_learn: bool = True
     """Whether a run whose best step is 0 has failed. A sweep's trial has only lost."""
     others_shortfalls: Sequence[Shortfall] = ()
@@ -86,47 +86,51 @@ class Attempt:
     ) -> None:
         """With `restarts`, it finds new workers by itself after a fault, a drain or a lack of memory."""
         self._on_rewound = on_rewound
-        self._history = History(self.record)
-        self._recorder = Recorder(self.config, self.folder, self.record, self._history, warnings)
+        self._recorder = Recorder(self.config, self.folder, self.record, warnings)
         # Kept even from a run that took no step, since that is where memory most often runs out.
-        self.record["out_of_memory"] = [*map(asdict, shortfalls_in(self.folder.read_record()))]
-        retries = Retries(self.config.parallel.retries)
-        self._tries, self._stage, status, pause = 0, "training", None, 0.0
-        while status is None:
-            self._history.begin()
-            try:
-                time.sleep(pause)
-                status, pause = self._work(pool, until_step), 0.0
-            except KeyboardInterrupt:
-                with suppress(OSError):
-                    self._end("interrupted")
-                events.say("Interrupted. The same command goes on from the last checkpoint.")
-                raise
-            except Exception as error:
-                wait = retries.pause_after(error, self.folder.last_saved_step())
-                if wait is None or not restarts:
-                    raise self._failed(error) from error
-                pause, cause = wait, explain_error(error)
-                pool.release()
-                self._note_restart("failed", *cause)
-                if isinstance(error, ChosenAgain):
-                    events.warn(cause[0])
-                else:
-                    when = f" in {pause:g} s" if pause else ""
-                    events.say(f"{cause[0].rstrip('.')}. Trying again{when}.")
-            if status == "paused" and pool.moving and restarts:
-                self._note_restart("moved", f"{pool.moving.capitalize()}.")
-                events.say(f"Saved step {self.record['last_step']}, as {pool.moving}.")
-                status = None
+        stored = self.folder.read_record()
+        self.record.out_of_memory = stored.out_of_memory if stored else []
+        self._tries = 0
+        self._stage: Stage = "training"
+        self.record.begin_attempt()
         try:
+            if restarts:
+                status = Retries(self.config.parallel.retries).run(
+                    partial(self._work_through_moves, pool, until_step),
+                    partial(self._recover, pool),
+                    self.folder.last_saved_step,
+                )
+            else:
+                status = self._work(pool, until_step)
             self._end(status)
-        except OSError as error:
+        except KeyboardInterrupt:
+            with suppress(OSError):
+                self._end("interrupted")
+            events.say("Interrupted. The same command goes on from the last checkpoint.")
+            raise
+        except Exception as error:
             raise self._failed(error) from error
 
     def write_record(self) -> None:
         self._recorder.write()
 
-    def _work(self, pool: WorkerPool, until_step: int | None) -> str:
+    def _work_through_moves(self, pool: WorkerPool, until_step: int | None) -> Status:
+        while (status := self._work(pool, until_step)) == "paused" and pool.moving:
+            self._restart("moved", f"{pool.moving.capitalize()}.")
+            events.say(f"Saved step {self.record.last_step}, as {pool.moving}.")
+        return status
+
+    def _recover(self, pool: WorkerPool, error: Exception, pause: float) -> None:
+        cause, details = explain_error(error)
+        pool.release()
+        self._restart("failed", cause, details)
+        if isinstance(error, ChosenAgain):
+            events.warn(cause)
+        else:
+            when = f" in {pause:g} s" if pause else ""
+            events.say(f"{cause.rstrip('.')}. Trying again{when}.")
+
+    def _work(self, pool: WorkerPool, until_step: int | None) -> Status:
         record, folder, job, recorder = self.record, self.folder, self.job, self._recorder
         self._tries += 1
         if not folder.record_file.exists():
@@ -139,32 +143,31 @@ class Attempt:
         start = rewind(folder, record, self.cadence, self.model.save_tokenizer)
         checkpoint, progress = start.checkpoint, start.progress
         self._store_inputs()
-        self._history.resume(progress.step if progress else 0, before)
+        record.resume(progress.step if progress else 0, before)
         recorder.resume(progress)
         if progress:
             ending = self.cadence.ending(progress)
             events.say(f"Resuming from step {progress.step}.")
         recorder.write()
         self._on_rewound()
-        if ending is None and (ending := self._train(pool, checkpoint, until_step)) == "paused":
+        ending = ending or self._train(pool, checkpoint, until_step)
+        if ending == "paused":
             return ending
         recorder.end_training()
-        record["ending"] = ending
+        record.ending = ending
         if ending == "early_stopped":
             events.say(
-                f"Stopped early at step {record['last_step']}: no new best in {job.patience} validations."
+                f"Stopped early at step {record.last_step}: no new best in {job.patience} validations."
             )
-        if record["best"]["step"] == 0:
-            if self.must_learn and "trial" not in record:
+        if record.best_step == 0:
+            if self.must_learn and record.trial is None:
                 raise RunFailed(explain_nothing_learnt(record))
             events.warn(NOTHING_LEARNT)
         recorder.write()
         if self.evaluator is not None:
             self._stage = "blind_test"
             result = folder.result(full=job.lora is None)
-            record["blind_test"] = self.evaluator.evaluate(
-                pool, result, folder.staging, folder.path
-            )
+            record.blind_test = self.evaluator.evaluate(pool, result, folder.staging, folder.path)
         return "finished"
 
     def _train(self, pool: WorkerPool, checkpoint: Path | None, until_step: int | None) -> Ending:
@@ -183,9 +186,9 @@ class Attempt:
             self._choose_again(plan, choice, error)
             raise
         self._recorder.close_bar()
-        self.record["performance"]["peak_memory_gib"] = outcome.peak_memory_bytes / 2**30
+        self.record.performance.peak_memory_gib = outcome.peak_memory_bytes / 2**30
         if outcome.ending == "diverged":
-            self.record["ending"] = outcome.ending
+            self.record.ending = outcome.ending
             raise RunFailed(explain_divergence(outcome, self.data.train))
         return outcome.ending
 
@@ -210,13 +213,12 @@ class Attempt:
                 f"The run grows to {most} workers at most: the layout and train.global_batch allow no more."
             )
         pool.start(self.layout, *larger)
-        self._history.current["workers"] = workers = len(pool.workers)
+        self.record.note_workers(pool.workers)
         hardware = replace(pool.hardware, per_node=known.per_node) if known else pool.hardware
-        plan = make_plan(with_workers(config, workers), self.shape, hardware, length)
+        plan = make_plan(with_workers(config, len(pool.workers)), self.shape, hardware, length)
         refuse_what_cannot_fit(plan, cost)
         if self.evaluator:
             self.evaluator.check_memory(hardware)
-        self.record["hardware"] = pool.workers
         return plan
 
     def _choose(self, plan: Plan) -> Choice:
@@ -227,15 +229,16 @@ class Attempt:
                 "train.micro_batch and train.recompute set them."
             )
         chosen = choice.applied_to(plan)
-        self.record["plan"] = chosen.summary()
-        self.record["performance"]["predicted_memory_gib"] = chosen.peak_bytes / 2**30
+        self.record.plan = RecordedPlan.model_validate(chosen.summary())
+        self.record.performance.predicted_memory_gib = chosen.peak_bytes / 2**30
         return choice
 
     def _choose_again(self, plan: Plan, failed: Choice, error: OutOfMemory) -> None:
         """Returns if nothing that is ours to choose could help."""
         if error.doing == "loading the model":
             return
-        self.record["out_of_memory"].append(asdict(Shortfall.met(failed, plan, error.doing)))
+        met = Shortfall.met(failed, plan, error.doing)
+        self.record.out_of_memory.append(RecordedShortfall(**asdict(met)))
         if next_choice(plan, shortfalls_in(self.record)):
             choice = starting_choice(plan, [*shortfalls_in(self.record), *self.others_shortfalls])
             raise ChosenAgain(
@@ -252,44 +255,44 @@ class Attempt:
             self.model.save_tokenizer(draft := folder.staging / "tokenizer")
             publish_folder(draft, folder.tokenizer, folder.staging)
 
-    def _note_restart(self, status: str, cause: str, details: str | None = None) -> None:
+    def _restart(self, status: AttemptStatus, cause: str, details: str | None = None) -> None:
         self._recorder.close_bar()
-        self._history.end(status, cause)
+        self.record.end_attempt(status, cause)
         with suppress(OSError):  # The disk may be the cause.
             self._recorder.write()
             if details:
                 write_atomically(self.folder.path / "error.log", details)
+        self.record.begin_attempt()
 
     def _failed(self, error: Exception) -> Exception:
         """Records the failure, and gives the error to show."""
         record, folder = self.record, self.folder
         message, details = explain_error(error)
-        record["error"] = {"stage": self._stage, "message": message}
+        record.fail(self._stage, message)
         lines = [message]
         with suppress(OSError):  # The disk may be the cause.
             self._end("failed")
             if details:
                 write_atomically(log := folder.path / "error.log", details)
                 lines.append(f"Details: {log}")
-        if (best := record["best"]) and (best["step"] or not record["ending"]):
+        if (best := record.best) and (best.step or not record.ending):
             result = folder.result(full=self.job.lora is None)
-            if best["step"]:
-                lines.append(f"The best so far, step {best['step']}, is in {result}.")
-            if record["ending"] != "diverged":
+            if best.step:
+                lines.append(f"The best so far, step {best.step}, is in {result}.")
+            if record.ending != "diverged":
                 lines.append("The same command goes on from the last checkpoint.")
         kind = InputError if isinstance(error, InputError) else RunFailed
         return kind("\n".join(lines))
 
-    def _end(self, status: str) -> None:
+    def _end(self, status: Status) -> None:
         self._recorder.close_bar()
-        self.record["status"] = status
-        self._history.end(status, self.record["error"] and self.record["error"]["message"])
+        self.record.end(status)
         self._recorder.write()
 
 
-CARRIED_OVER = (
-    "attempts", "warnings", "hardware", "plan", "setup", "performance", "best", "last_step",
-)  # fmt: skip
+def shortfalls_in(record: Record) -> list[Shortfall]:
+    known = set(RecordedShortfall.model_fields)
+    return [Shortfall(**entry.model_dump(include=known)) for entry in record.out_of_memory]
 
 
 def new_attempt(inputs: Inputs, folder: RunFolder) -> Attempt:
@@ -303,32 +306,30 @@ def new_attempt(inputs: Inputs, folder: RunFolder) -> Attempt:
     return Attempt(config, model, inputs.shape, layout, data, job, evaluator, folder, record)
 
 
-def take_over(attempt: Attempt) -> dict[str, Any] | None:
+def take_over(attempt: Attempt) -> Record | None:
     """Joins the attempt to what its locked folder holds. If that is a finished run, gives its record."""
     if (previous := begun_run(attempt.folder, attempt.config)) is None:
         attempt.folder.forget_start()
         return None
     refuse_changes(changed_inputs(attempt, previous), attempt.folder.path)
-    if previous["status"] == "finished":
+    if previous.status == "finished":
         return previous
     # The new record lacks the values of `env`, by which a secret in an old message is known.
-    attempt.record |= {k: v for k, v in record_to_show(previous).items() if k in CARRIED_OVER}
-    attempt.record["checksums"] = previous.get("checksums")
-    attempt.record["ending"] = previous["ending"] if previous["ending"] in ENDINGS else None
+    attempt.record.carry_over(record_to_show(previous))
     return None
 
 
-def changed_inputs(attempt: Attempt, previous: dict[str, Any]) -> list[str]:
+def changed_inputs(attempt: Attempt, previous: Record) -> list[Change]:
     """The model, template and data, against those of the run in the attempt's folder."""
     folder, model = attempt.folder, attempt.model
     if changes := changed_contents(previous, attempt.record, model):
         return changes
     # A record without `tensors` and `tokenizer` cannot tell these by itself.
-    if model.is_merged_from([*folder.read_metrics(), previous["best"] or {}]):
-        return ["model.path (it is this run's own merged model)"]
-    if "tokenizer" not in previous["model"] and not model.spec.revision:
+    if is_own_export(model, folder, previous):
+        return [Change("model.path", "it is this run's own merged model")]
+    if previous.model.tokenizer is None and not model.spec.revision:
         with suppress(InputError):  # Then the run's own is lost, and is made again.
             own = own_template(folder, previous, attempt.config, model.spec.folder)
             if not same_tokenizer(own, model.template):
-                return [f"model.path ({CHANGED_TOKENIZER})"]
+                return [Change("model.path", CHANGED_TOKENIZER)]
     return []

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from orchestrator import events
 from orchestrator.config.schema import Config
@@ -24,6 +23,7 @@ from orchestrator.planning.shape import ModelShape, shape_of
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.identity import as_it_began
+from orchestrator.runs.record import Record
 from orchestrator.runs.tokens import resumed_data
 from orchestrator.training.jobs import check_model, check_new_run
 from trainers.job import LoraSpec
@@ -49,18 +49,18 @@ class Checker:
         self._begun: set[str] = set()
         self._sound: set[tuple[str, str]] = set()
 
-    def model(self, config: Config, previous: dict[str, Any] | None) -> Model:
+    def model(self, config: Config, previous: Record | None) -> Model:
         """The first checks, which need no torch."""
         refuse_missing(missing_software(config))
         if (source := _source(config)) not in self._models:
-            same_source = previous and previous["model"]["path"] == config.model.path
-            commit = previous["model"]["revision"] if previous and same_source else None
+            same_source = previous and previous.model.path == config.model.path
+            commit = previous.model.revision if previous and same_source else None
             self._models[source] = open_model(config, commit)
         return self._models[source]
 
-    def check(self, config: Config, previous: dict[str, Any] | None, folder: RunFolder) -> Inputs:
+    def check(self, config: Config, previous: Record | None, folder: RunFolder) -> Inputs:
         """`previous` is the record of the run that this config goes on with."""
-        config = as_it_began(config, previous["config"]) if previous else config
+        config = as_it_began(config, previous.config) if previous else config
         source, model = _source(config), self.model(config, previous)
         if (
             adapter := source + _key(config, "lora") + str(config.train.router)
@@ -70,7 +70,7 @@ class Checker:
         lora, shape = self._adapters[adapter]
         if config.parallel.engine == "auto" and previous:
             config = with_layout(
-                config, {key: previous["config"]["parallel"][key] for key in LAYOUT_KEYS}
+                config, {key: getattr(previous.config.parallel, key) for key in LAYOUT_KEYS}
             )
         layout, missing = check_layout(config, model, shape, on_gpu=has_local_gpus(config))
         refuse_missing(missing)

@@ -7,11 +7,11 @@ from typing import Any
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.runs.checkpoints import publish_checkpoint
-from orchestrator.runs.delivery import best_of, deliver, is_as_delivered, result_of
+from orchestrator.runs.delivery import deliver, is_as_delivered, result_of
 from orchestrator.runs.events import Validated, WorkersReady
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.history import History
-from orchestrator.runs.record import speed
+from orchestrator.runs.parts import Best, Setup
+from orchestrator.runs.record import Record
 from trainers.events import Event, Measured, Notice, Ready, Saved
 from trainers.schedule import Progress
 
@@ -21,15 +21,10 @@ SAME_LOSS = 1e-4
 
 class Recorder:
     def __init__(
-        self,
-        config: Config,
-        folder: RunFolder,
-        record: dict[str, Any],
-        history: History,
-        warnings: list[str],
+        self, config: Config, folder: RunFolder, record: Record, warnings: list[str]
     ) -> None:
         self._config, self._folder, self._record = config, folder, record
-        self._history, self._warnings, self._bar = history, warnings, ExitStack()
+        self._warnings, self._bar = warnings, ExitStack()
         self._advance: events.Advance | None = None
         self._progress: Progress | None = None
         self._delivered: object = None
@@ -38,9 +33,11 @@ class Recorder:
         if isinstance(event, Notice):
             (events.warn if event.warning else events.say)(event.text)
         elif isinstance(event, Ready):
-            self._record["setup"] = {**event.setup, "recompute": self._record["plan"]["recompute"]}
+            assert self._record.plan is not None
+            setup = Setup(**event.setup, recompute=self._record.plan.recompute)
+            self._record.setup = setup
             events.emit(WorkersReady(self._record))
-            self._warn_of_experts()
+            _warn_of_experts(setup)
             self._start_bar()
             self.write()
         elif isinstance(event, Measured):
@@ -50,21 +47,13 @@ class Recorder:
             self._progress = progress = publish_checkpoint(
                 self._folder, event.folder, keep
             ).progress
-            if progress.best_step == event.step or best_of(progress) != self._record["best"]:
+            if progress.best_step == event.step or Best.of(progress) != self._record.best:
                 self._deliver(progress, last=False)
             self.write()
 
-    def _warn_of_experts(self) -> None:
-        setup = self._record["setup"]
-        if setup["quantized_parameters"] and (experts := setup["expert_parameters"]):
-            events.warn(
-                f"NF4 does not shrink fused experts, which are {experts / setup['base_parameters']:.0%} "
-                "of this model. If memory is short, shard them: parallel.engine=fsdp."
-            )
-
     def _measured(self, metrics: dict[str, Any]) -> None:
         self._folder.append_metrics(metrics)
-        self._record["last_step"] = metrics["step"]
+        self._record.last_step = metrics["step"]
         if "val_loss" in metrics:
             events.emit(Validated(metrics))
             if metrics["step"] == 0:
@@ -74,7 +63,7 @@ class Recorder:
 
     def _start_bar(self) -> None:
         self.close_bar()
-        bar = events.progress("step", self._record["schedule"]["steps"], self._record["last_step"])
+        bar = events.progress("step", self._record.schedule.steps, self._record.last_step)
         self._advance = self._bar.enter_context(bar)
 
     def close_bar(self) -> None:
@@ -82,24 +71,24 @@ class Recorder:
 
     def resume(self, progress: Progress | None) -> None:
         self._progress = progress
-        if progress and best_of(progress) != self._record["best"]:
+        if progress and Best.of(progress) != self._record.best:
             self._deliver(progress, last=False)
 
     def end_training(self) -> None:
-        if self._progress and best_of(self._progress) != self._record["best"]:
+        if self._progress and Best.of(self._progress) != self._record.best:
             self._deliver(self._progress, last=True)
 
     def _deliver(self, progress: Progress, *, last: bool) -> None:
         """After a fall back to an earlier step, the result stays until the run has got as far."""
         folder, record = self._folder, self._record
-        result, held, best = result_of(folder, record), record["best"], best_of(progress)
-        worse = best["val_loss"] - held["val_loss"] if held else 0
-        if worse > 0 and progress.step < held["step"] and not last:
+        result, held, best = result_of(folder, record), record.best, Best.of(progress)
+        worse = best.val_loss - held.val_loss if held else 0
+        if held and worse > 0 and progress.step < held.step and not last:
             return
-        if result.exists() and worse > SAME_LOSS:
+        if held and result.exists() and worse > SAME_LOSS:
             events.warn(
-                f"The steps that were taken again did not reach the loss of step {held['step']}, "
-                f"{held['val_loss']:.4f}. Its weights are now {folder.set_aside(result)}."
+                f"The steps that were taken again did not reach the loss of step {held.step}, "
+                f"{held.val_loss:.4f}. Its weights are now {folder.set_aside(result)}."
             )
         elif result.exists() and not (
             _stamps(result) == self._delivered or is_as_delivered(folder, record)
@@ -111,11 +100,16 @@ class Recorder:
         self._delivered = _stamps(result)
 
     def write(self) -> None:
-        record = self._record
-        record["warnings"] = list(dict.fromkeys(record["warnings"] + self._warnings))
-        record["performance"] |= speed(metrics := self._folder.read_metrics())
-        self._history.update(metrics)
-        self._folder.write_record(record)
+        self._record.note_progress(self._folder.read_metrics(), self._warnings)
+        self._folder.write_record(self._record)
+
+
+def _warn_of_experts(setup: Setup) -> None:
+    if setup.quantized_parameters and (experts := setup.expert_parameters):
+        events.warn(
+            f"NF4 does not shrink fused experts, which are {experts / setup.base_parameters:.0%} "
+            "of this model. If memory is short, shard them: parallel.engine=fsdp."
+        )
 
 
 def _stamps(folder: Path) -> dict[Path, int]:

@@ -7,8 +7,9 @@ from typing import Any
 from ray import tune
 from ray.tune.search import Searcher
 
+from orchestrator.runs.sweep import Trial
 from orchestrator.tuning.space import Params, Space, rounded
-from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.tuning.sweep_state import Ledger
 
 METRIC = "val_loss"
 FEWEST_RANDOM_TRIALS = 3

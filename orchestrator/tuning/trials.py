@@ -1,7 +1,6 @@
 """Takes a trial to its next rung. A trial is an ordinary run, which pauses there."""
 
 import threading
-import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
@@ -15,15 +14,24 @@ from orchestrator.planning.fallback import Shortfall
 from orchestrator.pool.pool import Pool
 from orchestrator.runs.endings import NOTHING_LEARNT
 from orchestrator.runs.identity import begun_run, refuse_changes
+from orchestrator.runs.parts import TrialOrigin
+from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished
+from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import is_whole, store_tokens
-from orchestrator.training.attempt import Attempt, changed_inputs, new_attempt, take_over
+from orchestrator.training.attempt import (
+    Attempt,
+    changed_inputs,
+    new_attempt,
+    shortfalls_in,
+    take_over,
+)
 from orchestrator.training.inputs import Checker, Inputs
-from orchestrator.training.retries import Retries, shortfalls_in
+from orchestrator.training.retries import Retries
 from orchestrator.tuning.rungs import rescaled, rung_steps
 from orchestrator.tuning.slots import NoWorkers, Slots
 from orchestrator.tuning.space import Space, described
-from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.tuning.sweep_state import Ledger
 
 
 class Trials:
@@ -32,7 +40,7 @@ class Trials:
         self._checker, self._checking = Checker(), threading.Lock()
         self._base_validations: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._reference_steps = 0
-        self._records: dict[int, dict[str, Any]] = {}
+        self._records: dict[int, Record] = {}
         self._shortfalls: dict[int, list[Shortfall]] = {}
         self.chosen_layout: dict[str, Any] = {}
         """What `parallel: auto` came to."""
@@ -55,10 +63,10 @@ class Trials:
             if trial.steps or self._ledger.folder_of(trial).last_saved_step():
                 self.inputs(trial)
                 record = self._ledger.folder_of(trial).read_record()
-                if record and record["status"] != "failed":
+                if record and record.status != "failed":
                     self._shortfalls[trial.number] = shortfalls_in(record)
 
-    def check_winner(self, trial: Trial, record: dict[str, Any]) -> dict[str, Any]:
+    def check_winner(self, trial: Trial, record: Record) -> Record:
         """Against the sweep's own record, which outlasts the trials' folders. Gives today's."""
         home = self._ledger.folder
         inputs = self._checker.check(self._space.config_of(trial.params), record, home)
@@ -98,30 +106,38 @@ class Trials:
 
     def advance(self, trial: Trial, rung: int, slots: Slots) -> None:
         """Returns when the trial has ended or has its loss at that rung, which it may have already."""
-        retries = Retries(self._ledger.config.parallel.retries)
-        while not trial.finished and len(trial.rung_losses) <= rung:
-            pause = None
-            try:
+
+        def reach() -> None:
+            while not trial.finished and len(trial.rung_losses) <= rung:
                 self._run_to(trial, rung, slots)
-            except CancelledError:
-                trial.status = "waiting"
-                return
-            except NoWorkers:
-                raise
-            except (RunFailed, InputError) as error:
-                record = self._records.get(trial.number, {})
-                saved = self._ledger.folder_of(trial).last_saved_step()
-                if (pause := retries.pause_after(error.__cause__ or error, saved)) is not None:
-                    events.say(f"Trial {trial.number} will be tried again. {first_line(error)}")
-                    trial.status = "waiting"
-                else:
-                    trial.status = "diverged" if record.get("ending") == "diverged" else "failed"
-                    trial.error = (record.get("error") or {}).get("message") or str(error)
-            finally:
-                self._records.pop(trial.number, None)
-                with suppress(OSError):  # The disk may be the cause.
-                    self._ledger.write()
-            time.sleep(pause or 0)
+                self._put_down(trial)
+
+        def on_retry(error: Exception, _pause: float) -> None:
+            events.say(f"Trial {trial.number} will be tried again. {first_line(error)}")
+            trial.status = "waiting"
+            self._put_down(trial)
+
+        retries, folder = (
+            Retries(self._ledger.config.parallel.retries),
+            self._ledger.folder_of(trial),
+        )
+        try:
+            retries.run(reach, on_retry, folder.last_saved_step, _fault_of)
+        except CancelledError:
+            trial.status = "waiting"
+        except NoWorkers:
+            raise
+        except (RunFailed, InputError) as error:
+            record = self._records.get(trial.number)
+            trial.status = "diverged" if record and record.ending == "diverged" else "failed"
+            trial.error = record.error.message if record and record.error else str(error)
+        finally:
+            self._put_down(trial)
+
+    def _put_down(self, trial: Trial) -> None:
+        self._records.pop(trial.number, None)
+        with suppress(OSError):  # The disk may be the cause.
+            self._ledger.write()
 
     def _run_to(self, trial: Trial, rung: int, slots: Slots) -> None:
         trial.status = "waiting"
@@ -153,16 +169,12 @@ class Trials:
         with folder.locked():
             finished = take_over(attempt)
             name = self._ledger.folder.path.name
-            attempt.record["trial"] = {
-                "sweep": name,
-                "number": trial.number,
-                "params": trial.params,
-            }
+            attempt.record.trial = TrialOrigin(sweep=name, number=trial.number, params=trial.params)
             stored = finished or folder.read_record()
             try:
                 # A killed driver may not have noted that the trial got here.
                 if stored and (
-                    finished or (stored["status"] == "paused" and stored["last_step"] >= until)
+                    finished or (stored.status == "paused" and stored.last_step >= until)
                 ):
                     self._records[trial.number] = stored
                 else:
@@ -174,12 +186,12 @@ class Trials:
             if warning != NOTHING_LEARNT:
                 events.warn(warning)
         record = self._records[trial.number]
-        if record["status"] == "finished" or trial.steps >= until:
+        if record.status == "finished" or trial.steps >= until:
             validations = [line for line in folder.read_metrics() if 0 < line["step"] <= until]
             trial.rung_losses.append(
                 min(line["val_loss"] for line in validations if "val_loss" in line)
             )
-        trial.status = record["ending"] if record["status"] == "finished" else "paused"
+        trial.status = record.ending if record.ending and record.status == "finished" else "paused"
 
     def _shared_shortfalls(self) -> list[Shortfall]:
         """So that not every trial has to run out. One that no choice saved was at fault itself."""
@@ -203,16 +215,19 @@ class Trials:
                 link_or_copy(shared, own)
 
     def _note_progress(self, trial: Trial) -> None:
-        if (record := self._records.get(trial.number)) and record["best"]:
-            trial.steps = record["last_step"]
-            trial.best_step, trial.best_val_loss = (
-                record["best"]["step"],
-                record["best"]["val_loss"],
-            )
+        if (record := self._records.get(trial.number)) and record.best:
+            trial.steps = record.last_step
+            trial.best_step, trial.best_val_loss = record.best.step, record.best.val_loss
 
     def _note_base_validation(self, attempt: Attempt) -> None:
         if first := attempt.folder.read_metrics()[:1]:
             self._base_validations.setdefault(_base_of(attempt), first[0])
+
+
+def _fault_of(error: Exception) -> BaseException | None:
+    """An attempt words its failure anew, and keeps the fault as its cause."""
+    of_trial = isinstance(error, RunFailed | InputError) and not isinstance(error, NoWorkers)
+    return (error.__cause__ or error) if of_trial else None
 
 
 def _base_of(attempt: Attempt) -> tuple[Any, ...]:

@@ -17,12 +17,13 @@ from ray.tune.schedulers import ASHAScheduler
 
 from orchestrator import events
 from orchestrator.errors import RunFailed, first_line
+from orchestrator.runs.sweep import Trial
 from orchestrator.tuning.client import Client, Desk, Request
 from orchestrator.tuning.halving import Halving
 from orchestrator.tuning.search import METRIC, LedgerSearch, Sampler
 from orchestrator.tuning.slots import Slots
 from orchestrator.tuning.space import Space
-from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.tuning.sweep_state import Ledger
 from orchestrator.tuning.trials import Trials
 
 CLIENT_RESTARTS = 3

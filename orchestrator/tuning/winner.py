@@ -1,6 +1,6 @@
 """Makes the sweep's folder the best trial's run folder, and gives that trial alone the blind test."""
 
-import time
+from functools import partial
 from typing import Any
 
 import yaml
@@ -18,21 +18,28 @@ from orchestrator.files.atomic import (
     write_atomically,
 )
 from orchestrator.runs.delivery import is_as_delivered, restore_result
+from orchestrator.runs.record import Record
+from orchestrator.runs.recorded_config import RecordedConfig
+from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import SPLITS, store_tokens
 from orchestrator.training.attempt import new_attempt
 from orchestrator.training.inputs import Inputs
 from orchestrator.training.retries import Retries
 from orchestrator.tuning.slots import Slots
-from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.tuning.sweep_state import Ledger
 
 BEST_CONFIG = "best.yaml"
 
 
-def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> dict[str, Any]:
+def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> Record:
     """Gives the winner's record."""
     home, source = ledger.folder, ledger.folder_of(trial)
     full = inputs.config.lora is None
-    result, record = home.result(full=full), source.read_record() or {}
+    result, record = home.result(full=full), source.read_record()
+    if record is None:
+        raise InputError(
+            f"{source.record_file}, the best trial's, is gone. Put it back from a backup."
+        )
     if not restore_result(source, record, inputs.model.save_tokenizer).as_trained:
         raise InputError(
             f"{source.result(full=full)}, the best trial's, is not as training left it. Move it "
@@ -51,23 +58,21 @@ def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> dict[st
     write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
 
     attempt = new_attempt(inputs, home)
-    record.pop("trial")
-    record |= {"name": config.name, "config": config.recorded(), "data": attempt.record["data"]}
-    home.write_record(record | {"status": "running"})
-    retries, evaluator = Retries(config.parallel.retries), attempt.evaluator
-    while evaluator and record["blind_test"] is None:
+    record.become_winner(RecordedConfig.of(config), attempt.record.data)
+    home.write_record(record)
+    if (evaluator := attempt.evaluator) and record.blind_test is None:
+        test = partial(evaluator.evaluate, result=result, staging=home.staging, folder=home.path)
         try:
-            record["blind_test"] = slots.run(
-                inputs, lambda pool: evaluator.evaluate(pool, result, home.staging, home.path)
+            record.blind_test = Retries(config.parallel.retries).run(
+                partial(slots.run, inputs, test),
+                lambda error, _: events.say(f"{error} The blind test will be tried again."),
             )
         except Exception as error:
-            if (pause := retries.pause_after(error, 0)) is None:
-                failure = {"stage": "blind_test", "message": str(error)}
-                home.write_record(record | {"status": "failed", "error": failure})
-                raise
-            events.say(f"{error} The blind test will be tried again.")
-            time.sleep(pause)
-    home.write_record(record := record | {"status": "finished"})
+            record.fail("blind_test", str(error))
+            home.write_record(record)
+            raise
+    record.finish()
+    home.write_record(record)
     return record
 
 

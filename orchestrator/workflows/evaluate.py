@@ -5,29 +5,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from orchestrator import events
 from orchestrator.data.cache import key_of
 from orchestrator.data.preparation import prepare_test
 from orchestrator.errors import InputError
 from orchestrator.evaluation.evaluator import Evaluator
-from orchestrator.files.atomic import write_json
 from orchestrator.planning.checks import missing_software, refuse_missing
 from orchestrator.planning.parallel_keys import with_layout
 from orchestrator.pool.pool import Pool
 from orchestrator.runs.events import Tested
 from orchestrator.runs.mirror import Mirror
-from orchestrator.runs.misshapen import reading_records_of
 from orchestrator.runs.names import PREDICTIONS_FILE
 from orchestrator.runs.output import opened, place_of
-from orchestrator.runs.record import TrainingAnswers
+from orchestrator.runs.parts import RecordedSplit
 from orchestrator.runs.result import open_result
-from orchestrator.runs.scores import identity
+from orchestrator.runs.scores import EvalScores
 from orchestrator.runs.tokens import whole_tokens
 from trainers.storage.stores import is_uri
 
-SCORES_FORMAT, STORE_MINUTES = 1, 5
+STORE_MINUTES = 5
 # A folder's name has 255 bytes, and a character up to four.
 LONGEST_STEM = 60
 CHANGEABLE = (
@@ -43,7 +39,7 @@ CHANGEABLE = (
 
 def evaluate_run(
     run: str | PathLike[str], overrides: Sequence[str] | Mapping[str, Any]
-) -> dict[str, Any]:
+) -> EvalScores:
     location = str(run).rstrip("/") if is_uri(run) else Path(run)
     with opened(location, STORE_MINUTES) as (path, mirror):
         return _evaluate(path, mirror, overrides)
@@ -51,46 +47,43 @@ def evaluate_run(
 
 def _evaluate(
     path: Path, mirror: Mirror | None, overrides: Sequence[str] | Mapping[str, Any]
-) -> dict[str, Any]:
-    with reading_records_of(path):
-        result = open_result(path, overrides, "eval", CHANGEABLE)
-        folder, record, config = result.folder, result.record, result.config
-        # Whatever engine trained it, answering needs none.
-        refuse_missing(missing_software(with_layout(config, {"engine": "ddp", "workers": 1})))
-        for name in sorted(record["config"]["env"].keys() - config.env.keys()):
-            events.warn(
-                f"env.{name} was not recorded, so it is not set. Give it again if it is needed."
-            )
-        result.warn_if_unfinished()
-        best = identity(record["best"])
-        answers = TypeAdapter(TrainingAnswers).validate_python(record["training_answers"])
-        model = result.open_base()
-        seen = whole_tokens(folder, record, config, model)
+) -> EvalScores:
+    result = open_result(path, overrides, "eval", CHANGEABLE)
+    folder, record, config = result.folder, result.record, result.config
+    # Whatever engine trained it, answering needs none.
+    refuse_missing(missing_software(with_layout(config, {"engine": "ddp", "workers": 1})))
+    for name in sorted(record.config.env.keys() - config.env.keys()):
+        events.warn(
+            f"env.{name} was not recorded, so it is not set. Give it again if it is needed."
+        )
+    result.warn_if_unfinished()
+    model = result.open_base()
+    seen = whole_tokens(folder, record, config, model)
 
     test = prepare_test(config, model)
     if test is None:
         raise InputError(
             f"{path} was trained without data.test. Name a test file with --data FILE."
         )
-    evaluator = Evaluator(config, model, test, answers, seen)
+    evaluator = Evaluator(config, model, test, record.training_answers, seen)
 
     settings = config.recorded()["blind_test"]
-    tested = None if result.edited else best
-    digest = key_of(test.key, settings, config.model.dtype, tested)[:8]
+    tested = None if result.edited else record.best
+    digest = key_of(test.key, settings, config.model.dtype, tested and tested.document())[:8]
     destination = folder.path / "evals" / f"{test.sources[0].stem[:LONGEST_STEM]}-{digest}"
     with folder.locked(), Pool(config, model, mirror=mirror) as pool:
-        if (folder.read_record() or {}).get("best") != record["best"]:
+        if (stored := folder.read_record()) is None or stored.best != record.best:
             raise InputError(f"{path} got a new best step just now. Give the command again.")
         destination.mkdir(parents=True, exist_ok=True)
-        scores = {
-            "format": SCORES_FORMAT,
-            **evaluator.evaluate(pool, result.weights, folder.staging, destination),
-            "best": tested,
-            "data": test.summary(),
-            "settings": settings,
-            "predictions": place_of(destination / PREDICTIONS_FILE, mirror),
-        }
-        write_json(destination / "scores.json", scores)
+        scores = EvalScores(
+            format=EvalScores.FORMAT,
+            **evaluator.evaluate(pool, result.weights, folder.staging, destination).document(),
+            best=tested,
+            data=RecordedSplit.model_validate(test.summary()),
+            settings=settings,
+            predictions=place_of(destination / PREDICTIONS_FILE, mirror),
+        )
+        scores.write(destination / "scores.json")
     events.emit(Tested(scores))
     events.say(f"Answers and scores: {destination}", "strong")
     return scores

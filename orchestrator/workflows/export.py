@@ -13,7 +13,6 @@ from orchestrator.export.companions import set_template_defaults
 from orchestrator.export.destination import check_destination, drafting
 from orchestrator.export.overlap import refuse_overlap
 from orchestrator.models.model import Model
-from orchestrator.runs.misshapen import reading_records_of
 from orchestrator.runs.result import Result, open_result
 from trainers.events import WorkerError
 from trainers.storage.stores import is_uri
@@ -49,11 +48,11 @@ def export_run(
     result.warn_if_unfinished()
     record = result.record
     if result.edited:
-        record = {**record, "best": None, "blind_test": None}
+        record = record.model_copy(update={"best": None, "blind_test": None})
     manifest = {
-        "name": record["name"],
+        "name": record.name,
         "kind": "model" if whole else "adapter",
-        "best": record["best"],
+        "best": record.best and record.best.document(),
     }
     from safetensors import SafetensorError
 
@@ -67,15 +66,14 @@ def export_run(
                 else write_adapter(result, base, draft)
             )
             set_template_defaults(draft, result.config.model.template_args)
-            with reading_records_of(path):
-                card = model_card(
-                    record,
-                    whole=whole,
-                    loader=written.loader,
-                    notes=written.notes,
-                    serving=written.served.commands("FOLDER", "BASE") if written.served else (),
-                    edited=result.edited,
-                )
+            card = model_card(
+                record,
+                whole=whole,
+                loader=written.loader,
+                notes=written.notes,
+                serving=written.served.commands("FOLDER", "BASE") if written.served else (),
+                edited=result.edited,
+            )
             (draft / "README.md").write_text(card, encoding="utf-8")
     except WorkerError as error:
         raise InputError(str(error)) from None
@@ -95,10 +93,10 @@ def _base(result: Result, *, needed: bool) -> Model | None:
     """None if it is not on this machine, and the adapter is right without a look at it."""
     from trainers.merging.portable import may_be_wrapped
 
-    path, trained = Path(result.config.model.path), result.record["model"]
+    path, trained = Path(result.config.model.path), result.record.model
     here = os.path.exists(path)  # noqa: PTH110 (never raises)
-    absent = path.is_absolute() and not here and str(path) == trained["path"]
-    if needed or not absent or result.config.model.quantize or may_be_wrapped(trained["type"]):
+    absent = path.is_absolute() and not here and str(path) == trained.path
+    if needed or not absent or result.config.model.quantize or may_be_wrapped(trained.type or ""):
         return result.open_base()
     events.say(f"{path} is not here, so the adapter's shapes were not checked against it.")
     return None

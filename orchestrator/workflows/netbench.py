@@ -99,4 +99,5 @@ def _time_step(config: Config) -> tuple[float, list[str]]:
         if warning in (transport.ON_SOCKETS, transport.RDMA_UNSEEN):
             events.warn(warning)
     seconds = [line["step_seconds"] for line in metrics if "step_seconds" in line][WARM_UP_STEPS:]
-    return statistics.median(seconds), record["hardware"][0]["transports"]
+    assert record.hardware
+    return statistics.median(seconds), record.hardware[0].transports

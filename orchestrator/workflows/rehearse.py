@@ -21,7 +21,8 @@ from orchestrator.planning.checks import check_layout, refuse_missing
 from orchestrator.planning.parallel_keys import flow_style, with_layout
 from orchestrator.planning.shape import shape_of
 from orchestrator.pool.cluster import connected
-from orchestrator.runs.record import TrainingAnswers
+from orchestrator.runs.parts import TrainingAnswers
+from orchestrator.runs.record import Record
 from orchestrator.runs.tokens import SeenTokens
 from orchestrator.tracking import check_tracking
 from orchestrator.training.jobs import check_model
@@ -119,7 +120,7 @@ def _rehearse(config: Config) -> dict[str, Any]:
 
     method = "all weights" if config.lora is None else "QLoRA" if config.model.quantize else "LoRA"
     rows = sum(split.counts.rows for split in data.splits)
-    resumed = record["attempts"][-1]["from_step"]
+    resumed = record.attempts[-1].from_step
     proved = [
         f"the config, and its layout of {layout.world} against the full model's shapes",
         f"all {rows:,} rows, through the chat template",
@@ -141,7 +142,7 @@ def _rehearse(config: Config) -> dict[str, Any]:
     return {"proved": proved, "not_proved": unproved}
 
 
-def _run_twice(config: Config) -> dict[str, Any]:
+def _run_twice(config: Config) -> Record:
     """Scores of a random model mean nothing, so only warnings are passed on."""
     quiet = events.gathering_warnings if events.verbose.get() else events.muted
     with connected(verbose=events.verbose.get(), local=True):

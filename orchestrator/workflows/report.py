@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import TemplateError
-
 from orchestrator import events
 from orchestrator.errors import InputError, first_line
 from orchestrator.files.atomic import write_atomically
 from orchestrator.reporting.reading import Run, Sweep, read_folder
 from orchestrator.reporting.sharing import shared
-from orchestrator.runs.misshapen import reading_records_of
 
 MOST_COMPARED = 50
 
@@ -27,9 +24,8 @@ def make_report(folders: Sequence[Path], to: Path | None = None, *, share: bool 
         to = to / name
     elif to.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--to: {to} should be a folder that exists, or end in .html.")
-    with reading_records_of(", ".join(map(str, folders)), TemplateError):
-        subjects = [read_folder(folder) for folder in folders]
-        page = _page(shared(subjects) if share else subjects, share)
+    subjects = [read_folder(folder) for folder in folders]
+    page = _page(shared(subjects) if share else subjects, share)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(to, page)
@@ -66,6 +62,6 @@ def _as_run(subject: Run | Sweep) -> Run:
         return subject
     if subject.winner is None:
         raise InputError(
-            f"The sweep {subject.document['name']} has no winner to compare. Name its trials' folders."
+            f"The sweep {subject.record.name} has no winner to compare. Name its trials' folders."
         )
     return subject.winner

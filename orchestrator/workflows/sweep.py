@@ -1,7 +1,6 @@
 """`raysft sweep`: checks every trial without a worker, runs them, and delivers the best."""
 
 from contextlib import ExitStack, closing, suppress
-from typing import Any
 
 from orchestrator import events
 from orchestrator.config.environment import swept_secrets
@@ -23,14 +22,15 @@ from orchestrator.runs.identity import (
 )
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, run_location
-from orchestrator.runs.scores import is_of_trial
+from orchestrator.runs.record import Record
+from orchestrator.runs.sweep import SweepRecord, Trial
 from orchestrator.tracking import check_tracking, tracked
 from orchestrator.training.attempt import new_attempt
 from orchestrator.training.inputs import Inputs, with_chosen_layout
 from orchestrator.tuning.events import SearchEnded, SweepChanged, SweepFinished, SweepStarted
 from orchestrator.tuning.slots import Demand, Slots
 from orchestrator.tuning.space import Space, described
-from orchestrator.tuning.sweep_state import Ledger, SweepFolder, Trial
+from orchestrator.tuning.sweep_state import Ledger, SweepFolder
 from orchestrator.tuning.trials import Trials
 from orchestrator.tuning.tuner import Tuner
 from orchestrator.tuning.winner import BEST_CONFIG, crown
@@ -47,7 +47,7 @@ class NothingLearnt(RunFailed):
     """The same command would end the same way."""
 
 
-def run_sweep(config: Config, space: Space) -> dict[str, Any]:
+def run_sweep(config: Config, space: Space) -> SweepRecord:
     with events.gathering_warnings() as warnings:
         check_tracking(config)
         for warning in idle_key_warnings(config):
@@ -59,17 +59,17 @@ def run_sweep(config: Config, space: Space) -> dict[str, Any]:
 
 def _sweep(
     config: Config, space: Space, folder: SweepFolder, mirror: Mirror | None, warnings: list[str]
-) -> dict[str, Any]:
+) -> SweepRecord:
     folder.read_sweep()  # A run's folder is refused before its lock is touched.
     if not folder.has_stepped():
         _refuse_secrets(space)
     with folder.locked(), ExitStack() as cluster:
         if stored := _begun_sweep(folder, config):
-            config = as_it_began(config, stored["config"])
+            config = as_it_began(config, stored.config)
             space = Space(config)
         ledger = Ledger(config, folder, stored)
-        if stored and stored["status"] == "finished" and not _has_more_time(stored, space):
-            ledger.hints, ledger.trials = stored["hints"], [Trial(**t) for t in stored["trials"]]
+        if stored and stored.status == "finished" and not _has_more_time(stored, space):
+            ledger.hints, ledger.trials = stored.hints, [t.model_copy() for t in stored.trials]
             if record := _finished_winner(space, ledger):
                 _show_winner(space, ledger, record, mirror)
                 return stored
@@ -83,7 +83,7 @@ def _sweep(
             _check_lone_winner(stored, folder, trials)
         # Optuna's trials are not known yet, so each value of each key is checked in their place.
         corners = space.corners if space.search == "optuna" else []
-        stand_ins = [Trial(0, params, "trials/000") for params in corners]
+        stand_ins = [Trial.new(0, params) for params in corners]
         trials.recall()
         checked = [trials.check(trial) for trial in (*stand_ins, *ledger.trials)]
         if stored is None:
@@ -120,7 +120,7 @@ def _sweep(
                 ledger.write()
             write_report(folder.path)
     _show_winner(space, ledger, record, mirror)
-    return ledger.document()
+    return ledger.record()
 
 
 def _search(
@@ -132,7 +132,7 @@ def _search(
     mirror: Mirror | None,
     *,
     private: bool,
-) -> dict[str, Any]:
+) -> Record:
     def demand() -> Demand:
         unborn = space.size - len(ledger.trials)
         statuses = [trial.status for trial in ledger.trials if not trial.finished]
@@ -182,17 +182,16 @@ def _search(
         return crown(best, trials.inputs(best), ledger, slots)
 
 
-def _begun_sweep(folder: SweepFolder, config: Config) -> dict[str, Any] | None:
+def _begun_sweep(folder: SweepFolder, config: Config) -> SweepRecord | None:
     """Of a sweep that has taken a step. Before that, there is nothing to protect."""
     stored = folder.read_sweep()
-    if stored is None or not (stored["steps_run"] or folder.has_stepped()):
+    if stored is None or not (stored.steps_run or folder.has_stepped()):
         return None
-    old, new = stored["config"], config.recorded()
-    refuse_changes(changed_keys(old, new) + changed_keys(old, new, among=FIXED_KEYS), folder.path)
+    refuse_changes(changed_keys(stored.config, config, also=FIXED_KEYS), folder.path)
     return stored
 
 
-def _finished_winner(space: Space, ledger: Ledger) -> dict[str, Any] | None:
+def _finished_winner(space: Space, ledger: Ledger) -> Record | None:
     """Its record, if the data and the model are still those that it won on. None if it is gone."""
     folder, best = ledger.folder, ledger.best
     if best is None or (record := folder.read_record()) is None:
@@ -208,16 +207,11 @@ def _finished_winner(space: Space, ledger: Ledger) -> dict[str, Any] | None:
     return record
 
 
-def _check_lone_winner(stored: dict[str, Any], folder: SweepFolder, trials: Trials) -> None:
+def _check_lone_winner(stored: SweepRecord, folder: SweepFolder, trials: Trials) -> None:
     """With its trial's folder gone, only its record can refuse data on which it would be replaced."""
-    best, record = stored.get("best"), folder.read_record()
-    if (
-        best
-        and record
-        and is_of_trial(record, best)
-        and not (folder.path / best["folder"]).exists()
-    ):
-        trials.check_winner(Trial(**best), record)
+    best, record = stored.best, folder.read_record()
+    if best and record and best.owns(record) and not (folder.path / best.folder).exists():
+        trials.check_winner(best, record)
 
 
 def _refuse_secrets(space: Space) -> None:
@@ -242,12 +236,12 @@ def _refuse_unlike_losses(space: Space, checked: list[Inputs]) -> None:
         )
 
 
-def _has_more_time(stored: dict[str, Any], space: Space) -> bool:
-    cut_short = len(stored["trials"]) < space.size or any(
-        trial["status"] == "out_of_time" for trial in stored["trials"]
+def _has_more_time(stored: SweepRecord, space: Space) -> bool:
+    cut_short = len(stored.trials) < space.size or any(
+        trial.status == "out_of_time" for trial in stored.trials
     )
     minutes = space.settings.minutes
-    return cut_short and (minutes is None or 60 * minutes > stored["seconds"])
+    return cut_short and (minutes is None or 60 * minutes > stored.seconds)
 
 
 def _explain_no_winner(ledger: Ledger) -> str:
@@ -272,9 +266,7 @@ def _refuse_untrained(best: Trial) -> None:
         )
 
 
-def _show_winner(
-    space: Space, ledger: Ledger, record: dict[str, Any], mirror: Mirror | None
-) -> None:
+def _show_winner(space: Space, ledger: Ledger, record: Record, mirror: Mirror | None) -> None:
     best = ledger.best
     assert best is not None
     events.emit(SweepFinished(space, ledger))

@@ -3,7 +3,6 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
@@ -20,6 +19,7 @@ from orchestrator.runs.identity import (
 )
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, place_of, run_location
+from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished, refuse_to_start_again
 from orchestrator.runs.tokens import store_tokens
 from orchestrator.tracking import tracked
@@ -32,9 +32,7 @@ from orchestrator.training.inputs import Checker, with_chosen_layout
 from orchestrator.workflows.report import write_report
 
 
-def train_run(
-    config: Config, until_step: int | None = None, *, must_learn: bool = True
-) -> dict[str, Any]:
+def train_run(config: Config, until_step: int | None = None, *, must_learn: bool = True) -> Record:
     with events.gathering_warnings() as warnings:
         config = config.model_copy(update={"output": lasting_output(config)})
         with opened(run_location(config), config.parallel.wait_minutes) as (path, mirror):
@@ -48,7 +46,7 @@ def _train(
     until_step: int | None,
     must_learn: bool,
     warnings: list[str],
-) -> dict[str, Any]:
+) -> Record:
     if folder.sweep_file.exists():
         raise InputError(
             f"{folder.path} holds a sweep. `raysft sweep` goes on with it; to train, choose another name."
@@ -64,7 +62,7 @@ def _train(
         with folder.locked():
             save_tokenizer = attempt.model.save_tokenizer
             if finished := take_over(attempt):
-                if must_learn and finished["best"]["step"] == 0:
+                if must_learn and finished.best_step == 0:
                     raise RunFailed(explain_nothing_learnt(finished))
                 mend_finished(folder, finished, save_tokenizer)
                 store_tokens(attempt.data, folder, finished)
@@ -72,7 +70,7 @@ def _train(
                 return finished
             refuse_to_start_again(folder, attempt.record, attempt.cadence, save_tokenizer)
             _run_tracked(attempt, pool, until_step, warnings)
-        if attempt.record["status"] == "finished":
+        if attempt.record.status == "finished":
             emit_result(attempt.record, folder, mirror)
     return attempt.record
 
@@ -87,17 +85,17 @@ def _run_tracked(attempt: Attempt, pool: Pool, until_step: int | None, warnings:
     finally:
         with suppress(OSError):
             attempt.write_record()  # With what the trackers said as they ended.
-        if attempt.record["status"] != "paused":
+        if attempt.record.status != "paused":
             write_report(path)
 
 
 def _show_finished(
-    previous: dict[str, Any], wanted: dict[str, Any], folder: RunFolder, mirror: Mirror | None
+    previous: Record, wanted: Record, folder: RunFolder, mirror: Mirror | None
 ) -> None:
     events.say(f"{folder.path} has already finished. To train again, choose another name.")
     warn_of_changed_test(previous, wanted)
     emit_result(previous, folder, mirror)
 
 
-def emit_result(record: dict[str, Any], folder: RunFolder, mirror: Mirror | None) -> None:
+def emit_result(record: Record, folder: RunFolder, mirror: Mirror | None) -> None:
     events.emit(RunFinished(record, place_of(result_of(folder, record), mirror)))

@@ -36,7 +36,8 @@ class Victim(ExitStack):
 
     @property
     def record(self):
-        return self.folder.read_record() or {"attempts": [], "hardware": []}
+        record = self.folder.read_record()
+        return record.document() if record else {"attempts": [], "hardware": []}
 
     @property
     def step(self):

@@ -10,6 +10,7 @@ import pytest
 from orchestrator import load_config
 from orchestrator.evaluation.scoring import Question, Rubric, compare, mark
 from orchestrator.files.atomic import write_json
+from orchestrator.runs.sweep import Trial
 from tests.support.tiny import write_jsonl
 
 _made = {}
@@ -30,7 +31,7 @@ def real_record(tmp_path_factory, tiny_model, data_files):
             "blind_test": {"max_new_tokens": 2},
         }
         with mock.patch.object(training, "Pool", GlooPool):
-            _made.update(training.train_run(load_config(settings)))
+            _made.update(training.train_run(load_config(settings)).document())
     return json.loads(json.dumps(_made))
 
 
@@ -72,7 +73,8 @@ def write_run(folder, record, metrics, answers=None, **changes):
     }
     record["attempts"][0]["id"] = uuid.uuid5(uuid.NAMESPACE_URL, str(folder)).hex
     if answers:
-        lines, record["blind_test"] = marked(answers)
+        lines, scores = marked(answers)
+        record["blind_test"] = scores.document()
         write_jsonl(folder / "predictions.jsonl", lines)
     write_jsonl(folder / "metrics.jsonl", metrics)
     write_json(folder / "record.json", record | changes)
@@ -84,8 +86,7 @@ def write_sweep(folder, record, trials, answers=None):
     listed = []
     for number, (params, status, losses) in enumerate(trials):
         place = f"trials/{number:03}"
-        entry = {"number": number, "params": params, "status": status, "folder": place}
-        entry |= {"steps": 0, "best_step": None, "best_val_loss": None, "error": None}
+        entry = Trial.new(number, params).document() | {"status": status}
         if losses:
             own = copy.deepcopy(record)
             own["config"]["train"]["lr"] = params.get("train.lr", 1e-4)
@@ -101,6 +102,7 @@ def write_sweep(folder, record, trials, answers=None):
     best = listed[0] if trials[0][2] else None
     document = {"format": 1, "name": folder.name, "status": "finished" if best else "failed"}
     document |= {"rungs": [2, 6], "trials": listed, "best": best, "hints": []}
+    document |= {"error": None, "seconds": 1.0, "warnings": [], "config": record["config"]}
     document |= {"steps_run": sum(t["steps"] for t in listed), "steps_unpruned": 6 * len(listed)}
     folder.mkdir(exist_ok=True)
     write_json(folder / "sweep.json", document)

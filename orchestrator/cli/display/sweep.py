@@ -8,9 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
+from orchestrator.runs.sweep import Trial
 from orchestrator.tuning.events import SearchEnded, SweepChanged, SweepFinished, SweepStarted
 from orchestrator.tuning.space import Space, described, shown
-from orchestrator.tuning.sweep_state import Ledger, Trial
+from orchestrator.tuning.sweep_state import Ledger
 from orchestrator.wording import printable
 
 MOST_ROWS, REDRAW_SECONDS = 20, 0.5
@@ -97,8 +98,8 @@ def _line(trial: Trial) -> str | None:
 
 def _show_end(space: Space, ledger: Ledger, terminal: Terminal) -> None:
     terminal.show(leaderboard(space, ledger))
-    summary = ledger.document()
-    ran, whole = summary["steps_run"], summary["steps_unpruned"]
+    summary = ledger.record()
+    ran, whole = summary.steps_run, summary.steps_unpruned
     terminal.say(f"Ran {ran:,} of {whole:,} steps, which saved {1 - ran / whole:.0%}.")
     for hint in ledger.hints:
         terminal.say(hint, "yellow")

@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.cli.display.blind_test import show_blind_test
 from orchestrator.cli.terminal import Terminal
 from orchestrator.runs.events import RunFinished, RunStarted, Tested, Validated, WorkersReady
-from orchestrator.runs.scores import leaked_rows
+from orchestrator.runs.record import Record
 from orchestrator.wording import amount, engine_name
 
 
@@ -28,25 +28,26 @@ class RunView:
                 _show_result(record, result, self.terminal)
 
 
-def _show_inputs(record: dict[str, Any], terminal: Terminal) -> None:
+def _show_inputs(record: Record, terminal: Terminal) -> None:
     splits = ", ".join(
-        f"{counts['kept']:,} {name}{' (held out)' if counts['held_out'] else ''}"
-        for name, counts in record["data"].items()
+        f"{counts.kept:,} {name}{' (held out)' if counts.held_out else ''}"
+        for name, counts in record.data.splits.items()
     )
-    batch = record["config"]["train"]["global_batch"]
-    terminal.say(f"{record['name']}: {record['model']['path']}", "bold")
-    terminal.say(f"Rows: {splits}. {record['schedule']['steps']:,} steps of {batch}.")
+    batch = record.config.train.global_batch
+    terminal.say(f"{record.name}: {record.model.path}", "bold")
+    terminal.say(f"Rows: {splits}. {record.schedule.steps:,} steps of {batch}.")
 
 
-def _show_setup(record: dict[str, Any], terminal: Terminal) -> None:
-    setup, hardware, parallel = record["setup"], record["hardware"], record["config"]["parallel"]
-    engine = engine_name(parallel)
-    device = hardware[0]["device"] if hardware[0]["gpu"] else "CPU"
-    rows = "packed rows" if setup["packed"] else "padded rows"
-    rows += ", shared prefixes once" * setup["shared_prefixes"]
-    recompute = "on" if setup["recompute"] else "off"
+def _show_setup(record: Record, terminal: Terminal) -> None:
+    setup, hardware, parallel = record.setup, record.hardware, record.config.parallel
+    assert setup and hardware
+    engine = engine_name(parallel.model_dump())
+    device = hardware[0].device if hardware[0].gpu else "CPU"
+    rows = "packed rows" if setup.packed else "padded rows"
+    rows += ", shared prefixes once" * setup.shared_prefixes
+    recompute = "on" if setup.recompute else "off"
     terminal.say(
-        f"{engine} on {len(hardware)} x {device}, {setup['dtype']}, {rows}, recompute {recompute}."
+        f"{engine} on {len(hardware)} x {device}, {setup.dtype}, {rows}, recompute {recompute}."
     )
 
     def listed(counts: dict[str, int]) -> str:
@@ -55,16 +56,16 @@ def _show_setup(record: dict[str, Any], terminal: Terminal) -> None:
             by_count.setdefault(count, []).append(name)
         return "; ".join(f"{count} x {', '.join(names)}" for count, names in by_count.items())
 
-    base, trained = setup["base_parameters"], setup["trainable_parameters"]
+    base, trained = setup.base_parameters, setup.trainable_parameters
     line = f"Training {amount(trained)} parameters of {amount(base)}."
-    if setup["lora_modules"]:
-        line += f" LoRA on {listed(setup['lora_modules'])}."
-    if setup["saved_modules"]:
-        line += f" Trained whole: {listed(setup['saved_modules'])}."
-    if setup["expert_parameters"] and not record["config"]["train"]["router"]:
+    if setup.lora_modules:
+        line += f" LoRA on {listed(setup.lora_modules)}."
+    if setup.saved_modules:
+        line += f" Trained whole: {listed(setup.saved_modules)}."
+    if setup.expert_parameters and not record.config.train.router:
         line += " The routers are frozen."
     terminal.say(line)
-    if quantized := setup["quantized_parameters"]:
+    if quantized := setup.quantized_parameters:
         terminal.say(
             f"NF4 holds {amount(quantized)} parameters, {quantized / base:.0%} of the model."
         )
@@ -77,10 +78,10 @@ def _show_validation(metrics: dict[str, Any], terminal: Terminal) -> None:
     )
 
 
-def _show_result(record: dict[str, Any], result: str, terminal: Terminal) -> None:
-    if record["blind_test"]:
-        show_blind_test(record["blind_test"], terminal)
-        if leaked := leaked_rows(record["blind_test"], record):
+def _show_result(record: Record, result: str, terminal: Terminal) -> None:
+    if record.blind_test:
+        show_blind_test(record.blind_test, terminal)
+        if leaked := record.leaked_rows(record.blind_test):
             terminal.say(
                 f"{leaked:,} of those rows were trained on. `raysft eval` leaves them out."
             )
@@ -88,7 +89,6 @@ def _show_result(record: dict[str, Any], result: str, terminal: Terminal) -> Non
         terminal.say(
             "No blind test: a lower loss is not proof. Give data.test, or use `raysft eval`."
         )
-    best = record["best"]
-    terminal.say(
-        f"Best step {best['step']}, validation loss {best['val_loss']:.4f}: {result}", "bold"
-    )
+    best = record.best
+    assert best is not None
+    terminal.say(f"Best step {best.step}, validation loss {best.val_loss:.4f}: {result}", "bold")

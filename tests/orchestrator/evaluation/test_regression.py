@@ -83,9 +83,9 @@ def test_the_terminal_says_what_got_worse_and_what_is_noise(capsys, terminal):
 
     base = marks(lambda n: f"It is {n}.")
     scores = compare(base, marks(lambda n: '{"code": "A"}' if n else ""))
-    scores["worse"] = made_worse(scores["gain"])
-    assert scores["worse"] == ["contains_reference", "training_format", "stock_answer"]
-    show_blind_test({**compare(base, base), "regression": scores}, terminal)
+    scores.worse = made_worse(scores.gain)
+    assert scores.worse == ["contains_reference", "training_format", "stock_answer"]
+    show_blind_test(compare(base, base, regression=scores), terminal)
     said = capsys.readouterr().out
     assert "Worse on general prompts: contains_reference (100% to 0%), training_format" in said
     assert "within the noise: empty (0% to 5%)" in said

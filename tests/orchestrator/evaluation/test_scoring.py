@@ -48,7 +48,7 @@ def test_comparison():
             for gold, answer in zip("AAABC", given, strict=True)
         ]
 
-    result = compare(marks("BBBBB"), marks("ABBBC"))
+    result = compare(marks("BBBBB"), marks("ABBBC")).document()
     assert (result["base"]["c.accuracy"], result["adapter"]["c.accuracy"]) == (0.2, 0.6)
     assert result["adapter"]["c.macro_f1"] == pytest.approx((0.5 + 0.5 + 1) / 3)
     assert result["gain"]["c.accuracy"]["gain"] == pytest.approx(0.4)
@@ -67,11 +67,11 @@ def test_the_interval_covers_the_true_gain_about_95_times_in_100():
     for _ in range(1000):
         ease = random.rand(40)
         gain = paired_gain(ease < 0.5, np.where(random.rand(40) < 0.7, ease, random.rand(40)) < 0.7)
-        covered += gain["low"] <= 0.2 <= gain["high"]
+        covered += gain.low <= 0.2 <= gain.high
     assert 930 <= covered <= 985
 
 
 def test_two_rows_prove_nothing_and_other_scores_get_an_interval_too():
-    assert paired_gain([0, 0], [1, 1])["low"] < 0
+    assert paired_gain([0, 0], [1, 1]).low < 0
     gain = paired_gain([0.1, 0.2, 0.3, 0.4], [0.6, 0.9, 0.7, 0.8])
-    assert 0.4 <= gain["low"] < gain["gain"] < gain["high"] <= 0.7
+    assert 0.4 <= gain.low < gain.gain < gain.high <= 0.7

@@ -36,12 +36,12 @@ def everywhere(text, record, folder):
     record["model"]["path"] = record["data"]["train"]["files"][0]["path"] = f"/{text}"
     record["hardware"][0] |= {"host": text, "node": text}
     record |= {"warnings": [text], "error": {"stage": "training", "message": text}, "later": text}
-    record["attempts"][0] |= {"error": record["error"], "cause": text}
+    record["attempts"][0] |= {"later": text, "cause": text}
     run = write_run(folder / "run", record, metrics_of([3, 2, 1]), answers)
     lines, scores = marked([(text, text, text, "lost")])
     write_jsonl(run / "regression.jsonl", lines)
     stored = json.loads((run / "record.json").read_text())
-    stored["blind_test"]["regression"] = scores | {"data": {"files": [{"path": text}]}}
+    stored["blind_test"]["regression"] = scores.document() | {"data": record["data"]["train"]}
     write_json(run / "record.json", stored)
     trials = [
         ({"train.lr": 1e-3, "data.train": text}, "completed", [3, 2, 1]),
@@ -122,8 +122,11 @@ def test_a_copy_to_share_has_no_samples_hosts_or_paths(real_record, tmp_path, co
     assert page.index("1 warning, left out") < page.index("<svg")
 
 
-def test_attempts_show_what_they_cost_and_may_lack_fields(real_record, tmp_path):
-    started = {"started": "2025-01-01T00:00:00+00:00", "ended": "2025-01-01T00:01:00+00:00"}
+def test_attempts_show_what_they_cost(real_record, tmp_path):
+    started = real_record["attempts"][0] | {
+        "started": "2025-01-01T00:00:00+00:00",
+        "ended": "2025-01-01T00:01:00+00:00",
+    }
     lost = {"from_step": 0, "to_step": 3, "steps_lost": 1, "workers": 16, "cause": "A node left."}
     changes = {"attempts": [started | lost, started | {"from_step": 2}], "useful_share": 0.75}
     run = write_run(tmp_path / "run", real_record, metrics_of([3, 2, 1]), **changes)

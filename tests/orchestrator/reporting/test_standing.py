@@ -8,11 +8,12 @@ from orchestrator.files.atomic import write_json
 from orchestrator.reporting.ranking import compared_findings
 from orchestrator.reporting.reading import read_folder
 from orchestrator.reporting.verdict import blind_finding
-from orchestrator.runs.scores import is_of_current_adapter
+from orchestrator.runs.scores import Undecided
 from orchestrator.tracking.feed import Feed
 from orchestrator.workflows.report import make_report
 from tests.support.cli import raysft
 from tests.support.folders import metrics_of, write_run, write_sweep
+from tests.support.releases import unpack_release
 
 GAINED, MISSED = ("gained", "yes", "no", "yes"), ("missed", "yes", "no", "no")
 SECRET = "hunter2-7f3a"
@@ -23,13 +24,11 @@ def edit(file, change):
     write_json(file, document)
 
 
-def test_the_first_releases_evals_are_known_by_their_folders_name():
-    scores = {"data": {"input_sha256": "abc"}, "settings": {"batch": 32}}
-    record = {"best": {"step": 3, "val_loss": 1.25}}
-    assert is_of_current_adapter(scores, "test-a7107705", record)
-    assert not is_of_current_adapter(
-        scores, "test-a7107705", {"best": {"step": 6, "val_loss": 1.0}}
-    )
+def test_the_first_releases_evals_are_known_by_their_folders_name(tmp_path):
+    run = unpack_release(tmp_path) / "runs/finished"
+    assert list(read_folder(run).evals) == ["questions-d0722a62"]
+    edit(run / "record.json", lambda record: record["best"].update(step=3))
+    assert (read_folder(run).evals, read_folder(run).earlier_evals) == ({}, 1)
 
 
 def test_the_first_releases_leaks_give_no_verdict(real_record, tmp_path, capsys):
@@ -58,7 +57,7 @@ def test_the_token_limit_does_not_decide_the_verdict(
     real_record, tmp_path, answers, undecided, verdict
 ):
     run = read_folder(write_run(tmp_path / "run", real_record, metrics_of([3, 1]), answers))
-    run.record["blind_test"]["undecided"] = undecided
+    run.record.blind_test.undecided = Undecided(**undecided)
     assert blind_finding(run).answer == verdict
 
 
@@ -68,7 +67,7 @@ def test_runs_that_left_out_other_rows_are_not_ranked(real_record, tmp_path):
         for name, row in (("strong", GAINED), ("weak", MISSED))
     ]
     for run in runs:
-        run.record["blind_test"]["seen_rows"] = 1
+        run.record.blind_test.seen_rows = 1
         for row, line in enumerate(run.predictions):
             line["row"] = row
     assert compared_findings(runs)[1].answer == "strong"

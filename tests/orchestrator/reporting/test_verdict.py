@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.reporting.ranking import compared_findings
-from orchestrator.reporting.reading import Run, read_folder
+from orchestrator.reporting.reading import read_folder
 from orchestrator.reporting.samples import worse_answers, wrong_answers
 from orchestrator.reporting.verdict import findings
 from tests.support.folders import marked, metrics_of, write_run
@@ -62,7 +62,7 @@ def test_the_gain_against_the_noise(make_run, answers, tone, answer):
 )
 def test_the_regression_set(make_run, general, answer):
     run = make_run(answers=[GAINED])
-    run.record["blind_test"]["regression"] = marked(general)[1]
+    run.record.blind_test.regression = marked(general)[1]
     assert findings(run)[3].answer == answer
 
 
@@ -78,10 +78,10 @@ def test_what_the_base_had_right_is_shown_first():
     ]
 
 
-def test_a_pause_between_rungs_is_no_restart():
+def test_a_pause_between_rungs_is_no_restart(make_run, real_record):
     ends = [("paused", 0), ("killed", 10), ("failed", 20), ("finished", 30)]
-    attempts = [{"status": status, "from_step": step} for status, step in ends]
-    assert Run("run", {"attempts": attempts}, []).restarts == [20, 30]
+    attempts = [real_record["attempts"][0] | {"status": s, "from_step": step} for s, step in ends]
+    assert make_run(attempts=attempts).restarts == [20, 30]
 
 
 def test_runs_are_ranked_only_on_the_same_rows(make_run):
@@ -94,6 +94,6 @@ def test_runs_are_ranked_only_on_the_same_rows(make_run):
 
     assert answers(weak, strong) == ["weak", "strong"]
     assert answers(close, strong) == ["A tie", "The best two are within the noise"]
-    weak.record["data"]["validation"]["token_sha256"] = "other"
-    weak.record["data"]["test"]["files"][0]["sha256"] = "other"
+    weak.record.data.validation.token_sha256 = "other"
+    weak.record.data.test.files[0].sha256 = "other"
     assert answers(weak, strong) == ["They cannot be compared"] * 2

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from orchestrator import InputError, RunFailed
 from orchestrator.runs.damage import looks_damaged
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished
 from tests.support import plain
 from tests.support.cli import raysft
@@ -212,7 +213,7 @@ def test_a_sweeps_result_is_made_again_from_its_trial(make_config, train_on_gloo
     trial = train_on_gloo(make_config(f"output={tmp_path}/sweep/trials", "name=trial"))
     shutil.copy(trial.folder / "record.json", home := tmp_path / "sweep")
     shutil.rmtree(trial.folder / "checkpoints")
-    mend_finished(RunFolder(home), trial.record)
+    mend_finished(RunFolder(home), Record.model_validate(trial.record))
     for name in ("adapter", "tokenizer"):
         assert contents(home / name) == contents(trial.folder / name)
 

@@ -3,6 +3,7 @@ import shutil
 
 from orchestrator.runs.folder import RunFolder
 from tests.support.cli import raysft
+from tests.support.folders import write_sweep
 
 
 def test_runs_are_listed_as_they_really_stand(trained, capsys, data_files, tmp_path):
@@ -15,9 +16,13 @@ def test_runs_are_listed_as_they_really_stand(trained, capsys, data_files, tmp_p
 
     for name in ("live", "dead"):
         plant(name, "record.json", {**run.record, "status": "running", "blind_test": None})
-    trials = [{"best_val_loss": 2.0}, {"best_val_loss": None}, {"best_val_loss": 1.5}]
-    plant("searching", "sweep.json", {"status": "running", "trials": trials})
-    plant("searched", "sweep.json", {"status": "finished", "trials": trials})
+    best, trials = run.record["best"], [({}, "paused", [2.0]), ({}, "waiting", None)]
+    searching = write_sweep(output / "searching", run.record, [*trials, ({}, "paused", [3, 1.5])])
+    (searching / "record.json").unlink()
+    sweep = json.loads((searching / "sweep.json").read_text())
+    plant("searching", "sweep.json", sweep | {"status": "running"})
+    winner = sweep["best"] | {"best_step": best["step"], "best_val_loss": best["val_loss"]}
+    plant("searched", "sweep.json", sweep | {"best": winner})
     shutil.copy(run.folder / "record.json", output / "searched")
     plant("searched/trials/000", "record.json", run.record)
     plant("[red]broken\x1b", "record.json", {"format": 1})

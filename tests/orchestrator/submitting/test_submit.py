@@ -244,7 +244,7 @@ def test_an_adapter_that_was_changed_here_is_neither_lost_nor_mixed(fetch, mark)
 
 
 def recorded(*attempts, step=3):
-    best = {"step": step} if step else None
+    best = {"step": step, "val_loss": 1.0} if step else None
     return json.dumps({"attempts": [{"id": a} for a in attempts], "last_step": step, "best": best})
 
 

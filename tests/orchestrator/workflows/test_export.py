@@ -5,6 +5,7 @@ import yaml
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from orchestrator.export.card import model_card
+from orchestrator.runs.record import Record
 from tests.support.cli import raysft
 from tests.support.shipping import distance, logits
 from tests.support.tiny import CHATML, make_model
@@ -43,10 +44,14 @@ def test_the_adapter_goes_with_its_card_and_the_trained_prompt(
     assert "| exact_match | 0.0% | 0.0% |" in card and str(tmp_path.parent) not in card
 
     private = {**run.record, "model": {**run.record["model"], "path": "s3://private/base"}}
-    assert "private" not in model_card(private, whole=True, loader="", notes=[])
+    assert "private" not in model_card(
+        Record.model_validate(private), whole=True, loader="", notes=[]
+    )
 
     hostile = {**run.record, "name": "<script>[a](b)\n# c"}
-    assert r"# \<script\>\[a\](b) \# c" in model_card(hostile, whole=True, loader="", notes=[])
+    assert r"# \<script\>\[a\](b) \# c" in model_card(
+        Record.model_validate(hostile), whole=True, loader="", notes=[]
+    )
 
 
 def test_an_adapter_for_a_multimodal_base_is_named_for_the_whole_model(trained, capsys, tmp_path):

@@ -1,0 +1,90 @@
+"""The record with which a run begins: its inputs, and the software that it runs on."""
+
+import hashlib
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.data.preparation import PreparedData
+from orchestrator.models.model import Model
+from orchestrator.runs.parts import (
+    GitState,
+    Performance,
+    RecordedData,
+    RecordedModel,
+    RecordedTemplate,
+    Schedule,
+    TrainingAnswers,
+)
+from orchestrator.runs.record import Record
+from orchestrator.runs.recorded_config import RecordedConfig
+from trainers.job import TrainJob
+
+LIBRARIES = (
+    "raysft", "torch", "transformers", "tokenizers", "peft", "ray", "deepspeed", "bitsandbytes",
+)  # fmt: skip
+
+
+def new_record(config: Config, model: Model, data: PreparedData, job: TrainJob) -> Record:
+    template = model.template
+    return Record(
+        format=Record.FORMAT,
+        name=config.name,
+        status="running",
+        error=None,
+        ending=None,
+        best=None,
+        last_step=0,
+        blind_test=None,
+        warnings=[],
+        config=RecordedConfig.of(config),
+        schedule=Schedule(
+            steps=job.steps, warmup_steps=job.optimizer.warmup_steps, eval_every=job.eval_every
+        ),
+        model=RecordedModel.model_validate(model.recorded()),
+        template=RecordedTemplate(
+            source=config.model.template or "model",
+            arguments=template.arguments,
+            sha256=hashlib.sha256(template.text.encode()).hexdigest(),
+            text=template.text,
+        ),
+        data=RecordedData.model_validate(data.summary()),
+        training_answers=TrainingAnswers.of(data.train),
+        git=git_state(Path.cwd()),
+        versions=versions(),
+        hardware=None,
+        plan=None,
+        setup=None,
+        performance=Performance(),
+        attempts=[],
+        steps_lost=0,
+        useful_share=0.0,
+    )
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def git_state(folder: Path) -> GitState | None:
+    """Of the repository that the command was started in, if there is one."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=10
+        ).stdout.strip()
+
+    try:
+        return GitState(
+            commit=git("rev-parse", "HEAD"), dirty=bool(git("status", "--porcelain", "-uno"))
+        )
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
