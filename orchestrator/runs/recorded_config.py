@@ -26,11 +26,11 @@ class RecordedConfig(Config):
         try:
             return cls.model_validate({**stored, "stored": stored}, extra="ignore")
         except ValidationError as error:
-            # The first release bounded fewer numbers. Such a run still opens; `stored` has its value.
+            # An earlier release took values that are refused now. Only `stored` keeps them.
             within = deepcopy(stored)
             for problem in error.errors():
                 match problem["loc"], problem["input"]:
-                    case (str(section), str(key)), int() | float() if isinstance(
+                    case (str(section), str(key)), int() | float() | str() if isinstance(
                         within[section], dict
                     ):
                         within[section].pop(key, None)
