@@ -3,7 +3,7 @@
 `python -m benchmarks.trace --explain` lists the real ones.
 """
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 
 from orchestrator.planning.hardware import FLOAT32
@@ -12,27 +12,25 @@ from orchestrator.planning.workload import Workload
 
 DELTA_RULE_CHUNK = 64
 """The gated delta rule works on this many tokens at a time."""
-# Products that lead back to the hidden state. Their outputs are only added to it.
-CLOSING = ("o_proj", "o_b_proj", "out_proj", "down_proj")
 
 
 @dataclass(frozen=True)
-class Need:
-    kept: float
+class Activations:
+    saved: float
     """From forward to backward."""
-    passing: float = 0
+    transient: float = 0
     """The most that one operation takes beside that: its gradients, above all."""
 
 
-def need_of(work: Workload, layer: Layer) -> Need:
-    mixing, scan = _mixing(work, layer), _scan(work, layer.scan) if layer.scan else Need(0)
-    mixing = Need(mixing.kept + scan.kept, max(mixing.passing, scan.passing))
+def activations_of(work: Workload, layer: Layer) -> Activations:
+    mixing, scan = _mixing(work, layer), _scan(work, layer.scan)
     dense, routed = _dense(work, layer), _experts(work, layer)
     around = _norms(work, layer) + _streams(work)
-    # Backward meets the MLP first, and has freed what that kept before it comes to attention.
-    passing = max(dense.passing, routed.passing, mixing.passing - dense.kept - routed.kept)
+    # Backward meets the MLP first, and has freed what that saved before it comes to attention.
+    in_mixer = max(mixing.transient, scan.transient) - dense.saved - routed.saved
     gradients = 2 * work.shape.residual_width * work.itemsize
-    return Need(around + mixing.kept + dense.kept + routed.kept, passing + gradients)
+    saved = around + mixing.saved + scan.saved + dense.saved + routed.saved
+    return Activations(saved, max(dense.transient, routed.transient, in_mixer) + gradients)
 
 
 def _norms(work: Workload, layer: Layer) -> float:
@@ -50,50 +48,46 @@ def _streams(work: Workload) -> float:
     return 2 * (shape.residual_width * (size + FLOAT32 * (1 + work.full)) + shape.hidden * size)
 
 
-def _mixing(work: Workload, layer: Layer) -> Need:
-    matrices = [matrix for matrix in layer.matrices if matrix.attention]
+def _mixing(work: Workload, layer: Layer) -> Activations:
+    into, out_of = _sides([matrix for matrix in layer.matrices if matrix.attention])
     if layer.kind == "linear_attention" and hasattr(work.shape.text_config, "linear_key_head_dim"):
         own = _delta_rule(work)
     elif work.shape.fused_attention or work.megatron:
-        own = _fused_attention(work, matrices)
+        own = _fused_attention(work, into, out_of)
     else:
-        own = _eager_attention(work, layer, matrices)
-    opening = [matrix for matrix in matrices if not matrix.name.endswith(CLOSING)]
-    return Need(own.kept + _inputs(work, opening) * work.itemsize, own.passing)
+        own = _eager_attention(work, layer, out_of)
+    return Activations(own.saved + _inputs(work, into) * work.itemsize, own.transient)
 
 
-def _fused_attention(work: Workload, matrices: list[Matrix]) -> Need:
+def _fused_attention(work: Workload, into: list[Matrix], out_of: list[Matrix]) -> Activations:
     """Queries, keys, values and the output. Backward sums the queries' gradient in float32."""
-    size = work.itemsize
-    closing = [matrix for matrix in matrices if matrix.name.endswith(CLOSING)]
-    opening = [matrix for matrix in matrices if matrix not in closing]
-    output = sum(matrix.inputs for matrix in closing)
+    size, output = work.itemsize, sum(matrix.inputs for matrix in out_of)
     # A gate comes with the queries, and makes a second output.
-    gated = any(m.name.endswith("q_proj") and m.outputs == 2 * output for m in opening)
-    kept = sum(matrix.outputs for matrix in opening) + output + gated * _inputs(work, closing)
-    return Need(kept * size, output * (4 * size + FLOAT32))
+    gated = any(m.name.endswith("q_proj") and m.outputs == 2 * output for m in into)
+    saved = sum(matrix.outputs for matrix in into) + output + gated * _inputs(work, out_of)
+    return Activations(saved * size, output * (4 * size + FLOAT32))
 
 
-def _eager_attention(work: Workload, layer: Layer, matrices: list[Matrix]) -> Need:
+def _eager_attention(work: Workload, layer: Layer, out_of: list[Matrix]) -> Activations:
     """Every head's score for every key is a tensor."""
     shape, size, text = work.shape, work.itemsize, work.shape.text_config
     rate = (getattr(text, "compress_rates", None) or {}).get(layer.kind)
     keys = work.length + (work.length // rate if rate else 0)
     scores = shape.heads * keys
-    width = shape.heads * (getattr(text, "head_dim", None) or shape.hidden // shape.heads)
+    width = shape.heads * shape.head_dim(text)
     # The queries; and keys and values, repeated for every head.
-    kept = (3 * width + _inputs(work, (m for m in matrices if m.name.endswith(CLOSING)))) * size
+    saved = (3 * width + _inputs(work, out_of)) * size
     if hasattr(text, "compress_rates"):
         # DeepSeek V4 norms its queries, and has one key, which a single row need not repeat.
-        kept += width * (FLOAT32 + size) - 2 * width * size * (work.rows == 1)
+        saved += width * (FLOAT32 + size) - 2 * width * size * (work.rows == 1)
         # Backward holds three such tensors in float32, in place of the softmax and its half copy.
-        return Need(kept + scores * (FLOAT32 + size), scores * (2 * FLOAT32 - size))
+        return Activations(saved + scores * (FLOAT32 + size), scores * (2 * FLOAT32 - size))
     # Scores as capped, as masked and as weights. Packed rows attend one by one.
     stages = 2 + bool(getattr(text, "attn_logit_softcapping", None))
-    return Need(kept + scores * (stages * FLOAT32 + size), scores * 2 * FLOAT32 / work.rows)
+    return Activations(saved + scores * (stages * FLOAT32 + size), scores * 2 * FLOAT32 / work.rows)
 
 
-def _delta_rule(work: Workload) -> Need:
+def _delta_rule(work: Workload) -> Activations:
     """Qwen3.5's linear attention: a convolution, the gated delta rule, and a gated norm."""
     shape, size, text = work.shape, work.itemsize, work.shape.text_config
     key, value, chunk = text.linear_key_head_dim, text.linear_value_head_dim, DELTA_RULE_CHUNK
@@ -104,64 +98,66 @@ def _delta_rule(work: Workload) -> Need:
     if shape.fused_delta_rule or work.megatron:
         # The kernel keeps its inputs and one triangular system, and finds the states again.
         rule = (2 * key + value + chunk) * size
-        passing = (5 * key + 5 * value + 2 * state) * size - norm
+        transient = (5 * key + 5 * value + 2 * state) * size - norm
     else:
         # In float32: queries and keys at 8 stages, values at 3, five matrices within each chunk,
         # and each chunk's state.
-        padded = _padding(work, chunk)
+        padded = whole_chunks(work.length, chunk) / work.length
         rule = (8 * key + 3 * value + 5 * chunk + state) * FLOAT32 * padded
-        passing = (4 * key + 3 * value + chunk) * FLOAT32 * padded - norm
-    return Need(convolution + heads * (rule + norm), heads * passing)
+        transient = (4 * key + 3 * value + chunk) * FLOAT32 * padded - norm
+    return Activations(convolution + heads * (rule + norm), heads * transient)
 
 
-def _scan(work: Workload, scan: Scan) -> Need:
-    """Mamba-2. Its kernel keeps little beside the products, which are counted with the MLP's."""
-    if work.shape.fused_scan or work.megatron:
-        return Need(0)
+def _scan(work: Workload, scan: Scan | None) -> Activations:
+    """Mamba-2. Its kernel keeps little beside the matmuls, which are counted with the MLP's."""
+    if scan is None or work.shape.fused_scan or work.megatron:
+        return Activations(0)
     width, depth, chunk = scan.head_dim, scan.ssm_state_size, scan.chunk_size
     # In float32: three matrices within each chunk, B and C at 5 stages, the input at 7 with its
     # gated norm, and each chunk's state twice.
     floats = 3 * chunk + 5 * depth + 7 * width + 2 * width * depth / chunk
-    size = scan.num_heads * FLOAT32 * _padding(work, chunk)
-    return Need(floats * size, 2 * chunk * size)
+    size = scan.num_heads * FLOAT32 * whole_chunks(work.length, chunk) / work.length
+    return Activations(floats * size, 2 * chunk * size)
 
 
-def _padding(work: Workload, chunk: int) -> float:
-    """Rows are lengthened to whole chunks."""
-    return -(-work.length // chunk) * chunk / work.length
+def whole_chunks(length: int, chunk: int) -> int:
+    """A row's length, once it is padded for a recurrent layer."""
+    return math.ceil(length / chunk) * chunk
 
 
-def _dense(work: Workload, layer: Layer) -> Need:
-    matrices = [m for m in layer.matrices if not (m.attention or m.routed)]
-    widest = max((matrix.outputs for matrix in matrices), default=0)
-    return Need(_mlp_elements(work, matrices) * work.itemsize, 2 * widest * work.itemsize)
+def _dense(work: Workload, layer: Layer) -> Activations:
+    widest = max((matrix.outputs for matrix in layer.mlp), default=0)
+    return Activations(_mlp_elements(work, layer.mlp) * work.itemsize, 2 * widest * work.itemsize)
 
 
-def _experts(work: Workload, layer: Layer) -> Need:
+def _experts(work: Workload, layer: Layer) -> Activations:
     shape, size = work.shape, work.itemsize
-    if not (matrices := [matrix for matrix in layer.matrices if matrix.routed]):
-        return Need(0)
+    if not (matrices := layer.experts):
+        return Activations(0)
     if matrices[0].copies == 1:  # Each expert is a module.
         matrices = matrices[: len(matrices) // shape.experts]
     # Megatron weights an expert's inner state, and transformers its output, which is so kept.
     visit = _mlp_elements(work, matrices) + (0 if work.megatron else shape.hidden)
-    return Need(
-        shape.top_k * visit * size + shape.experts * FLOAT32, shape.top_k * 3 * shape.hidden * size
-    )
+    saved = shape.top_k * visit * size + shape.experts * FLOAT32
+    return Activations(saved, shape.top_k * 3 * shape.hidden * size)
 
 
 def _mlp_elements(work: Workload, matrices: list[Matrix]) -> float:
     """The activation function keeps its inputs; unless it is Megatron's, its own result too."""
-    closing = [matrix for matrix in matrices if matrix.name.endswith(CLOSING)]
-    opening = [matrix for matrix in matrices if matrix not in closing]
-    inner = sum(matrix.outputs for matrix in opening)
+    into, out_of = _sides(matrices)
+    inner = sum(matrix.outputs for matrix in into)
     clamped = hasattr(work.shape.text_config, "swiglu_limit")
-    activated = 0 if work.megatron else clamped * inner + sum(m.inputs for m in closing)
-    return inner + activated + _inputs(work, opening) + _inputs(work, closing)
+    activated = 0 if work.megatron else clamped * inner + sum(m.inputs for m in out_of)
+    return inner + activated + _inputs(work, into) + _inputs(work, out_of)
 
 
-def _inputs(work: Workload, matrices: Iterable[Matrix]) -> int:
-    """A product keeps its input if it trains. Those of one width in a block read the same tensor."""
+def _sides(matrices: list[Matrix]) -> tuple[list[Matrix], list[Matrix]]:
+    """A block's input projections, and its output projections."""
+    return [m for m in matrices if not m.is_output], [m for m in matrices if m.is_output]
+
+
+def _inputs(work: Workload, matrices: list[Matrix]) -> int:
+    """A matmul keeps its input if it trains. Those of one width in a block read the same tensor."""
     trained = [matrix for matrix in matrices if work.full or matrix.adapted]
     masked = [m.inputs for m in trained if work.config.lora and work.config.lora.dropout]
     # Dropout gives each its own copy, and keeps a byte for each element.

@@ -1,5 +1,6 @@
 """The blind test's plan: how many ranks hold a copy of the model, and how many prompts it takes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +8,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.answering_memory import AnsweringMemory, Load, Share
-from orchestrator.planning.hardware import GIB, Footprint, Hardware
+from orchestrator.planning.answering_memory import AnsweringMemory, Load, StageMemory
+from orchestrator.planning.hardware import Footprint, Hardware, in_gib
 from orchestrator.planning.shape import ModelShape
 from trainers.generation.decoding_rules import last_cut
 from trainers.job import PREFILL_TOKENS, EngineSpec
@@ -39,7 +40,7 @@ class AnsweringPlan(Footprint):
     stages: tuple[int, ...]
     """The number of layers on each rank of a copy."""
     load: Load
-    shares: tuple[Share, ...]
+    shares: tuple[StageMemory, ...]
     hardware: Hardware
     offloaded: bool = False
     """Whether the layers wait off the device, where `parallel.offload_parameters` says."""
@@ -70,16 +71,11 @@ class AnsweringPlan(Footprint):
         return usable is None or max(needs) <= usable
 
     def engine(self, config: Config) -> EngineSpec:
+        pipeline = EngineSpec("pipeline", stages=self.stages)
         if self.offloaded:
-            return EngineSpec(
-                "pipeline",
-                stages=self.stages,
-                offload_parameters=config.parallel.offload_parameters,
-                nvme_path=config.parallel.nvme_path,
-            )
-        if self.ranks_per_copy > 1:
-            return EngineSpec("pipeline", stages=self.stages)
-        return EngineSpec("ddp")
+            where, path = config.parallel.offload_parameters, config.parallel.nvme_path
+            return replace(pipeline, offload_parameters=where, nvme_path=path)
+        return pipeline if self.ranks_per_copy > 1 else EngineSpec("ddp")
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -87,7 +83,7 @@ class AnsweringPlan(Footprint):
             "copies": self.copies,
             "ranks_per_copy": self.ranks_per_copy,
             "batch": self.batch,
-            "predicted_memory_gib": round(self.peak_bytes / GIB, 4),
+            "predicted_memory_gib": in_gib(self.peak_bytes),
         }
 
 
@@ -157,7 +153,7 @@ class _Search:
         for ranks in range(min(self.limits.least_ranks, most), most + 1):
             if (plan := self._balanced(ranks, load)).comfortable:
                 break
-        if not plan.fits and plan.fits is not None and self.config.parallel.offload_parameters:
+        if plan.fits is False and self.config.parallel.offload_parameters:
             return self._balanced(most, load, offloaded=True)
         # Ranks that are too few for another copy would stand idle.
         if (ranks := min(self.workers // plan.copies, most)) > plan.ranks_per_copy:
@@ -166,25 +162,21 @@ class _Search:
         return plan
 
     def grown(self, plan: AnsweringPlan, prompt: int) -> AnsweringPlan:
-        load = replace(plan.load, rows=self.most_that_fit(plan, prompt))
-        prefill = PREFILL_TOKENS
-        while prefill > LEAST_PREFILL:
-            if self._with(plan, replace(load, prefill_tokens=prefill)).comfortable:
-                break
+        plan, prefill = self._with(plan, rows=self.most_that_fit(plan, prompt)), PREFILL_TOKENS
+        while prefill > LEAST_PREFILL and not self._with(plan, prefill_tokens=prefill).comfortable:
             prefill //= 2
-        prefill = max(LEAST_PREFILL, prefill >> self.limits.halvings)
-        return self._with(plan, replace(load, prefill_tokens=prefill))
+        return self._with(plan, prefill_tokens=max(LEAST_PREFILL, prefill >> self.limits.halvings))
 
     def most_rows(self, plan: AnsweringPlan) -> int:
         wanted = self.config.blind_test.batch or MOST_PROMPTS
-        return min(wanted, -(-self.prompts // plan.copies)) if self.prompts else wanted
+        return min(wanted, math.ceil(self.prompts / plan.copies)) if self.prompts else wanted
 
     def most_that_fit(self, plan: AnsweringPlan, prompt: int) -> int:
         if self.config.blind_test.batch:
             return self.most_rows(plan)
 
         def too_many(rows: int) -> bool:
-            return not self._with(plan, replace(plan.load, rows=rows, prompt=prompt)).comfortable
+            return not self._with(plan, rows=rows, prompt=prompt).comfortable
 
         fitting = bisect_left(range(1, self.most_rows(plan) + 1), True, key=too_many)
         return max(1, fitting >> self.limits.halvings)
@@ -192,26 +184,23 @@ class _Search:
     def _balanced(self, ranks: int, load: Load, *, offloaded: bool = False) -> AnsweringPlan:
         costs = self._memory.layer_costs(load, offloaded=offloaded)
         joined = [*costs[: self._last_cut], sum(costs[self._last_cut :])]
-        *stages, _ = even_runs(joined, ranks)
+        *stages, _ = balanced_partition(joined, ranks)
         return self._plan((*stages, len(costs) - sum(stages)), load, offloaded=offloaded)
 
-    def _with(self, plan: AnsweringPlan, load: Load) -> AnsweringPlan:
-        return self._plan(plan.stages, load, offloaded=plan.offloaded)
+    def _with(self, plan: AnsweringPlan, **changes: int) -> AnsweringPlan:
+        return self._plan(plan.stages, replace(plan.load, **changes), plan.offloaded)
 
-    def _plan(
-        self, stages: tuple[int, ...], load: Load, *, offloaded: bool = False
-    ) -> AnsweringPlan:
+    def _plan(self, stages: tuple[int, ...], load: Load, offloaded: bool = False) -> AnsweringPlan:
         if self.prompts:
-            load = replace(
-                load, rows=min(load.rows, -(-self.prompts // (self.workers // len(stages))))
-            )
+            copies = self.workers // len(stages)
+            load = replace(load, rows=min(load.rows, math.ceil(self.prompts / copies)))
         shares = tuple(self._memory.shares(stages, load, offloaded=offloaded))
         return AnsweringPlan(
             self.workers, self._most_ranks, stages, load, shares, self.hardware, offloaded
         )
 
 
-def even_runs(costs: Sequence[float], count: int) -> list[int]:
+def balanced_partition(costs: Sequence[float], count: int) -> list[int]:
     """The lengths of `count` runs, none empty, such that the costliest costs least."""
     sums = [0, *accumulate(round(cost) for cost in costs)]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.planning.activations import DELTA_RULE_CHUNK
+from orchestrator.planning.activations import DELTA_RULE_CHUNK, whole_chunks
 from orchestrator.planning.hardware import FLOAT32
 from orchestrator.planning.shape import ModelShape
 from trainers.generation.decoding_rules import ATTENTION, COMPRESSED, WINDOWED
@@ -50,10 +50,9 @@ class Mixer:
         if width == 1 or not hasattr(config, "linear_num_value_heads"):
             return states * width  # A scan keeps the state at every token.
         key, value = config.linear_key_head_dim, config.linear_value_head_dim
-        head = (6 * key + 4 * value + 3 * DELTA_RULE_CHUNK) * FLOAT32 + 3 * (
-            key + value
-        ) * self.itemsize
-        padded = -(-width // DELTA_RULE_CHUNK) * DELTA_RULE_CHUNK
+        floats = 6 * key + 4 * value + 3 * DELTA_RULE_CHUNK
+        head = floats * FLOAT32 + 3 * (key + value) * self.itemsize
+        padded = whole_chunks(width, DELTA_RULE_CHUNK)
         return float(states + padded * config.linear_num_value_heads * head)
 
     def _keys(self, width: int, length: int) -> int:
@@ -71,7 +70,7 @@ class Mixer:
         config = self.config
         if getattr(config, "kv_lora_rank", None):
             return int(config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-        return 2 * int(getattr(config, "head_dim", None) or self.shape.hidden // self.shape.heads)
+        return 2 * self.shape.head_dim(config)
 
     @property
     def _token_bytes(self) -> int:

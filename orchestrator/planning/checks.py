@@ -58,11 +58,9 @@ def missing_software(
         for needed, key, module, extra in needs
         if needed and find_spec(module) is None
     ]
-    return missing + (
-        megatron_software.missing_software(config, shape, on_gpu=on_gpu)
-        if shape and engine == "megatron"
-        else []
-    )
+    if shape and engine == "megatron":
+        missing += megatron_software.missing_software(config, shape, on_gpu=on_gpu)
+    return missing
 
 
 def refuse_missing(missing: list[str]) -> None:

@@ -1,6 +1,7 @@
 """What `train` does with a plan: it settles `parallel: auto`, and refuses what cannot fit."""
 
 from dataclasses import replace
+from functools import partial
 
 from orchestrator import events
 from orchestrator.config.schema import Config
@@ -8,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.idle import idle_advice
 from orchestrator.planning.length import Cost, length_advice
-from orchestrator.planning.plan import ESTIMATE_ERROR, Plan, make_plan
+from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import Proposal, Search, fewest_first
 from orchestrator.planning.shape import ModelShape
 
@@ -30,12 +31,8 @@ def best_runnable(
 
 def shorter_rows(plan: Plan, cost: Cost | None = None) -> str:
     """Advice for a plan that does not fit; empty if no length would."""
-    work = plan.work
-    return length_advice(
-        work.length,
-        lambda length: make_plan(work.config, work.shape, plan.hardware, length).fits,
-        cost,
-    )
+    with_length = partial(make_plan, plan.work.config, plan.work.shape, plan.hardware)
+    return length_advice(plan.work.length, lambda length: with_length(length).fits, cost)
 
 
 def refuse_what_cannot_fit(plan: Plan, cost: Cost | None = None) -> None:
@@ -48,9 +45,7 @@ def refuse_what_cannot_fit(plan: Plan, cost: Cost | None = None) -> None:
     needed, there = plan.peak_bytes / GIB, hardware.memory_gib
     problem = f"This needs about {needed:.1f} GiB on each worker, and one has {there:.1f}."
     shorter = shorter_rows(plan, cost)
-    if (plan.fullness or 0) <= 1 + ESTIMATE_ERROR or not (
-        hardware.on_gpu and work.config.parallel.check_memory
-    ):
+    if not (plan.surely_too_large and work.config.parallel.check_memory):
         events.warn(f"{problem} It may run out of memory. {shorter}".strip())
         return
     sizes = fewest_first(work.config, replace(hardware, most_workers=None))

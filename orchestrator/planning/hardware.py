@@ -9,6 +9,7 @@ GIB, FLOAT32 = 2**30, 4
 RESERVED_BYTES, USABLE_SHARE = 1 * GIB, 0.97
 # A CPU's memory also serves Ray, the page cache and everything else on the machine.
 USABLE_HOST_SHARE = 0.6
+ESTIMATE_ERROR = 0.1
 # In GiB, by the names that Ray and the clouds give. The plain A100 and V100 come in two sizes.
 CARD_MEMORY = {
     "T4": 15, "L4": 22, "A10G": 22, "A10": 22, "L20": 44.4, "L40": 44.4, "L40S": 44.4,
@@ -55,6 +56,16 @@ class Footprint(ABC):
     @property
     def fits(self) -> bool | None:
         return None if self.fullness is None else self.fullness <= 1
+
+    @property
+    def surely_too_large(self) -> bool:
+        """By more than the estimate's error. A CPU's memory is shared, so there nothing is sure."""
+        return self.hardware.on_gpu and (self.fullness or 0) > 1 + ESTIMATE_ERROR
+
+
+def in_gib(size: float) -> float:
+    """As the record holds it."""
+    return round(size / GIB, 4)
 
 
 def card_memory(text: str) -> float | None:

@@ -2,9 +2,10 @@
 
 import json
 import re
-import struct
 from importlib import metadata
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
@@ -45,6 +46,10 @@ GROUPS = {
     "experts": ("experts.linear_fc1", "experts.linear_fc2"),
 }
 FIRST_SOUND_CORE = (0, 19)
+MTP_UNCHECKED = (
+    "parallel.mtp: there is no weight index here, so the MTP weights were not looked for. "
+    "To train, download the model first, or set parallel.mtp=0."
+)
 
 
 def layout_of(config: Config, shape: ModelShape) -> Layout:
@@ -61,14 +66,8 @@ def layout_of(config: Config, shape: ModelShape) -> Layout:
     _check_experts(shape, parallel.ep, parallel.etp, lora=config.lora is not None)
     layout = Layout(parallel.workers, **axes, stages=_stages(config, len(shape.layers)))
     _check_world(layout, config)
-    core = core_version()
-    if (
-        shape.experts
-        and layout.ep == 1
-        and layout.tp != layout.etp
-        and core
-        and core < FIRST_SOUND_CORE
-    ):
+    at_risk = shape.experts and layout.ep == 1 and layout.tp != layout.etp
+    if at_risk and (core := core_version()) and core < FIRST_SOUND_CORE:
         raise InputError(
             f"parallel.tp: with tp={layout.tp} and ep=1, megatron-core {metadata.version('megatron-core')} "
             "trains a mixture of experts wrongly, with no error. Set parallel.ep to "
@@ -93,7 +92,7 @@ def _check_tensor_parallel(shape: ModelShape, tp: int) -> None:
             "the model with parallel.ep and parallel.pp."
         )
     counts = {key: n for key in HEAD_KEYS if (n := getattr(shape.text_config, key, None))}
-    for matrix in (matrix for layer in shape.layers for matrix in layer.matrices):
+    for matrix in shape.matrices:
         if matrix.name.endswith(".down_proj") and not matrix.routed:
             counts["intermediate size"] = matrix.inputs
     for key, count in counts.items():
@@ -113,9 +112,7 @@ def _check_experts(shape: ModelShape, ep: int, etp: int, *, lora: bool) -> None:
         raise InputError(
             "parallel.etp: Megatron's LoRA cannot split an expert. Set it to 1, and raise parallel.ep."
         )
-    widths = {
-        min(m.inputs, m.outputs) for layer in shape.layers for m in layer.matrices if m.routed
-    }
+    widths = {min(m.inputs, m.outputs) for m in shape.matrices if m.routed}
     if any(width % etp for width in widths):
         raise _indivisible("parallel.etp", etp, "expert size", *widths)
 
@@ -190,30 +187,23 @@ def check_mtp(mtp: int, shape: ModelShape, folder: Path) -> str | None:
     if names is None:
         present = max(getattr(shape.text_config, key, None) or 0 for key in MTP_KEYS)
     else:
-        own = {
-            m[1] for name in names if (m := re.search(r"(?:^|\.)mtp\.(?:layers\.)?(\d+)\.", name))
-        }
-        appended = {int(m[1]) for name in names if (m := re.match(r"model\.layers\.(\d+)\.", name))}
-        present = len(own) + sum(index >= len(shape.layers) for index in appended)
+        listed = "\n".join(names)
+        own = set(re.findall(r"(?m)(?:^|\.)mtp\.(?:layers\.)?(\d+)\.", listed))
+        layers = set(re.findall(r"(?m)^model\.layers\.(\d+)\.", listed))
+        present = len(own) + sum(int(index) >= len(shape.layers) for index in layers)
     if present < mtp:
         where = "config.json declares" if names is None else "weight index holds"
         raise InputError(
             f"parallel.mtp: is {mtp}, and the model's {where} {present} MTP layers. Set parallel.mtp={present}."
         )
-    return (
-        None
-        if names
-        else "parallel.mtp: there is no weight index here, so the MTP weights were not looked for. "
-        "To train, download the model first, or set parallel.mtp=0."
-    )
+    return None if names else MTP_UNCHECKED
 
 
 def _weight_names(folder: Path) -> list[str] | None:
     try:
         if (folder / INDEX_FILE).exists():
             return list(json.loads((folder / INDEX_FILE).read_text())["weight_map"])
-        with (folder / SINGLE_FILE).open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            return list(json.loads(file.read(min(length, 2**27))))
-    except (OSError, ValueError, KeyError, struct.error):
+        with safe_open(folder / SINGLE_FILE, "numpy") as file:
+            return file.keys()
+    except (OSError, ValueError, KeyError, SafetensorError):
         return None

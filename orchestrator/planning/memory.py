@@ -1,11 +1,14 @@
 """Each rank's peak memory, by part, from the model's shapes. The only constants are sizes in bytes."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.planning.activations import need_of
-from orchestrator.planning.hardware import FLOAT32
-from orchestrator.planning.shape import Layer
+from orchestrator.config.schema import Config
+from orchestrator.planning.activations import activations_of
+from orchestrator.planning.hardware import FLOAT32, in_gib
+from orchestrator.planning.shape import Layer, Matrix
 from orchestrator.planning.workload import Workload
 from trainers.job import DEEPSPEED_BUCKET, LOGITS_PER_CHUNK
 
@@ -34,6 +37,10 @@ class Memory:
     def total(self) -> float:
         return sum(self.parts.values())
 
+    def summary(self) -> dict[str, float]:
+        sizes = {"memory": self.total, **self.parts}
+        return {f"{name}_gib": in_gib(size) for name, size in sizes.items()}
+
 
 def stage_memories(work: Workload) -> list[Memory]:
     """One for each pipeline rank; the ranks of one stage are alike."""
@@ -46,17 +53,18 @@ def _transformers(work: Workload) -> Memory:
     """The fullest of four moments."""
     shape, parallel, size = work.shape, work.config.parallel, work.itemsize
     rest = _at_rest(work)
-    kept, in_layer = _activations(work, list(shape.layers), 1)
+    saved, in_layer = _activations(work, shape.layers)
     for_head, for_layer, for_gather = _gathered(work)
-    unpacked = max(_quantized(work), default=0) * size  # One NF4 matrix at a time.
+    # NF4 is unpacked one matrix at a time.
+    unpacked = max(nf4_sizes(work.config, shape.matrices), default=0) * size
 
     # Alone, a micro-batch makes its gradients as it frees its activations.
     standing = parallel.zero in (1, 3) or (parallel.engine == "ddp" and work.layout.world > 1)
     early = rest if standing or work.micro_batches > 1 else replace(rest, gradients=0)
     moments = (
-        replace(early, activations=kept, logits=_head_loss(work), buffers=rest.buffers + for_head),
-        replace(early, activations=kept, buffers=rest.buffers + for_gather),
-        replace(early, activations=kept + in_layer, buffers=rest.buffers + for_layer + unpacked),
+        replace(early, activations=saved, logits=_head_loss(work), buffers=rest.buffers + for_head),
+        replace(early, activations=saved, buffers=rest.buffers + for_gather),
+        replace(early, activations=saved + in_layer, buffers=rest.buffers + for_layer + unpacked),
         replace(rest, buffers=rest.buffers + _after_backward(work, rest)),
     )
     return max(moments, key=lambda memory: memory.total)
@@ -77,29 +85,28 @@ def _head_loss(work: Workload) -> float:
 def _at_rest(work: Workload) -> Memory:
     """Between two micro-batches."""
     shape, parallel, size = work.shape, work.config.parallel, work.itemsize
-    world, sharers, trained = work.layout.world, work.weight_sharers, work.trained_parameters
+    world, shards, trained = work.layout.world, work.shards, work.trained_parameters
     deepspeed = parallel.engine == "deepspeed"
 
-    stored, nf4 = FLOAT32 if work.full and not deepspeed else size, sum(_quantized(work))
-    weights = ((shape.parameters - nf4) * stored + nf4 * NF4_BYTES) / sharers
-    weights += nf4 * NF4_SCALE_BYTES
+    stored = FLOAT32 if work.full and not deepspeed else size
+    nf4 = sum(nf4_sizes(work.config, shape.matrices))
+    weights = weight_bytes(shape.parameters, nf4, stored) / shards + nf4 * NF4_SCALE_BYTES
     buffers = 0.0
     if deepspeed:
-        weights += 0 if work.full else trained * size / sharers
+        weights += 0 if work.full else trained * size / shards
         gradients = trained * FLOAT32 / (1 if parallel.zero == 1 else world)
         # A float32 copy of each weight stands beside the moments.
         optimizer = trained * (FLOAT32 + ADAM_MOMENTS) / world
         buffers += min(DEEPSPEED_BUCKET, trained / 4) * FLOAT32 * (parallel.zero != 1)
     else:
-        held = trained / (sharers if work.full else 1)
+        held = trained / (shards if work.full else 1)
         weights += 0 if work.full else trained * FLOAT32
         gradients, optimizer = held * FLOAT32, held * ADAM_MOMENTS
         if parallel.engine == "ddp" and world > 1 and work.micro_batches > 1:
             buffers += gradients  # DDP's buckets stand beside them until the last micro-batch.
 
-    # A tensor as read, and as fused; and what waits to be written.
-    host: float = 2 * max(shape.embedding, shape.largest_matrix) * stored
-    host += min(trained * FLOAT32, 2**31 if work.full else float("inf"))
+    # A tensor as read, and as fused.
+    host = 2 * max(shape.embedding, shape.largest_matrix) * stored + _unwritten(work)
     if parallel.offload_optimizer:
         host += (optimizer + trained * FLOAT32 / world) * (parallel.offload_optimizer == "cpu")
         optimizer, gradients = 0, 0 if parallel.zero == 3 else gradients
@@ -111,10 +118,9 @@ def _at_rest(work: Workload) -> Memory:
 def _gathered(work: Workload) -> tuple[float, float, float]:
     """Whole weights beside the shards: at the loss, in a layer's backward, and as they are gathered."""
     shape, parallel, size = work.shape, work.config.parallel, work.itemsize
-    layer = max(layer.parameters for layer in shape.layers)
-    root, head = shape.outside_layers * size, shape.embedding * size
-    if parallel.zero == 3 and (work.weight_sharers > 1 or parallel.offload_parameters):
-        layer += max(sum(map(work.adapter_parameters, x.matrices)) for x in shape.layers)
+    layer, root, head = shape.largest_layer, shape.outside_layers * size, shape.embedding * size
+    if parallel.zero == 3 and (work.shards > 1 or parallel.offload_parameters):
+        layer += max(work.adapter_parameters(x.matrices) for x in shape.layers)
         reduced = work.full * (layer * size + 2 * shape.largest_matrix * FLOAT32)
         if work.gathers_one_by_one:
             return head, layer * size + head + reduced, 0
@@ -123,10 +129,10 @@ def _gathered(work: Workload) -> tuple[float, float, float]:
         whole = layer * size
         return head + 2 * whole, 3 * whole + reduced, 4 * whole + head
     if parallel.engine == "fsdp":
-        nf4 = sum(_quantized(work)) / len(shape.layers)
-        gathered = (layer - nf4) * size + nf4 * NF4_BYTES
+        nf4 = sum(nf4_sizes(work.config, shape.matrices)) / len(shape.layers)
+        gathered = weight_bytes(layer, nf4, size)
         # A gather arrives in one buffer, and is copied out of it. One rank alone needs none.
-        arrives = work.weight_sharers > 1
+        arrives = work.shards > 1
         reduced = work.full * (head + layer * (size + FLOAT32))
         return root, root + (1 + arrives) * gathered + reduced, (1 + arrives) * root + gathered
     casts = root * (work.full and parallel.engine == "ddp" and size < FLOAT32)
@@ -146,28 +152,34 @@ def _after_backward(work: Workload, rest: Memory) -> float:
     return whole * (size + FLOAT32)
 
 
-def _quantized(work: Workload) -> list[int]:
-    """The sizes of the matrices in NF4. Fused experts are not."""
-    if not work.config.model.quantize:
-        return []
-    return [m.parameters for layer in work.shape.layers for m in layer.matrices if m.copies == 1]
+def nf4_sizes(config: Config, matrices: Sequence[Matrix]) -> list[int]:
+    """The parameters of each matrix that is held in NF4. Fused experts are not."""
+    return [m.parameters for m in matrices if m.copies == 1] if config.model.quantize else []
+
+
+def weight_bytes(parameters: int, in_nf4: float, itemsize: int) -> float:
+    """Without NF4's scales, which are never sharded."""
+    return (parameters - in_nf4) * itemsize + in_nf4 * NF4_BYTES
+
+
+def _unwritten(work: Workload) -> float:
+    """The part of a checkpoint that waits on the host to be written."""
+    return min(work.trained_parameters * FLOAT32, 2**31 if work.full else math.inf)
 
 
 def _megatron(work: Workload, rank: int) -> Memory:
     shape, layout, size = work.shape, work.layout, work.itemsize
     layers, letters = work.stage(rank)
-    matrices = [matrix for layer in layers for matrix in layer.matrices]
+    plain = [matrix for layer in layers for matrix in layer.matrices if not matrix.routed]
+    experts = [matrix for layer in layers for matrix in layer.experts]
     tables = ("E" in letters or "m" in letters) + ("L" in letters)
     tables = min(tables, 1) if shape.tied else tables
-    dense = (
-        sum(m.parameters for m in matrices if not m.routed) + tables * shape.embedding
-    ) / layout.tp
+    dense = (sum(m.parameters for m in plain) + tables * shape.embedding) / layout.tp
     dense += sum(layer.other_parameters for layer in layers)
-    routed = sum(layer.expert_parameters for layer in layers) / (layout.ep * layout.etp)
+    routed = sum(m.parameters for m in experts) / (layout.ep * layout.etp)
     weights = (dense + routed) * size
     if not work.full:
-        dense = sum(work.adapter_parameters(m) for m in matrices if not m.routed)
-        routed = sum(work.adapter_parameters(m) for m in matrices if m.routed) / layout.ep
+        dense, routed = work.adapter_parameters(plain), work.adapter_parameters(experts) / layout.ep
         weights += (dense + routed) * size
     # The distributed optimizer shares each parameter's state over the ranks that hold it.
     owned = dense / (layout.dense_dp * layout.cp) + routed / layout.expert_dp
@@ -178,33 +190,31 @@ def _megatron(work: Workload, rank: int) -> Memory:
         waiting: float = layout.pp - rank
     else:
         waiting = layout.pp + (layout.pp - 2 * rank - 1) / layout.interleave
-    kept, in_layer = _activations(work, layers, min(waiting, work.micro_batches))
+    saved, in_layer = _activations(work, layers)
+    saved *= min(waiting, work.micro_batches)
     heads = letters.count("L") + letters.count("m")
     # As they come, and in float32 for the loss.
     logits = heads * work.tokens * shape.vocabulary * (size + FLOAT32)
     exchange = 2 * work.tokens * size * (shape.top_k * shape.hidden + shape.residual_width)
-    host = 2 * max(layer.parameters for layer in shape.layers) * size / layout.ep
-    host += min(work.trained_parameters * FLOAT32, 2**31 if work.full else float("inf"))
+    host = 2 * shape.largest_layer * size / layout.ep + _unwritten(work)
     rest = Memory(weights, (dense + routed) * FLOAT32, optimizer, 0, 0, 0, host)
     moments = (
-        replace(rest, activations=kept / layout.tp, logits=logits / layout.tp),
-        replace(rest, activations=(kept + in_layer) / layout.tp, buffers=exchange / layout.tp),
+        replace(rest, activations=saved / layout.tp, logits=logits / layout.tp),
+        replace(rest, activations=(saved + in_layer) / layout.tp, buffers=exchange / layout.tp),
     )
     return max(moments, key=lambda memory: memory.total)
 
 
-def _activations(work: Workload, layers: list[Layer], micro_batches: float) -> tuple[float, float]:
-    """What forward leaves for backward, and the most that one layer's backward adds to it."""
-    needs = [need_of(work, layer) for layer in layers]
-    kept = [
-        work.tokens * need.kept + _casts(work, layer)
-        for need, layer in zip(needs, layers, strict=True)
-    ]
-    passing = [work.tokens * need.passing for need in needs]
-    if not work.recompute:
-        return micro_batches * sum(kept), max(passing, default=0)
-    inputs = work.tokens * len(layers) * work.shape.residual_width * work.itemsize
-    return micro_batches * inputs, max(map(sum, zip(kept, passing, strict=True)), default=0)
+def _activations(work: Workload, layers: Sequence[Layer]) -> tuple[float, float]:
+    """What a micro-batch's forward saves, and the most that one layer's backward adds to that."""
+    saved = most = 0.0
+    layer_input = work.tokens * work.shape.residual_width * work.itemsize
+    for layer, count in Counter(layers).items():
+        each = activations_of(work, layer)
+        whole = work.tokens * each.saved + _casts(work, layer)
+        saved += count * (layer_input if work.recompute else whole)
+        most = max(most, work.tokens * each.transient + whole * work.recompute)
+    return saved, most
 
 
 def _casts(work: Workload, layer: Layer) -> float:
@@ -212,5 +222,5 @@ def _casts(work: Workload, layer: Layer) -> float:
     engine = work.config.parallel.engine
     if work.itemsize == FLOAT32 or engine not in (("ddp",) if work.full else ("ddp", "fsdp")):
         return 0
-    trained = layer.parameters if work.full else sum(map(work.adapter_parameters, layer.matrices))
+    trained = layer.parameters if work.full else work.adapter_parameters(layer.matrices)
     return trained * work.itemsize

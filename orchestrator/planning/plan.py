@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.planning.answering import AnsweringPlan, plan_answering
-from orchestrator.planning.hardware import GIB, Footprint, Hardware
+from orchestrator.planning.hardware import ESTIMATE_ERROR, Footprint, Hardware, in_gib
 from orchestrator.planning.megatron_rules import layout_of
 from orchestrator.planning.memory import Memory, stage_memories
 from orchestrator.planning.pipeline import format_stages
@@ -19,7 +19,6 @@ from trainers.batching.order import MicroBatchLimit
 ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 4096
 # What is chosen for speed alone must leave this much room for the estimate's error.
 COMFORTABLE_SHARE = 0.85
-ESTIMATE_ERROR = 0.1
 MICRO_BATCHES_PER_STAGE = 4
 AXES = ("tp", "cp", "pp", "ep", "dp")
 
@@ -67,7 +66,7 @@ class Plan(Footprint):
             "world_size": layout.world,
             "dense_dp": layout.dense_dp,
             "expert_dp": layout.expert_dp,
-            "memory_gib": _gib(self.peak_bytes),
+            "memory_gib": in_gib(self.peak_bytes),
             "fits": self.fits,
             "cross_node": crossing,
             "nodes": nodes[-1] + 1,
@@ -76,15 +75,9 @@ class Plan(Footprint):
             "micro_batch": work.rows,
             "accumulation": work.micro_batches,
             "recompute": work.recompute,
-            "stages": [
-                {
-                    "memory_gib": _gib(m.total),
-                    **{f"{name}_gib": _gib(size) for name, size in m.parts.items()},
-                }
-                for m in self.memories
-            ],
-            "host_memory_gib": _gib(max(m.host for m in self.memories) * nodes.count(0)),
-            "blind_test_memory_gib": _gib(self.blind_test.peak_bytes),
+            "stages": [memory.summary() for memory in self.memories],
+            "host_memory_gib": in_gib(max(m.host for m in self.memories) * nodes.count(0)),
+            "blind_test_memory_gib": in_gib(self.blind_test.peak_bytes),
             "pipeline_bubble": self.traffic.bubble,
             "cross_node_bytes": {axis: round(self.traffic.node_bytes[axis]) for axis in crossing},
             "rdma_matters": self.traffic.rdma_matters,
@@ -98,30 +91,19 @@ def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int
     itemsize = hardware.itemsize(config.model.dtype)
     if not hardware.on_gpu:  # These kernels run on GPUs alone, wherever they are installed.
         shape = replace(shape, fused_delta_rule=False, fused_convolution=False, fused_scan=False)
-    smallest = Workload(
-        config, shape, layout, hardware.per_node, itemsize, length, train.micro_batch or 1, False
-    )
+    rows = train.micro_batch or 1
+    work = Workload(config, shape, layout, hardware.per_node, itemsize, length, rows, False)
 
     def comfortable(work: Workload) -> bool:
         fullness = Plan(work, hardware).fullness
         return fullness is not None and fullness <= COMFORTABLE_SHARE
 
-    work = replace(
-        smallest,
-        recompute=not comfortable(smallest) if train.recompute is None else train.recompute,
-    )
+    recompute = not comfortable(work) if train.recompute is None else train.recompute
+    work = replace(work, recompute=recompute)
     if train.micro_batch is None:
         enough = ENOUGH_TOKENS_ON_GPU if hardware.on_gpu else ENOUGH_TOKENS_ON_CPU
-        share = -(-train.global_batch // layout.dense_dp)
-        most = min(
-            enough // length, share // (MICRO_BATCHES_PER_STAGE * layout.pp if layout.pp > 1 else 1)
-        )
-        larger = (
-            replace(work, rows=n) for n in range(most, 1, -1) if not (work.megatron and share % n)
-        )
-        work = next(filter(comfortable, larger), work)
+        fewest_passes = MICRO_BATCHES_PER_STAGE * layout.pp if layout.pp > 1 else 1
+        most = min(enough // length, work.local_batch // fewest_passes)
+        sizes = [n for n in range(most, 1, -1) if not (work.megatron and work.local_batch % n)]
+        work = next(filter(comfortable, (replace(work, rows=n) for n in sizes)), work)
     return Plan(work, hardware)
-
-
-def _gib(size: float) -> float:
-    return round(size / GIB, 4)

@@ -1,6 +1,6 @@
 """The ways to make a job fit that the installed software can run, one of each kind."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -14,7 +14,7 @@ from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.megatron_rules import divisors, megatron_targets
 from orchestrator.planning.parallel_keys import flow_style, with_layout
 from orchestrator.planning.plan import Plan, make_plan
-from orchestrator.planning.shape import ModelShape
+from orchestrator.planning.shape import Matrix, ModelShape
 from orchestrator.planning.speed import step_seconds
 
 MOST_WORKERS = 1024
@@ -22,7 +22,11 @@ PLAIN_ENGINES = ("ddp", "fsdp", "deepspeed")
 """Simplest first, which wins among those that fit as many GPUs with room to spare."""
 # The clouds' GPU machines have at least about this much host memory for each byte on their cards.
 HOST_MEMORY_RATIO = 2
-Choice = dict[str, Any]
+OFFLOADS = (
+    {"engine": "deepspeed", "zero": 2, "offload_optimizer": "cpu"},
+    {"engine": "deepspeed", "zero": 3, "offload_optimizer": "cpu"},
+    {"engine": "deepspeed", "zero": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Search:
             for plan in layouts
         ]
         fewer = replace(within, sizes=within.sizes[:-1]) if layouts else self
-        if offloaded := fewer._first(_offloads):
+        if offloaded := fewer._first("offload"):
             found.append(Proposal(offloaded, "offload"))
         for remedy, overrides in _remedies(self.config, self.shape):
             if plan := within._with(overrides):
@@ -70,19 +74,19 @@ class Search:
 
     def layouts(self) -> list[Plan]:
         """The best of each engine. Megatron is offered only where it saves GPUs, or is in use."""
-        found = [self._first(_of_engine(engine)) for engine in PLAIN_ENGINES]
-        plain = sorted(filter(None, found), key=lambda plan: (self._rank(plan), plan.tight))
-        plain = [plan for plan in plain if self._rank(plan) <= self._rank(plain[0]) + 1][:2]
+        found = [self._first(engine) for engine in PLAIN_ENGINES]
+        plain = sorted(filter(None, found), key=lambda plan: (self._place(plan), plan.tight))
+        plain = [plan for plan in plain if self._place(plan) <= self._place(plain[0]) + 1][:2]
         in_use = self.config.parallel.engine == "megatron"
-        sizes = self.sizes[: self._rank(plain[0]) + in_use] if plain else self.sizes
-        megatron = replace(self, sizes=sizes)._first(_of_engine("megatron"))
+        sizes = self.sizes[: self._place(plain[0]) + in_use] if plain else self.sizes
+        megatron = replace(self, sizes=sizes)._first("megatron")
         return [*plain, *filter(None, [megatron])]
 
-    def _rank(self, plan: Plan) -> int:
+    def _place(self, plan: Plan) -> int:
         return self.sizes.index(plan.work.layout.world)
 
     def _up_to(self, plan: Plan) -> "Search":
-        return replace(self, sizes=self.sizes[: self._rank(plan) + 1])
+        return replace(self, sizes=self.sizes[: self._place(plan) + 1])
 
     def _with(self, overrides: dict[str, str]) -> Plan | None:
         """The best layout that these overrides open up."""
@@ -99,11 +103,11 @@ class Search:
                 return None
         return best
 
-    def _first(self, choices: Callable[["Search", int], Iterator[Choice]]) -> Plan | None:
+    def _first(self, kind: str) -> Plan | None:
         """The fastest that fits, at the first size at which any does."""
         for workers in self.sizes:
             plans = []
-            for choice in choices(self, workers):
+            for choice in self._candidates(kind, workers):
                 with suppress(InputError):
                     config = with_layout(self.config, {**choice, "workers": workers})
                     if missing_software(config, self.shape, on_gpu=self.hardware.on_gpu):
@@ -114,6 +118,27 @@ class Search:
             if fitting := [plan for plan in plans if plan.fits and _host_suffices(plan)]:
                 return min(fitting, key=step_seconds)
         return None
+
+    def _candidates(self, kind: str, workers: int) -> Iterator[dict[str, Any]]:
+        """Keys of `parallel`. `kind` is an engine, or "offload"."""
+        shape, per_node = self.shape, self.hardware.per_node
+        if kind == "offload":
+            yield from OFFLOADS
+        elif kind == "ddp":
+            yield {"engine": kind}
+        elif kind == "fsdp" and workers > 1:
+            yield {"engine": kind}
+            whole_nodes = workers > per_node and workers % per_node == 0
+            if whole_nodes and not self.config.parallel.max_workers:
+                yield {"engine": kind, "hybrid": True}
+        elif kind == "deepspeed" and workers > 1:
+            yield {"engine": kind, "zero": 3}
+        elif kind == "megatron":
+            tensor = [n for n in divisors(workers, shape.heads) if n <= per_node]
+            experts = divisors(workers, shape.experts or 1)
+            for tp, pp, ep in product(tensor, divisors(workers), experts):
+                if tp * pp * ep > 1 and not (workers % (tp * pp) or workers % (ep * pp)):
+                    yield {"engine": kind, "tp": tp, "pp": pp, "ep": ep}
 
 
 def fewest_first(config: Config, hardware: Hardware) -> list[int]:
@@ -129,37 +154,6 @@ def all_busy_first(config: Config, gpus: int) -> list[int]:
     """All of these GPUs; but those that a step has no row for, only if their memory is needed."""
     busy = min(gpus, config.train.global_batch)
     return sorted({busy, gpus, *(busy * 2**n for n in range(1, 11) if busy * 2**n < gpus)})
-
-
-def _of_engine(engine: str) -> Callable[[Search, int], Iterator[Choice]]:
-    def choices(search: Search, workers: int) -> Iterator[Choice]:
-        shape, per_node = search.shape, search.hardware.per_node
-        if engine == "ddp":
-            yield {"engine": engine}
-        elif workers == 1:
-            return
-        elif engine == "fsdp":
-            yield {"engine": engine}
-            whole_nodes = workers > per_node and workers % per_node == 0
-            if whole_nodes and not search.config.parallel.max_workers:
-                yield {"engine": engine, "hybrid": True}
-        elif engine == "deepspeed":
-            yield {"engine": engine, "zero": 3}
-        else:
-            tensor = [n for n in divisors(workers, shape.heads) if n <= per_node]
-            experts = divisors(workers, shape.experts or 1)
-            for tp, pp, ep in product(tensor, divisors(workers), experts):
-                if tp * pp * ep > 1 and not (workers % (tp * pp) or workers % (ep * pp)):
-                    yield {"engine": engine, "tp": tp, "pp": pp, "ep": ep}
-
-    return choices
-
-
-def _offloads(_search: Search, _workers: int) -> Iterator[Choice]:
-    optimizer = {"engine": "deepspeed", "offload_optimizer": "cpu"}
-    yield {**optimizer, "zero": 2}
-    yield {**optimizer, "zero": 3}
-    yield {**optimizer, "zero": 3, "offload_parameters": "cpu"}
 
 
 def _host_suffices(plan: Plan) -> bool:
@@ -188,14 +182,9 @@ def _adapted(shape: ModelShape, config: Config) -> ModelShape:
     """With `all-linear` in place of a full fine-tune, or `attention` in place of more."""
     assert config.lora is not None
     everywhere = config.lora.targets != ["attention"]
-    layers = tuple(
-        replace(
-            layer,
-            matrices=tuple(
-                replace(m, adapted=everywhere or (m.adapted and m.attention))
-                for m in layer.matrices
-            ),
-        )
-        for layer in shape.layers
-    )
-    return replace(shape, layers=layers)
+
+    def adapted(matrix: Matrix) -> Matrix:
+        return replace(matrix, adapted=everywhere or (matrix.adapted and matrix.attention))
+
+    layers = (replace(x, matrices=tuple(map(adapted, x.matrices))) for x in shape.layers)
+    return replace(shape, layers=tuple(layers))

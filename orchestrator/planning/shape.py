@@ -8,10 +8,14 @@ from typing import Any
 
 from trainers.job import LoraSpec
 
+# These lead back to the hidden state, and their outputs are only added to it.
+OUTPUT_PROJECTIONS = ("o_proj", "o_b_proj", "out_proj", "down_proj")
+
 
 @dataclass(frozen=True)
 class Matrix:
     name: str
+    """Within its layer, such as `.mlp.up_proj`. So layers that are alike are equal."""
     inputs: int
     outputs: int
     copies: int = 1
@@ -23,6 +27,14 @@ class Matrix:
     @property
     def parameters(self) -> int:
         return self.inputs * self.outputs * self.copies
+
+    @property
+    def is_output(self) -> bool:
+        return self.name.endswith(OUTPUT_PROJECTIONS)
+
+    def adapter_parameters(self, rank: int, *, own_input: bool = True) -> int:
+        """LoRA's A and B. Matrices that are fused have one A between them."""
+        return self.adapted * rank * self.copies * (own_input * self.inputs + self.outputs)
 
 
 @dataclass(frozen=True)
@@ -49,9 +61,13 @@ class Layer:
     def parameters(self) -> int:
         return sum(matrix.parameters for matrix in self.matrices) + self.other_parameters
 
-    @property
-    def expert_parameters(self) -> int:
-        return sum(matrix.parameters for matrix in self.matrices if matrix.routed)
+    @cached_property
+    def experts(self) -> list[Matrix]:
+        return [matrix for matrix in self.matrices if matrix.routed]
+
+    @cached_property
+    def mlp(self) -> list[Matrix]:
+        return [matrix for matrix in self.matrices if not (matrix.attention or matrix.routed)]
 
 
 @dataclass(frozen=True)
@@ -81,9 +97,25 @@ class ModelShape:
     def embedding(self) -> int:
         return self.vocabulary * self.hidden
 
+    def head_dim(self, config: Any) -> int:
+        """Of `text_config`, or of one layer's own."""
+        return getattr(config, "head_dim", None) or self.hidden // self.heads
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for layer in self.layers for matrix in layer.matrices]
+
     @cached_property
     def largest_matrix(self) -> int:
-        return max(matrix.parameters for layer in self.layers for matrix in layer.matrices)
+        return max(matrix.parameters for matrix in self.matrices)
+
+    @cached_property
+    def largest_layer(self) -> int:
+        return max(layer.parameters for layer in self.layers)
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        return sum(matrix.parameters for matrix in self.matrices if matrix.routed)
 
     @cached_property
     def outside_layers(self) -> int:
@@ -92,9 +124,8 @@ class ModelShape:
     @property
     def active_parameters(self) -> float:
         """Those that one token is multiplied by."""
-        routed = sum(layer.expert_parameters for layer in self.layers)
-        dense = sum(layer.parameters for layer in self.layers) - routed
-        return dense + routed * self.top_k / max(1, self.experts) + self.embedding
+        dense = self.parameters - self.outside_layers - self.expert_parameters
+        return dense + self.expert_parameters * self.top_k / max(1, self.experts) + self.embedding
 
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
@@ -107,7 +138,7 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     targets = tuple(f".{name}" for name in (*lora.modules, *lora.expert_parameters)) if lora else ()
     attention = set(anatomy.attention_linears)
 
-    def matrix(name: str) -> Matrix:
+    def matrix(name: str, prefix: str) -> Matrix:
         if name in anatomy.expert_parameters:
             copies, outputs, inputs = skeleton.get_parameter(name).shape
             if getattr(skeleton.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
@@ -115,28 +146,15 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         else:
             copies, (outputs, inputs) = 1, skeleton.get_submodule(name).weight.shape
         adapted = f".{name}".endswith(targets)
-        return Matrix(
-            name, inputs, outputs, copies, ".experts." in name, name in attention, adapted
-        )
+        own, routed = name.removeprefix(prefix), ".experts." in name
+        return Matrix(own, inputs, outputs, copies, routed, name in attention, adapted)
 
     names = anatomy.linears + anatomy.odd_linears + anatomy.expert_parameters
+    kinds = chain(getattr(text, "layer_types", None) or (), repeat("full_attention"))
     layers = []
-    kinds = getattr(text, "layer_types", None) or ()
-    for prefix, kind in zip(anatomy.layers, chain(kinds, repeat("full_attention")), strict=False):
-        matrices = tuple(matrix(name) for name in names if name.startswith(f"{prefix}."))
-        weights = list(skeleton.get_submodule(prefix).named_parameters())
-        norms = [w for name, w in weights if "norm" in name and w.shape == (text.hidden_size,)]
-        other = sum(w.numel() for _, w in weights) - sum(m.parameters for m in matrices)
-        normed = tuple(
-            f".{letter}_proj"
-            for letter in "qk"
-            if any(f".{letter}_norm." in name for name, _ in weights)
-        )
-        heads_width = sum(m.outputs for m in matrices if m.name.endswith(normed))
-        norm_width = max(2, len(norms)) * text.hidden_size + heads_width
-        scan = _scan_of(skeleton.get_submodule(prefix))
-        layers.append(Layer(matrices, other, norm_width, kind, scan))
-
+    for prefix, kind in zip(anatomy.layers, kinds, strict=False):
+        matrices = tuple(matrix(name, prefix) for name in names if name.startswith(f"{prefix}."))
+        layers.append(_layer_of(skeleton.get_submodule(prefix), kind, matrices, text.hidden_size))
     saved = [
         name for name, _ in skeleton.named_modules() if lora and name.endswith(lora.saved_modules)
     ]
@@ -166,10 +184,16 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     )
 
 
-def _scan_of(layer: Any) -> Scan | None:
-    names = [field.name for field in fields(Scan)]
-    mixers = (m for m in layer.modules() if all(name in vars(m) for name in names))
-    return next((Scan(*(vars(mixer)[name] for name in names)) for mixer in mixers), None)
+def _layer_of(module: Any, kind: str, matrices: tuple[Matrix, ...], hidden: int) -> Layer:
+    weights = dict(module.named_parameters())
+    other = sum(w.numel() for w in weights.values()) - sum(m.parameters for m in matrices)
+    norms = sum("norm" in name and w.shape == (hidden,) for name, w in weights.items())
+    normed = tuple(f".{x}_proj" for x in "qk" if any(f".{x}_norm." in name for name in weights))
+    heads_width = sum(m.outputs for m in matrices if m.name.endswith(normed))
+    sizes = [field.name for field in fields(Scan)]
+    mixers = (vars(m) for m in module.modules() if all(size in vars(m) for size in sizes))
+    scan = next((Scan(*(mixer[size] for size in sizes)) for mixer in mixers), None)
+    return Layer(matrices, other, max(2, norms) * hidden + heads_width, kind, scan)
 
 
 def _is_installed(name: str) -> bool:

@@ -1,11 +1,11 @@
-"""Rough times, from the products, the weights read and the bytes sent."""
+"""Rough times, from the matmuls, the weights read and the bytes sent."""
 
 import math
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.hardware import FLOAT32, Hardware
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.traffic import RDMA_BYTES_PER_SECOND, product_flops
+from orchestrator.planning.traffic import RDMA_BYTES_PER_SECOND, matmul_flops
 from orchestrator.planning.workload import Workload
 
 SHARE_OF_PEAK = 0.35
@@ -18,7 +18,7 @@ LAUNCH_SECONDS = 3e-3
 class Card:
     name: str
     flops: float
-    """Its maker's figure, for dense products in 16 bits."""
+    """Its maker's figure, for dense matmuls in 16 bits."""
     memory_bytes_per_second: float
     link_bytes_per_second: float
 
@@ -62,8 +62,8 @@ def speed_of(plan: Plan, volume: Volume) -> Speed:
     work = plan.work
     length = min(volume.row_tokens, work.length)
     rows = work.rows * (work.length // length if plan.micro_batch.tokens else 1)
-    share = math.ceil(work.config.train.global_batch / work.layout.dense_dp)
-    seconds = step_seconds(Plan(replace(work, length=length, rows=min(rows, share)), plan.hardware))
+    mean = replace(work, length=length, rows=min(rows, work.local_batch))
+    seconds = step_seconds(Plan(mean, plan.hardware))
     hours = volume.steps * seconds / 3600
     tokens = work.config.train.global_batch * volume.row_tokens
     return Speed(tokens / seconds, hours, hours * work.layout.world)
@@ -76,10 +76,9 @@ def step_seconds(plan: Plan) -> float:
     # Each pass reads all the weights that a rank uses; NF4 writes them out first.
     weights = work.shape.parameters * work.itemsize / (layout.pp * max(layout.tp, layout.ep))
     passes = work.micro_batches * (2 + work.recompute)
-    busy = (product_flops(work) + _attention_flops(work)) / (card.flops * SHARE_OF_PEAK)
-    busy += (
-        passes * weights * (2 if work.config.model.quantize else 1) / card.memory_bytes_per_second
-    )
+    busy = (matmul_flops(work) + _attention_flops(work)) / (card.flops * SHARE_OF_PEAK)
+    read = passes * weights * (2 if work.config.model.quantize else 1)
+    busy += read / card.memory_bytes_per_second
     busy = max(busy, passes * len(work.shape.layers) / layout.pp * LAUNCH_SECONDS)
     offloaded = 2 * work.micro_batches * weights * bool(parallel.offload_parameters)
     offloaded += 2 * FLOAT32 * work.trained_parameters * bool(parallel.offload_optimizer)
@@ -92,12 +91,12 @@ def step_seconds(plan: Plan) -> float:
 
 
 def _attention_flops(work: Workload) -> float:
-    """Two products over half of the square in each forward pass, and five in the backward pass."""
+    """Two matmuls over half of the square in each forward pass, and five in the backward pass."""
     shape, text = work.shape, work.shape.text_config
-    width = shape.heads * (getattr(text, "head_dim", None) or shape.hidden // shape.heads)
+    width = shape.heads * shape.head_dim(text)
     window = getattr(text, "sliding_window", None) or work.length
     reach = {"full_attention": work.length / 2, "linear_attention": 0}
     attended = sum(reach.get(layer.kind, min(window, work.length / 2)) for layer in shape.layers)
-    products = 7 + 2 * work.recompute
+    matmuls = 7 + 2 * work.recompute
     tokens = work.micro_batches * work.tokens
-    return 2 * products * width * attended * tokens / (work.layout.tp * work.layout.pp)
+    return 2 * matmuls * width * attended * tokens / (work.layout.tp * work.layout.pp)

@@ -1,11 +1,10 @@
 """What each kind of group sends in a step, and whether the network will hold the step up."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from orchestrator.planning.hardware import FLOAT32
-from orchestrator.planning.memory import NF4_BYTES
+from orchestrator.planning.memory import weight_bytes
 from orchestrator.planning.workload import Workload
 
 # Round figures for current hardware.
@@ -13,6 +12,8 @@ FLOPS = 100e12
 RDMA_BYTES_PER_SECOND, TCP_BYTES_PER_SECOND = 40e9, 5e9
 RDMA_MATTERS_FROM = 0.25
 """The time that TCP would take, as a share of the time spent computing."""
+Sent = dict[str, tuple[float, list[list[int]]]]
+"""By axis: the bytes that one rank sends, and the groups."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def traffic_of(work: Workload) -> Traffic:
     layout, nodes = work.layout, work.layout.nodes(work.node_size)
     rank_bytes: dict[str, float] = {}
     node_bytes: dict[str, float] = {}
-    for axis, (sent, groups) in _sent(work).items():
+    sent_by_axis = _megatron(work) if work.megatron else _data_parallel(work)
+    for axis, (sent, groups) in sent_by_axis.items():
         name = {"expert_dp": "dp", "replicas": "dp", "etp": "tp"}.get(axis, axis)
         if len(groups[0]) == 1 or not sent:
             continue
@@ -53,68 +55,55 @@ def traffic_of(work: Workload) -> Traffic:
             node_bytes[name] = node_bytes.get(name, 0) + busiest * sent
 
     bubble = (layout.pp - 1) / (layout.interleave * work.micro_batches + layout.pp - 1)
-    return Traffic(rank_bytes, node_bytes, product_flops(work) / FLOPS, bubble)
+    return Traffic(rank_bytes, node_bytes, matmul_flops(work) / FLOPS, bubble)
 
 
-def product_flops(work: Workload) -> float:
+def matmul_flops(work: Workload) -> float:
     """Of one rank in a step, with the weights."""
     passes, layout = 2 + work.full + work.recompute, work.layout
-    tokens = math.ceil(work.config.train.global_batch / layout.dense_dp) * work.length
+    tokens = work.local_batch * work.length
     return 2 * passes * work.shape.active_parameters * tokens / (layout.tp * layout.pp * layout.cp)
 
 
-def _sent(work: Workload) -> dict[str, tuple[float, list[list[int]]]]:
-    """By axis: the bytes that one rank sends, and the groups."""
+def _ring(count: int) -> float:
+    return (count - 1) / count
+
+
+def _data_parallel(work: Workload) -> Sent:
+    shape, size, zero = work.shape, work.itemsize, work.config.parallel.zero
+    world, shards, gradients = work.layout.world, work.shards, work.trained_parameters * FLOAT32
+    dense = shape.parameters - shape.expert_parameters
+    weights = weight_bytes(shape.parameters, dense if work.config.model.quantize else 0, size)
+    sent = 2 * work.micro_batches * weights * _ring(shards)
+    exchanged: float = 2 * gradients
+    if zero == 2:  # It reduces after every micro-batch, as ZeRO-3 does.
+        exchanged *= work.micro_batches
+    elif shards > 1 and (work.full or zero == 3):
+        sent += work.micro_batches * gradients * _ring(shards)
+        exchanged = exchanged / shards * (shards < world)
+    everyone = list(range(world))
+    groups = [everyone[first : first + shards] for first in range(0, world, shards)]
+    return {"dp": (sent, groups), "replicas": (exchanged * _ring(world), [everyone])}
+
+
+def _megatron(work: Workload) -> Sent:
     shape, layout, size = work.shape, work.layout, work.itemsize
-    routed = sum(layer.expert_parameters for layer in shape.layers)
-    trained = work.trained_parameters
-
-    def ring(count: int) -> float:
-        return (count - 1) / count
-
-    if not work.megatron:
-        sharers, everyone = work.weight_sharers, [list(range(layout.world))]
-        packed: float = (shape.parameters - routed) * (
-            NF4_BYTES if work.config.model.quantize else size
-        )
-        sent = 2 * work.micro_batches * (packed + routed * size) * ring(sharers)
-        exchanged: float = 2 * trained * FLOAT32
-        if work.config.parallel.zero == 2:  # It reduces after every micro-batch, as ZeRO-3 does.
-            exchanged *= work.micro_batches
-        elif sharers > 1 and (work.full or work.config.parallel.zero == 3):
-            sent += work.micro_batches * trained * FLOAT32 * ring(sharers)
-            exchanged = exchanged / sharers * (sharers < layout.world)
-        shards = [everyone[0][first : first + sharers] for first in range(0, layout.world, sharers)]
-        return {"dp": (sent, shards), "replicas": (exchanged * ring(layout.world), everyone)}
-
     tokens, passes = work.micro_batches * work.tokens, 2 + work.recompute
     crossings = 2 * passes * tokens * size * shape.hidden / layout.pp
-    expert_layers = sum(bool(layer.expert_parameters) for layer in shape.layers)
+    expert_layers = sum(bool(layer.experts) for layer in shape.layers)
     dispatched = crossings * expert_layers * shape.top_k / layout.tp
-    matrices = [matrix for layer in shape.layers for matrix in layer.matrices if matrix.routed]
-    trained_routed = routed if work.full else sum(map(work.adapter_parameters, matrices))
-    per_parameter = (FLOAT32 + size) / layout.pp  # Gradients are scattered, and weights gathered.
-    keys_and_values = sum(
-        m.outputs
-        for layer in shape.layers
-        for m in layer.matrices
-        if m.name.endswith(("k_proj", "v_proj", "kv_proj"))
-    )
+    cached = sum(m.outputs for m in shape.matrices if m.name.endswith(("k_proj", "v_proj")))
+    states = tokens * size * shape.residual_width / layout.tp
+    experts = (matrix for matrix in shape.matrices if matrix.routed)
+    routed = shape.expert_parameters if work.full else work.adapter_parameters(experts)
+    reduced = (FLOAT32 + size) / layout.pp  # Gradients are scattered, and weights gathered.
     sent_by_axis = {
-        "tp": 2 * crossings * len(shape.layers) * ring(layout.tp),
+        "tp": 2 * crossings * len(shape.layers) * _ring(layout.tp),
         "etp": dispatched * (layout.etp - 1),
-        "cp": passes * tokens * size * keys_and_values * (layout.cp - 1) / (layout.tp * layout.pp),
-        "ep": dispatched * ring(layout.ep),
-        "pp": tokens
-        * size
-        * shape.residual_width
-        * layout.interleave
-        * min(2, layout.pp - 1)
-        / layout.tp,
-        "dp": (trained - trained_routed) / layout.tp * per_parameter * ring(layout.dense_dp),
-        "expert_dp": trained_routed
-        / (layout.ep * layout.etp)
-        * per_parameter
-        * ring(layout.expert_dp),
+        "cp": passes * tokens * size * cached * (layout.cp - 1) / (layout.tp * layout.pp),
+        "ep": dispatched * _ring(layout.ep),
+        "pp": states * layout.interleave * min(2, layout.pp - 1),
+        "dp": (work.trained_parameters - routed) / layout.tp * reduced * _ring(layout.dense_dp),
+        "expert_dp": routed / (layout.ep * layout.etp) * reduced * _ring(layout.expert_dp),
     }
     return {axis: (sent, layout.groups(axis)) for axis, sent in sent_by_axis.items()}

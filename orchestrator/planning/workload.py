@@ -1,7 +1,9 @@
 """Everything that the estimates depend on, in one value."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config
@@ -9,8 +11,8 @@ from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import Layer, Matrix, ModelShape
 from trainers.job import LARGE_LAYER
 
-# In Megatron these are one product with the layer before them, and share its A factor.
-SHARES_INPUT = ("k_proj", "v_proj", "up_proj")
+# In Megatron these are one matmul with the layer before them, and share its A factor.
+SHARES_INPUT = (".k_proj", ".v_proj", ".up_proj")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Workload:
         return self.config.lora is None
 
     @property
-    def weight_sharers(self) -> int:
+    def shards(self) -> int:
         """The ranks that share one copy of the weights under ZeRO-3 and FSDP2."""
         parallel, world = self.config.parallel, self.layout.world
         if parallel.hybrid:
@@ -46,8 +48,7 @@ class Workload:
     def gathers_one_by_one(self) -> bool:
         """Whether ZeRO-3 gathers each weight straight into place, and prefetches none."""
         zero = passed_through(self.config.parallel).get("zero_optimization", {})
-        large = max(layer.parameters for layer in self.shape.layers) > LARGE_LAYER
-        return bool(zero.get("stage3_allgather_sequential", large))
+        return bool(zero.get("stage3_allgather_sequential", self.shape.largest_layer > LARGE_LAYER))
 
     @property
     def tokens(self) -> float:
@@ -55,13 +56,18 @@ class Workload:
         return self.rows * self.length / self.layout.cp
 
     @property
+    def local_batch(self) -> int:
+        """The rows of a step that one replica takes."""
+        return math.ceil(self.config.train.global_batch / self.layout.dense_dp)
+
+    @property
     def micro_batches(self) -> int:
-        return math.ceil(self.config.train.global_batch / (self.rows * self.layout.dense_dp))
+        return math.ceil(self.local_batch / self.rows)
 
     def stage(self, rank: int) -> tuple[list[Layer], str]:
         """A pipeline rank's layers, and all that it runs, in the layout's letters."""
         layers, held, letters, first = self.shape.layers, [], "", 0
-        for index, chunk in enumerate(self.layout.stages or (f"E{'t' * len(layers)}L",)):
+        for index, chunk in enumerate(self.layout.stages):
             count = chunk.count("t")
             if index % self.layout.pp == rank:
                 held += [*layers[first : first + count], *[layers[-1]] * chunk.count("m")]
@@ -69,19 +75,15 @@ class Workload:
             first += count
         return held, letters
 
-    def adapter_parameters(self, matrix: Matrix) -> int:
-        if self.config.lora is None or not matrix.adapted:
-            return 0
-        shared = self.megatron and matrix.name.rpartition(".")[2] in SHARES_INPUT
-        return (
-            self.config.lora.rank
-            * matrix.copies
-            * (matrix.outputs + (0 if shared else matrix.inputs))
+    def adapter_parameters(self, matrices: Iterable[Matrix]) -> int:
+        rank = self.config.lora.rank if self.config.lora else 0
+        fused = SHARES_INPUT if self.megatron else ()
+        return sum(
+            m.adapter_parameters(rank, own_input=not m.name.endswith(fused)) for m in matrices
         )
 
-    @property
+    @cached_property
     def trained_parameters(self) -> int:
         if self.full:
             return self.shape.parameters
-        matrices = (matrix for layer in self.shape.layers for matrix in layer.matrices)
-        return sum(map(self.adapter_parameters, matrices)) + self.shape.saved_parameters
+        return self.adapter_parameters(self.shape.matrices) + self.shape.saved_parameters

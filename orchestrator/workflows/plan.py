@@ -26,11 +26,12 @@ from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.proposals import Proposal, Search, all_busy_first, fewest_first
 from orchestrator.planning.shape import shape_of
 from orchestrator.planning.speed import Volume, card_of, speed_of
-from trainers.batching.order import steps_per_epoch
+from orchestrator.training.jobs import total_steps
 
 ASSUMED_LENGTH, ASSUMED_ROWS = 2048, 10_000
 # With a length given, the data only makes the hours better, which is not worth a long wait.
 MOST_BYTES_FOR_HOURS = 20 * 2**20
+Splits = tuple[Split, ...]
 
 
 @dataclass(frozen=True)
@@ -89,36 +90,19 @@ def describe_hardware(
 
 def plan_config(config: Config, hardware: Hardware, gpus: int | None = None) -> Planned:
     """With `gpus`, the config's own layout gives way to the best one for that many."""
-    with events.gathering_warnings() as warnings:
-        return _plan(config, hardware, gpus, warnings)
-
-
-def _plan(config: Config, hardware: Hardware, gpus: int | None, warnings: list[str]) -> Planned:
     automatic = gpus is not None or config.parallel.engine == "auto"
     _check_choice(hardware, gpus, automatic=automatic)
-    model = open_model(config)
-    shape = shape_of(model.skeleton, lora_spec(config, model))
-    splits = _measured(config, model)
-    length = _length(config, model, splits)
-    sizes = all_busy_first(config, gpus) if gpus else fewest_first(config, hardware)
-    search = Search(config, shape, hardware, length, sizes)
-    if automatic:
-        config = _chosen(search)
-    layout, missing = check_layout(config, model, shape, on_gpu=True)
-    for lack in missing:
-        events.warn(lack)
-    check_nodes(layout, hardware.per_node)
-    plan = make_plan(config, shape, hardware, length)
-    _warn_of_use(plan, gpus)
-    if plan.fits and plan.blind_test.fits is False:
-        events.warn("A blind test would not fit on as many workers. Raise blind_test.workers.")
+    with events.gathering_warnings() as warnings:
+        model = open_model(config)
+        shape = shape_of(model.skeleton, lora_spec(config, model))
+        splits = _measured(config, model)
+        sizes = all_busy_first(config, gpus) if gpus else fewest_first(config, hardware)
+        search = Search(config, shape, hardware, _length(config, model, splits), sizes)
+        plan = _checked_plan(_chosen(search) if automatic else config, model, search)
+        _warn_of_use(plan, gpus)
     proposals = search.proposals() if automatic or plan.fits is False else []
-    advice = []
-    if plan.fits is False:
-        cost = partial(cost_of_cut, splits, config.data.overlong) if splits else None
-        advice = [shorter_rows(plan, cost).strip(), _on_more_gpus(search, proposals)]
-    volume = _volume(config, splits, length)
-    return Planned(plan, proposals, volume, warnings, list(filter(None, advice)))
+    advice = _advice(plan, search, proposals, splits) if plan.fits is False else []
+    return Planned(plan, proposals, _volume(config, splits, search.length), warnings, advice)
 
 
 def _check_choice(hardware: Hardware, gpus: int | None, *, automatic: bool) -> None:
@@ -140,6 +124,15 @@ def _chosen(search: Search) -> Config:
     return with_layout(search.config, {"engine": engine, "workers": workers})
 
 
+def _checked_plan(config: Config, model: Model, search: Search) -> Plan:
+    """Software that is missing here only gets a warning, since the cluster may have it."""
+    layout, missing = check_layout(config, model, search.shape, on_gpu=True)
+    for lack in missing:
+        events.warn(lack)
+    check_nodes(layout, search.hardware.per_node)
+    return make_plan(config, search.shape, search.hardware, search.length)
+
+
 def _warn_of_use(plan: Plan, gpus: int | None) -> None:
     world, most = plan.work.layout.world, plan.hardware.most_workers
     if most is not None and world > most:
@@ -149,6 +142,13 @@ def _warn_of_use(plan: Plan, gpus: int | None) -> None:
         events.warn(no_rows_for(gpus - batch, gpus, batch, gpus))
     elif idle := idle_advice(plan):
         events.warn(idle)
+    if plan.fits and plan.blind_test.fits is False:
+        events.warn("A blind test would not fit on as many workers. Raise blind_test.workers.")
+
+
+def _advice(plan: Plan, search: Search, proposals: list[Proposal], splits: Splits) -> list[str]:
+    cost = partial(cost_of_cut, splits, search.config.data.overlong) if splits else None
+    return list(filter(None, [shorter_rows(plan, cost).strip(), _on_more_gpus(search, proposals)]))
 
 
 def _on_more_gpus(search: Search, proposals: list[Proposal]) -> str:
@@ -161,7 +161,7 @@ def _on_more_gpus(search: Search, proposals: list[Proposal]) -> str:
     return "" if proposals else "No layout that the installed software can run fits these cards."
 
 
-def _measured(config: Config, model: Model) -> tuple[Split, ...]:
+def _measured(config: Config, model: Model) -> Splits:
     """The training and validation splits, if the data is here."""
     sources = config.data.with_defaults([*config.data.train, *(config.data.validation or ())])
     if all(source.path for source in sources):
@@ -173,7 +173,7 @@ def _measured(config: Config, model: Model) -> tuple[Split, ...]:
     return ()
 
 
-def _length(config: Config, model: Model, splits: tuple[Split, ...]) -> int:
+def _length(config: Config, model: Model, splits: Splits) -> int:
     if config.data.max_length:
         return config.data.max_length
     if splits:
@@ -186,10 +186,7 @@ def _length(config: Config, model: Model, splits: tuple[Split, ...]) -> int:
     return assumed
 
 
-def _volume(config: Config, splits: tuple[Split, ...], length: int) -> Volume:
-    train, rows = config.train, ASSUMED_ROWS
-    if splits:
-        rows = splits[0].counts.kept
-        length = math.ceil(splits[0].counts.tokens / rows)
-    steps = train.steps or (train.epochs or 0) * steps_per_epoch(rows, train.global_batch)
-    return Volume(math.ceil(round(steps, 9)), length, measured=bool(splits))
+def _volume(config: Config, splits: Splits, length: int) -> Volume:
+    rows = splits[0].counts.kept if splits else ASSUMED_ROWS
+    mean = math.ceil(splits[0].counts.tokens / rows) if splits else length
+    return Volume(total_steps(config.train, rows), mean, measured=bool(splits))

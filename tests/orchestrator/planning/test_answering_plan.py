@@ -11,7 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orchestrator import load_config
-from orchestrator.planning.answering import Limits, after_running_out, even_runs, plan_answering
+from orchestrator.planning.answering import (
+    Limits,
+    after_running_out,
+    balanced_partition,
+    plan_answering,
+)
 from orchestrator.planning.answering_memory import AnsweringMemory, Load
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.shape import shape_of
@@ -108,7 +113,7 @@ def test_no_other_cuts_give_a_lighter_fullest_rank(costs, data):
     def fullest(ends):
         return max(sum(costs[start:end]) for start, end in pairwise([0, *ends]))
 
-    runs = even_runs(costs, count)
+    runs = balanced_partition(costs, count)
     assert len(runs) == count and min(runs) > 0 and sum(runs) == len(costs)
     others = combinations(range(1, len(costs)), count - 1)
     assert fullest(accumulate(runs)) == min(fullest([*cuts, len(costs)]) for cuts in others)
