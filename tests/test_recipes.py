@@ -9,7 +9,7 @@ from orchestrator.config.reference import reference
 from orchestrator.tuning.space import Space
 from tests.support import plain
 from tests.support.cli import write_config
-from tests.support.tiny import read_jsonl, write_jsonl
+from tests.support.tiny import chat, read_jsonl, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 ARCHITECTURES = {
@@ -19,19 +19,29 @@ ARCHITECTURES = {
     "deepseek-ai/DeepSeek-V4-Flash": "deepseek_v4",
     "deepseek-ai/DeepSeek-R1-Distill-Llama-70B": "llama",
 }
+ROWS = {
+    "train": [chat("disk full", "red fault"), chat("node", "red"), chat("pod", "red queue")],
+    "validation": [chat("node lost", "red fault")],
+    "test": [chat("slow queue", "red"), chat("token", "red fault")],
+}
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_recipe(recipe, tiny_model, data_files, tmp_path, train_on_gloo):
+def test_recipe(recipe, tiny_model, tmp_path, train_on_gloo):
+    """The recipes' batches take every row in each step, so the rows are few."""
     published = load_config(recipe)
     shrunk = {
         "output": tmp_path,
         "model.path": tiny_model(ARCHITECTURES[published.model.path]),
         "parallel.workers": min(published.parallel.workers, 2),
         "train.steps": 3,
+        "train.eval_every": 3,
         "train.lr": 3e-3,
         "blind_test.max_new_tokens": 2,
-        **{f"data.{split}": path for split, path in data_files.items()},
+        **{
+            f"data.{split}": write_jsonl(tmp_path / f"{split}.jsonl", rows)
+            for split, rows in ROWS.items()
+        },
     }
     if published.sweep:  # One of its trials.
         space = Space(published)

@@ -3,7 +3,11 @@
 Of raysft it uses only the order of the rows.
 """
 
+import hashlib
+import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +16,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.tiny import read_jsonl
 from trainers.batching.order import rows_of_step
+
+SETTINGS = {
+    "steps",
+    "global_batch",
+    "lr",
+    "schedule",
+    "warmup",
+    "weight_decay",
+    "eps",
+    "eval_every",
+}
 
 
 def encode(tokenizer, row):
@@ -96,18 +111,46 @@ def assert_stock_answers(run):
             assert line[side] == answer.removesuffix("<|im_end|>")
 
 
-def train(config, lora, *, frozen=(), balance=0.0):
-    """`lora` holds LoraConfig's arguments, or is None. Gives curves by name."""
-    folder, settings = config.model.path, config.train
-    rows, held = encoded(folder, config.data.train[0]), encoded(folder, config.data.validation[0])
-    model = load_base(folder, nf4=bool(config.model.quantize))
+def train(config, lora, *, frozen=(), balance=0.0, start=None):
+    """`lora` holds LoraConfig's arguments, or is None; or `start` is an adapter. Gives curves by name.
+
+    All the processes of one pytest run share the curves, by the content of all that decides them.
+    """
     if lora is not None:
-        torch.manual_seed(config.seed)
-        model = get_peft_model(
-            model, LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, **lora)
-        )
+        lora = {"r": config.lora.rank, "lora_alpha": config.lora.alpha, **lora}
+    paths = [Path(config.model.path), config.data.train[0], config.data.validation[0], start]
+    settings = config.train.model_dump(include=SETTINGS) | {
+        "seed": config.seed,
+        "nf4": bool(config.model.quantize),
+        "lora": lora,
+        "frozen": frozen,
+        "balance": balance,
+    }
+    key = json.dumps([settings, *(path and _digest(path) for path in paths)], sort_keys=True)
+    shared = os.environ.get("RAYSFT_TEST_SHARED") or os.environ["RAYSFT_CACHE"]
+    file = Path(shared, f"plain-{hashlib.sha256(key.encode()).hexdigest()}.json")
+    if not file.exists():
+        draft = file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(_train(*paths, SimpleNamespace(**settings))))
+        draft.replace(file)
+    return json.loads(file.read_text())
+
+
+def _digest(path):
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+
+
+def _train(folder, train_file, validation_file, start, settings):
+    rows, held = encoded(folder, train_file), encoded(folder, validation_file)
+    model, balance = load_base(folder, settings.nf4), settings.balance
+    if start:
+        model = PeftModel.from_pretrained(model, start, is_trainable=True)
+    elif settings.lora:
+        torch.manual_seed(settings.seed)
+        model = get_peft_model(model, LoraConfig(**settings.lora))
     for name, parameter in model.named_parameters():
-        if name.endswith(frozen):
+        if name.endswith(settings.frozen):
             parameter.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -120,9 +163,8 @@ def train(config, lora, *, frozen=(), balance=0.0):
     curves = {"loss": [], "grad_norm": [], "lr": [], "val_loss": []}
     for step in range(settings.steps + 1):
         if step:
-            batch = [
-                rows[i] for i in rows_of_step(step, len(rows), settings.global_batch, config.seed)
-            ]
+            order = rows_of_step(step, len(rows), settings.global_batch, settings.seed)
+            batch = [rows[index] for index in order]
             loss = mean_loss(model.train(), batch)
             (loss + balance * balancing_loss(model, batch) if balance else loss).backward()
             curves["loss"].append(loss.item())

@@ -7,6 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron_software import core_version
 from orchestrator.planning.pipeline import (
     StageError,
     check_stages,
@@ -15,7 +16,7 @@ from orchestrator.planning.pipeline import (
     parse_stages,
 )
 
-core = pytest.importorskip("megatron.core")
+pytestmark = pytest.mark.skipif(not core_version(), reason="megatron-core is not installed")
 SIZES = st.integers(1, 4)
 
 
@@ -27,8 +28,10 @@ def layouts(draw):
 
 @given(layouts())
 def test_groups_equal_those_of_megatrons_rank_generator(layout):
+    from megatron.core.parallel_state import RankGenerator
+
     def generator(**sizes):
-        return core.parallel_state.RankGenerator(pp=layout.pp, order="tp-cp-ep-dp-pp", **sizes)
+        return RankGenerator(pp=layout.pp, order="tp-cp-ep-dp-pp", **sizes)
 
     dense = generator(tp=layout.tp, cp=layout.cp, ep=1, dp=layout.dense_dp)
     expert = generator(tp=layout.etp, cp=1, ep=layout.ep, dp=layout.expert_dp)

@@ -1,8 +1,11 @@
 """The plan's memory against a trace of the real job, and the trace against what is known."""
 
 import json
-import subprocess
+import runpy
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from benchmarks.published_memory import RUNS, planned
 from benchmarks.trace.tensors import FakeTensors
 from benchmarks.trace.values import probed_mode
 from orchestrator.planning.shape import shape_of
+from tests.support.gloo import CONTEXT
 from trainers.distributed.ranks import Ranks
 from trainers.modeling.probe import choose_mode
 
@@ -79,10 +83,17 @@ def write_recipe(folder, name, kind, settings):
 
 
 def trace(*arguments):
-    command = [sys.executable, "-m", "benchmarks.trace", "--json", *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    """As `python -m benchmarks.trace --json`, in a process that has the libraries imported already."""
+    with ProcessPoolExecutor(1, CONTEXT) as process:
+        printed = process.submit(_printed_by_trace, ["--json", *map(str, arguments)]).result()
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def _printed_by_trace(arguments):
+    sys.argv[1:] = arguments
+    with redirect_stdout(StringIO()) as printed:
+        runpy.run_module("benchmarks.trace", run_name="__main__")
+    return printed.getvalue()
 
 
 def misses(lines, tolerance=0.15):
