@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import yaml
@@ -28,10 +27,17 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 from orchestrator.planning.cluster_file import read_cluster_file
+from orchestrator.pool import reaper
+from orchestrator.pool.environment import with_variables
 from orchestrator.pool.local_ray import LOOPBACK, OBJECT_STORE_BYTES, private_environment
 
-# Taken now, because private_environment switches it off.
-START_DASHBOARD = Node.start_api_server
+
+class Head(Node):
+    def start_api_server(self, **options: Any) -> None:
+        """Unless its home holds the cluster's file, it asks cloud metadata services where it is."""
+        home = {"HOME": self.get_temp_dir_path(), "PYTHONUSERBASE": site.getuserbase()}
+        with with_variables(home):
+            super().start_api_server(**options)
 
 
 def free_port(wanted: int = 0) -> int:
@@ -49,12 +55,14 @@ def cluster(config: dict[str, Any], port: int) -> Iterator[Node]:
         }
         config_file = folder / "ray_bootstrap_config.yaml"
         config_file.write_text(yaml.safe_dump(config))
-        os.environ.pop("RAY_ADDRESS", None)
         modules = [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parent)]
         os.environ.update(
             # Jobs call `python`, which should be this one.
             PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             PYTHONPATH=os.pathsep.join(filter(None, modules)),  # For the node provider.
+            # Not the addresses of any other cluster that the user has.
+            RAY_ADDRESS=f"{LOOPBACK}:{gcs_port}",
+            RAY_API_SERVER_ADDRESS=f"http://{LOOPBACK}:{port}",
             RAY_FAKE_CLUSTER="1",
             RAY_enable_autoscaler_v2="1",
             RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,
@@ -65,12 +73,6 @@ def cluster(config: dict[str, Any], port: int) -> Iterator[Node]:
             # With usage statistics off, Ray still posts one report. This is no address.
             RAY_USAGE_STATS_REPORT_URL="off",
         )
-
-        def start_dashboard(node: Node, **options: Any) -> None:
-            # Unless its home holds the cluster's file, it asks cloud metadata services where it is.
-            with mock.patch.dict(os.environ, HOME=str(folder), PYTHONUSERBASE=site.getuserbase()):
-                START_DASHBOARD(node, **options)
-
         settings = RayParams(
             node_ip_address=LOOPBACK,
             gcs_server_port=gcs_port,
@@ -85,8 +87,7 @@ def cluster(config: dict[str, Any], port: int) -> Iterator[Node]:
             dashboard_agent_listen_port=free_port(),
         )
         try:
-            with mock.patch.object(Node, "start_api_server", start_dashboard):
-                head = Node(settings, head=True, shutdown_at_exit=False, spawn_reaper=False)
+            head = Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=False)
             write_ray_address(head.gcs_address, str(folder))
             publish_node_types(head, config_file)
             yield head
@@ -109,10 +110,10 @@ def publish_node_types(head: Node, config_file: Path) -> None:
 
 
 def end_ray_processes() -> None:
-    """This script's descendants, but for the janitor, which then removes Ray's folder."""
+    """This script's descendants, but for the reaper, which then removes Ray's folder."""
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if not any(part.endswith("janitor.py") for part in process.cmdline()):
+            if reaper.__file__ not in process.cmdline():
                 process.kill()
 
 

@@ -3,20 +3,13 @@
 from itertools import groupby
 from typing import Any
 
-import ray
-
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.group import WorkerGroup
-from orchestrator.pool.inventory import free_gpus
+from orchestrator.pool.inventory import Inventory, free_gpus, live_nodes, take_inventory
 from orchestrator.pool.messages import Assignment, GroupShape
 from trainers.job import CollectiveJob
 
-CPU_WORKERS, CPU_SHARE = 2, 0.01
-
-
-def live_nodes(labels: dict[str, str]) -> list[dict[str, Any]]:
-    nodes = [n for n in ray.nodes() if n["Alive"] and labels.items() <= n["Labels"].items()]
-    return sorted(nodes, key=lambda node: node["NodeManagerAddress"])
+CPU_WORKERS, SHARES = 2, {"GPU": 1, "CPU": 0.01}
 
 
 def time_collectives(
@@ -25,34 +18,38 @@ def time_collectives(
     sizes: list[int],
     rounds: int,
     workers: int | None = None,
+    device: str = "auto",
 ) -> list[dict[str, Any]]:
     """On every free GPU, or on the first `workers` of them. Without GPUs, on two processes of each node."""
-    nodes = live_nodes(labels)
-    free = free_gpus()
-    gpus = [node["NodeID"] for node in nodes for _ in range(free.get(node["NodeID"], 0))]
-    if not gpus and any(node["Resources"].get("GPU") for node in nodes):
-        raise InputError("Collectives need GPUs, and other jobs hold them all.")
-    cpus = [node["NodeID"] for node in nodes if node["Resources"].get("CPU")]
-    each = -(-workers // len(cpus)) if workers and cpus else CPU_WORKERS
-    seats = (gpus or [node for node in cpus for _ in range(each)])[:workers]
-    if len(seats) < max(2, workers or 0):
+    up = Inventory(take_inventory().selected(labels).live, [])
+    resource = up.training_resource(device)
+    nodes = [node["NodeID"] for node in live_nodes(labels) if node["Resources"].get(resource)]
+    if resource == "GPU":
+        free = free_gpus()
+        places = [node for node in nodes for _ in range(free.get(node, 0))][:workers]
+        if nodes and not places:
+            raise InputError("Collectives need GPUs, and other jobs hold them all.")
+    else:
+        each = -(-workers // len(nodes)) if workers and nodes else CPU_WORKERS
+        places = [node for node in nodes for _ in range(each)][:workers]
+    if len(places) < max(2, workers or 0):
         raise InputError(
-            f"Collectives need {max(2, workers or 0)} workers, and the nodes that are up give {len(seats)}."
+            f"Collectives need {max(2, workers or 0)} workers, and the nodes that are up give {len(places)}."
         )
     lines: list[dict[str, Any]] = []
-    group = WorkerGroup(GroupShape(seats, 1, {"GPU": 1} if gpus else {"CPU": CPU_SHARE}), env)
+    group = WorkerGroup(GroupShape(places, 1, {resource: SHARES[resource]}), env)
     try:
-        while not group.is_seated():
+        while not group.has_joined():
             if group.overdue:
                 raise RunFailed(
-                    f"{len(seats)} workers did not start and reach each other. Other jobs may hold "
+                    f"{len(places)} workers did not start and reach each other. Other jobs may hold "
                     "the GPUs, or a firewall may stand between the nodes."
                 )
-        job = CollectiveJob(scopes_of([seat.node_id for seat in group.seats]), sizes, rounds)
+        job = CollectiveJob(scopes_of([worker.node_id for worker in group.workers]), sizes, rounds)
         group.run(Assignment(job), lambda event: lines.append(event.metrics), lambda: False)
     finally:
         group.release()
-        group.wait_for_end()
+        group.has_ended()
     return lines
 
 

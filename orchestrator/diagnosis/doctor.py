@@ -17,11 +17,11 @@ from orchestrator.diagnosis import worker_imports
 from orchestrator.diagnosis.collectives import time_collectives
 from orchestrator.diagnosis.node_facts import ImportOrder, node_facts, node_imports
 from orchestrator.diagnosis.problems import find_problems
-from orchestrator.diagnosis.worker_kinds import NODE_ID, Node, one_of_each, training_resource
+from orchestrator.diagnosis.worker_kinds import Node, one_of_each
 from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.extras import naming_missing_extras
 from orchestrator.pool.cluster import connected
-from orchestrator.pool.inventory import free_gpus, take_inventory
+from orchestrator.pool.inventory import NODE_ID, free_gpus, take_inventory
 from orchestrator.pool.placement import selected_labels
 from orchestrator.runs.output import lasting_output
 from trainers.distributed import transport
@@ -34,38 +34,38 @@ QUOTING = {"error", "storage_problem", "cause"}
 
 def examine(config: Config | None, wait_minutes: float | None = None) -> dict[str, Any]:
     """With a config, its model, engine, output, labels, network and env are the ones checked."""
-    exam = _Examination(config)
+    checks = _Checks(config)
     output = lasting_output(config) if config else None
-    minutes = exam.parallel.wait_minutes if wait_minutes is None else wait_minutes
+    minutes = checks.parallel.wait_minutes if wait_minutes is None else wait_minutes
     with connected(verbose=events.verbose.get()), _probe_in(output) as probe:
         inventory = take_inventory()
-        resource = training_resource(inventory, exam.parallel.device)
-        with one_of_each(inventory, exam.labels, resource, minutes) as (up, unseen):
-            nodes = exam.ask_nodes(up, probe, resource)
-            collective = exam.try_collective()
+        resource = inventory.training_resource(checks.parallel.device)
+        with one_of_each(inventory, checks.labels, resource, minutes) as (up, unseen):
+            nodes = checks.ask_nodes(up, probe, resource)
+            collective = checks.try_collective()
     workers = [node for node in nodes if node["resources"][resource.lower()]]
     problems = find_problems(nodes, wants_rdma=bool(config and config.network == "rdma"))
     problems += [_unseen_problem(kind, minutes) for kind in unseen]
     if not workers and not unseen:
-        labelled = "".join(f", labelled {key}={value}" for key, value in exam.labels.items())
+        labelled = "".join(f", labelled {key}={value}" for key, value in checks.labels.items())
         remedy = "Add one, or change parallel.device, parallel.labels or parallel.accelerator."
         problems.append(f"No node offers a {resource} to train on{labelled}. {remedy}")
     if len(workers) == 1 and (inventory.addable or inventory.unknown_growth):
-        exam.warnings.append("The network between workers was not tried, as only one is up.")
+        checks.warnings.append("The network between workers was not tried, as only one is up.")
     if inventory.unknown_growth:
-        exam.warnings.append(
+        checks.warnings.append(
             "The cluster does not tell which kinds of worker it can add. Any kind that is not "
             "listed here was not examined."
         )
     if output is None:
-        exam.warnings.append("Storage was not checked. Name a config to check its output.")
+        checks.warnings.append("Storage was not checked. Name a config to check its output.")
     return {
         "output": output and str(output),
         "nodes": nodes,
         "unseen": unseen,
         "collective": collective,
-        "problems": problems + exam.problems,
-        "warnings": exam.warnings,
+        "problems": problems + checks.problems,
+        "warnings": checks.warnings,
     }
 
 
@@ -82,7 +82,7 @@ def features_for(config: Config | None, resource: str) -> tuple[list[str], list[
     return [n for n in possible if n in wanted], [n for n in possible if n in taken_if_there]
 
 
-class _Examination:
+class _Checks:
     def __init__(self, config: Config | None) -> None:
         self.parallel = config.parallel if config else ParallelSection()
         self.labels = selected_labels(self.parallel)
@@ -108,7 +108,9 @@ class _Examination:
 
     def try_collective(self) -> list[dict[str, Any]] | None:
         try:
-            return time_collectives(self.labels, self._env, [COLLECTIVE_BYTES], rounds=3)
+            return time_collectives(
+                self.labels, self._env, [COLLECTIVE_BYTES], rounds=3, device=self.parallel.device
+            )
         except InputError as error:
             self.warnings.append(f"No collective was tried. {error}")
         except RunFailed as error:

@@ -1,26 +1,20 @@
 """Runs on a node, and tells what it has. It holds no GPU, so a busy node answers too."""
 
 import os
-import platform
 import shutil
 import socket
 import subprocess
 import uuid
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 from orchestrator.diagnosis.worker_imports import check_imports, distinct, is_installed
+from orchestrator.versions import versions
 from trainers.storage.stores import Store, StoreDown, StoreRefused, cache_folder, is_uri
 
 GIB, STORE_SECONDS = 2**30, 10
-LIBRARIES = (
-    "ray", "torch", "transformers", "peft", "deepspeed", "bitsandbytes", "ms-swift", "megatron-core",
-    "transformer-engine", "flash-linear-attention", "causal-conv1d",
-)  # fmt: skip
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
@@ -35,16 +29,12 @@ class ImportOrder(NamedTuple):
 def node_facts(probe: str | None, env: dict[str, str]) -> dict[str, Any]:
     """`probe` is a folder or URI that the driver has just made below the output."""
     _take_on(env)
-    versions = {"python": platform.python_version()}
-    for name in LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
     cache = next(path for path in (cache_folder(), *cache_folder().parents) if path.exists())
     shared = Path("/dev/shm")
     return {
         "host": socket.gethostname(),
         "gpus": _gpus(),
-        "versions": versions,
+        "versions": versions(),
         "memory_gib": round(psutil.virtual_memory().total / GIB, 1),
         "shared_memory_gib": round(shutil.disk_usage(shared).total / GIB, 2)
         if shared.exists()

@@ -8,27 +8,18 @@ from typing import Any
 import ray
 
 from orchestrator import events
-from orchestrator.diagnosis.collectives import live_nodes
 from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind
-from orchestrator.pool.inventory import ACCELERATOR_RESOURCE, Inventory
+from orchestrator.pool.inventory import ACCELERATOR_RESOURCE, NODE_ID, Inventory, live_nodes
+from orchestrator.pool.placement import is_placed
 
 Node = dict[str, Any]
-NODE_ID, HEAD = "ray.io/node-id", "node:__internal_head__"
+HEAD = "node:__internal_head__"
 # A started node has less of these than its type says, or other ones.
 UNSTEADY = ("memory", "object_store_memory", "node:")
 # The autoscaler may answer with a larger kind, and each of those costs money.
 MOST_REQUESTS = 3
 ANY_SIZE = "what an autoscaler that lists no kinds will start"
 POLL_SECONDS, NOTICE_SECONDS = 0.5, 60
-
-
-def training_resource(inventory: Inventory, device: str) -> str:
-    """As a run chooses it."""
-    if device != "auto":
-        return device.upper()
-    offered = {name for kind in inventory.kinds for name in _shape(kind.resources)}
-    awaits_gpus = inventory.unknown_growth and "CPU" not in offered
-    return "GPU" if "GPU" in offered or awaits_gpus else "CPU"
 
 
 def worker_kinds(inventory: Inventory, labels: dict[str, str], resource: str) -> list[NodeKind]:
@@ -102,7 +93,7 @@ class _Requests:
 
     def ask(self, lacking: list[int]) -> None:
         # Read in this order, so that a group which is placed has its node among those seen.
-        placed = [index for index, group in self._asking.items() if _is_placed(group)]
+        placed = [index for index, group in self._asking.items() if is_placed(group)]
         nodes = live_nodes({})
         self.withdraw(placed)
         seen, up = _examples(self._kinds, nodes), ",".join(node["NodeID"] for node in nodes)
@@ -124,10 +115,6 @@ class _Requests:
 
 def _group(bundle: dict[str, float], selector: dict[str, str]) -> Any:
     return ray.util.placement_group([bundle], bundle_label_selector=[selector])
-
-
-def _is_placed(group: Any) -> bool:
-    return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 
 def _shape(resources: dict[str, float]) -> dict[str, float]:

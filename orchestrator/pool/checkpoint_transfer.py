@@ -33,7 +33,7 @@ def inputs_of(job: Job, root: Path) -> dict[str, Path]:
     return {key: p for key, p in paths.items() if isinstance(p, Path) and p.is_relative_to(root)}
 
 
-class NodeFerry:
+class NodeTransfer:
     """For one job, on every rank."""
 
     def __init__(
@@ -106,7 +106,7 @@ class NodeFerry:
         return path.relative_to(self._route.path).as_posix()
 
 
-class DriverFerry:
+class DriverTransfer:
     def __init__(self, job: Job, mirror: Mirror, nodes: int) -> None:
         self._job, self._mirror, self._nodes = job, mirror, nodes
         self._parts: dict[int, list[Uploaded]] = defaultdict(list)

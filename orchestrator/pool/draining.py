@@ -5,12 +5,12 @@ import sys
 
 import ray
 
-from orchestrator.pool.messages import Reclaimed
+from orchestrator.pool.messages import SpotNotice
 
 DRAIN_SECONDS = 60
 
 
-def drain(notice: Reclaimed) -> str:
+def drain(notice: SpotNotice) -> str:
     """Gives what to tell the user. Ray has a command for this, and no function."""
     context, taken = ray.get_runtime_context(), f"The cloud is taking back {notice.host}"
     if notice.node_id == context.get_node_id():  # Ray would stop the node under the driver.

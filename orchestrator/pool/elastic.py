@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import ray
 
-from orchestrator.pool.placement import Request, reserve
+from orchestrator.pool.placement import Request, is_placed, reserve
 from trainers.events import Event, Measured, Ready
 
 MOST_CLAIMS = 64
@@ -30,8 +30,7 @@ class Claims:
     @property
     def size(self) -> int:
         """The largest legal size that the workers held and the claims granted come to; or 0."""
-        table = ray.util.placement_group_table
-        self._pending = [group for group in self._pending if table(group)["state"] != "CREATED"]
+        self._pending = [group for group in self._pending if not is_placed(group)]
         within = self._held + self._unit * (len(self._groups) - len(self._pending))
         return max((size for size in self._sizes if size <= within), default=0)
 

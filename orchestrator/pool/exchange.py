@@ -1,7 +1,7 @@
 """The actor between the driver and one Ray Train worker group: jobs go down, events come up.
 
 `ray.train.report` would hold training to one call in two seconds, so events come this way. The
-actor also runs the group's controller, so the group ends when the actor or the driver does.
+actor belongs to the driver, and the group ends when it does.
 """
 
 import asyncio
@@ -9,9 +9,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.pool.heartbeat import PULSE_SECONDS, HangWatch, Pulse
-from orchestrator.pool.hosting import host_group
-from orchestrator.pool.messages import Arrived, Assignment, Failure, GroupEnded, GroupShape, Seat
+from orchestrator.pool.heartbeat import HEARTBEAT_SECONDS, Heartbeat, Watchdog
+from orchestrator.pool.messages import Arrived, Assignment, Failure, GroupShape, WorkerInfo
 from trainers.events import Loaded, Outcome, Ready
 from trainers.job import CollectiveJob
 
@@ -22,21 +21,16 @@ class Exchange:
     def __init__(self, shape: GroupShape, env: dict[str, str]) -> None:
         self._shape, self._env = shape, env
         self._arrivals = 0
-        self._seats: list[Seat] = []
+        self._workers: list[WorkerInfo] = []
         self._jobs: list[Assignment | None] = []
         self._paused_job = -1
         self._events: list[Any] = []
         self._changed = asyncio.Condition()
-        self._watch: HangWatch | None = None
+        self._watchdog: Watchdog | None = None
 
-    async def host(self, myself: Any) -> None:
-        """Runs the group until it ends."""
-        try:
-            await asyncio.to_thread(host_group, myself, self._shape)
-        except Exception as error:
-            await self.post([GroupEnded(str(error))])
-        else:
-            await self.post([GroupEnded(None)])
+    async def until_killed(self) -> None:
+        """Never returns. The call fails when the driver has ended this actor, or has died."""
+        await asyncio.Event().wait()
 
     async def arrive(self) -> dict[str, str]:
         """Gives the environment, because Ray shows a run's config and runtime_env in its dashboard."""
@@ -45,38 +39,38 @@ class Exchange:
             await self.post([Arrived()])
         return self._env
 
-    async def meet(self, seat: Seat) -> list[Seat]:
+    async def meet(self, worker: WorkerInfo) -> list[WorkerInfo]:
         async with self._changed:
-            self._seats.append(seat)
-            if len(self._seats) == self._shape.workers:
-                self._seats.sort(key=lambda other: other.rank)
-                self._watch = HangWatch(
-                    len(self._seats), self._shape.hang_seconds, time.monotonic()
+            self._workers.append(worker)
+            if len(self._workers) == self._shape.workers:
+                self._workers.sort(key=lambda other: other.rank)
+                self._watchdog = Watchdog(
+                    len(self._workers), self._shape.hang_seconds, time.monotonic()
                 )
-                self._watching = asyncio.create_task(self._watch_for_hangs(self._watch))
+                self._watching = asyncio.create_task(self._watch_for_hangs(self._watchdog))
                 self._changed.notify_all()
-            await self._changed.wait_for(lambda: len(self._seats) == self._shape.workers)
-        return self._seats
+            await self._changed.wait_for(lambda: len(self._workers) == self._shape.workers)
+        return self._workers
 
-    async def beat(self, rank: int, pulse: Pulse) -> None:
-        assert self._watch is not None
-        self._watch.hear(rank, pulse, time.monotonic())
+    async def heartbeat(self, rank: int, beat: Heartbeat) -> None:
+        assert self._watchdog is not None
+        self._watchdog.hear(rank, beat, time.monotonic())
 
-    async def _watch_for_hangs(self, watch: HangWatch) -> None:
+    async def _watch_for_hangs(self, watchdog: Watchdog) -> None:
         """Here, and not in the driver, which may itself be kept waiting by a disk."""
-        while (verdict := watch.verdict(time.monotonic())) is None:
-            await asyncio.sleep(PULSE_SECONDS)
+        while (verdict := watchdog.verdict(time.monotonic())) is None:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
         ranks, state = verdict
-        named = ", ".join(f"{r} on {self._seats[r].hardware['host']}" for r in ranks[:MOST_NAMED])
-        seconds = watch.patience if state == "has hung" else self._shape.hang_seconds
+        named = ", ".join(f"{r} on {self._workers[r].hardware['host']}" for r in ranks[:MOST_NAMED])
+        seconds = watchdog.patience if state == "has hung" else self._shape.hang_seconds
         message = f"Rank {named} {state} for {seconds:g} s (parallel.hang_minutes)."
-        await self.post([Failure(None, message, watch.stacks(), transient=True)])
+        await self.post([Failure(None, message, watchdog.stacks(), transient=True)])
 
     async def submit(self, job: Assignment | None) -> None:
         """None sends the workers home."""
-        if self._watch and job:
-            self._watch.loading = not isinstance(job.job, CollectiveJob)
-            self._watch.expect_movement(time.monotonic())
+        if self._watchdog and job:
+            self._watchdog.loading = not isinstance(job.job, CollectiveJob)
+            self._watchdog.expect_movement(time.monotonic())
         async with self._changed:
             self._jobs.append(job)
             self._changed.notify_all()
@@ -99,9 +93,9 @@ class Exchange:
 
     async def post(self, events: list[Any]) -> None:
         for event in events:
-            if self._watch and self._watch.expects_movement:
-                self._watch.loading &= not isinstance(event, Loaded | Ready)
-                self._watch.expect_movement(
+            if self._watchdog and self._watchdog.expects_movement:
+                self._watchdog.loading &= not isinstance(event, Loaded | Ready)
+                self._watchdog.expect_movement(
                     None if isinstance(event, Outcome) else time.monotonic()
                 )
         async with self._changed:

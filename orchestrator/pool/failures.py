@@ -15,6 +15,7 @@ BROKEN_CONNECTION = (
     "Connection timed out",
     "No route to host",
 )
+LOST_WORKER = ("died", "health check", "unavailable", "preempt", "failed to initialize")
 WORKER_DIED = "A worker died: it was killed, perhaps for lack of memory, or its node was lost."
 RAYS_MEMORY_KILL = "running low on memory"
 HOST_MEMORY = (
@@ -45,6 +46,11 @@ def tells_of_memory(event: object) -> bool:
     return isinstance(event, Failure) and event.out_of_memory is not None
 
 
+def found_nodes_taken(event: object) -> bool:
+    """Whether Ray Train gave up waiting for the nodes that its workers were pinned to."""
+    return isinstance(event, GroupEnded) and "startup timed out" in (event.error or "")
+
+
 def error_of_failure(failure: Failure, workers: int) -> RunFailed:
     named = failure.rank is not None and workers > 1
     message = f"Rank {failure.rank}: {failure.message}" if named else failure.message
@@ -64,7 +70,7 @@ def error_of_end(end: GroupEnded, doing_on_cpu: Activity | None) -> RunFailed:
         if doing_on_cpu:
             return WorkerOutOfMemory(HOST_MEMORY, end.error, doing_on_cpu)
         return RunFailed(HOST_MEMORY, end.error)
-    if any(sign in error for sign in ("died", "health check", "unavailable", "preempt")):
+    if any(sign in error for sign in LOST_WORKER):
         return WorkersLost(WORKER_DIED, end.error)
     cause = (error.strip().splitlines() or ["no cause was given"])[-1]
     return RunFailed(f"The worker group ended: {cause}", end.error)

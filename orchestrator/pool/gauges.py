@@ -26,9 +26,9 @@ GAUGES = {
 class Gauges:
     def __init__(self, rank: int, gpu: str) -> None:
         """`gpu` is the card's number on its node, as DCGM labels it."""
-        self._seat = {"rank": str(rank), "gpu": gpu}
+        self._labels = {"rank": str(rank), "gpu": gpu}
         self._gauges = {
-            name: Gauge(PREFIX + name, description, ("run", *self._seat))
+            name: Gauge(PREFIX + name, description, ("run", *self._labels))
             for name, description in GAUGES.items()
         }
 
@@ -36,4 +36,4 @@ class Gauges:
         # Ray takes only ASCII in a label.
         run = run if run.isascii() else quote(run, errors="surrogateescape")
         for name in metrics.keys() & self._gauges.keys():
-            self._gauges[name].set(float(metrics[name]), {"run": run, **self._seat})
+            self._gauges[name].set(float(metrics[name]), {"run": run, **self._labels})

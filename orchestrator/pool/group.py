@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
+from ray.exceptions import GetTimeoutError, RayError
 
 from orchestrator.config.redaction import scrubbed
 from orchestrator.errors import WorkersLost, first_line
@@ -19,28 +18,31 @@ from orchestrator.pool.exchange import Exchange
 from orchestrator.pool.failures import (
     error_of_end,
     error_of_failure,
+    found_nodes_taken,
     may_be_an_echo,
     tells_of_memory,
 )
-from orchestrator.pool.inventory import draining_nodes
+from orchestrator.pool.hosting import Host
+from orchestrator.pool.inventory import NODE_ID, are_alive, draining_nodes
 from orchestrator.pool.messages import (
     Arrived,
     Assignment,
     Failure,
     GroupEnded,
     GroupShape,
-    Reclaimed,
-    Seat,
-    Seated,
+    Joined,
+    SpotNotice,
     Unwatched,
+    WorkerInfo,
 )
+from orchestrator.pool.placement import is_placed
 from trainers.events import Activity, Loaded, Notice, Outcome, Ready
 from trainers.job import AnswerJob
 
 POLL_SECONDS, STOP_SECONDS = 1.0, 20.0
-# After this, another job has probably taken the nodes between our finding them and Ray Train's asking.
+# For Ray Train to start its helpers and the workers' processes.
 ARRIVAL_SECONDS = 180
-# Ray Train tells why a worker was killed only once it has ended the others.
+# For Ray Train to notice that a worker was killed, and to tell why.
 KILL_REPORT_SECONDS = 10
 
 
@@ -51,7 +53,7 @@ class WorkerGroup:
         env: dict[str, str],
         warn: Callable[[str], None] = lambda _text: None,
     ) -> None:
-        self.seats: list[Seat] = []
+        self.workers: list[WorkerInfo] = []
         self.transports: list[str] = []
         self._shape, self._env, self._warn = shape, env, warn
         self._unread: deque[Any] = deque()
@@ -60,11 +62,12 @@ class WorkerGroup:
         self._ended = self._reclaimed = self._answering = False
         self._doing: Activity = "loading the model"
         self._due = time.monotonic() + ARRIVAL_SECONDS
-        self._older_groups = set(ray.util.placement_group_table())
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        actor = ray.remote(num_cpus=0, label_selector=here, max_concurrency=4 * shape.workers + 100)
-        self._exchange = actor(Exchange).remote(shape, env)
-        self._exchange.host.remote(self._exchange)
+        here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+        actor = ray.remote(num_cpus=0, label_selector=here)
+        exchange = actor(Exchange).options(max_concurrency=5 * shape.workers + 100)
+        self._exchange = exchange.remote(shape, env)
+        host = actor(Host).options(lifetime="detached").remote(self._exchange, shape)
+        self._host_gone = host.until_ended.remote()
 
     @property
     def draining(self) -> bool:
@@ -73,19 +76,21 @@ class WorkerGroup:
 
     @property
     def overdue(self) -> bool:
-        """Whether the workers should have been seated by now."""
+        """Whether the workers should have joined by now, or cannot because their nodes were taken."""
         return time.monotonic() > self._due
 
-    def is_seated(self) -> bool:
+    def has_joined(self) -> bool:
         """Waits a moment. True once all workers have landed and have reached each other."""
-        if isinstance(event := self._next(), Seated):
-            self.seats, self.transports = event.seats, event.transports
+        if isinstance(event := self._next(), Joined):
+            self.workers, self.transports = event.workers, event.transports
         elif isinstance(event, Arrived):
             # They hold their nodes, and starting again would only repeat slow imports.
             self._due = time.monotonic() + max(ARRIVAL_SECONDS, self._shape.hang_seconds)
+        elif found_nodes_taken(event):
+            self._due = 0
         elif self._lost_a_node():  # Ray Train would wait for it for ever.
             raise WorkersLost("A node was lost while its workers were starting.")
-        return bool(self.seats)
+        return bool(self.workers)
 
     def run(
         self, task: Assignment, report: Callable[[Any], None], pause_due: Callable[[], bool]
@@ -110,7 +115,7 @@ class WorkerGroup:
         self._busy = False
         return event
 
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """For a group that has stood idle."""
         try:
             self._take(0)
@@ -119,7 +124,7 @@ class WorkerGroup:
         return not (self._unread or self._lost_a_node() or self.draining)
 
     def _lost_a_node(self) -> bool:
-        return not set(self._shape.nodes) <= {n["NodeID"] for n in ray.nodes() if n["Alive"]}
+        return not are_alive(self._shape.nodes)
 
     def _pass_on_pause(
         self, job: int, pause_due: Callable[[], bool], done: threading.Event
@@ -132,33 +137,25 @@ class WorkerGroup:
             done.wait(POLL_SECONDS / 2)
 
     def release(self) -> None:
-        """Gives the nodes back at once. `wait_for_end` must follow."""
-        with suppress(RayError):
-            if not self.seats:
-                ray.kill(self._exchange)
-                self._ended = True
-                self._remove_unused_reservation()
-            elif self._busy:
-                ray.util.remove_placement_group(self.seats[0].placement_group)
-            else:
+        """Gives the nodes back at once. Ray Train's helpers end by themselves a moment later."""
+        if self.workers:
+            reservation = self.workers[0].placement_group
+            if not self._busy:  # So that Ray Train shows the run as finished, and not as failed.
                 self._exchange.submit.remote(None)
-                self._wait(STOP_SECONDS)
+                deadline = time.monotonic() + STOP_SECONDS
+                while is_placed(reservation) and time.monotonic() < deadline:
+                    time.sleep(0.1)
+            ray.util.remove_placement_group(reservation)
+        ray.kill(self._exchange)
 
-    def wait_for_end(self) -> None:
-        """Lets Ray Train end the group, so that it leaves no actor or placement group behind."""
+    def has_ended(self, seconds: float = STOP_SECONDS) -> bool:
+        """Waits for Ray Train to be done with the group."""
         with suppress(RayError):
-            self._wait(STOP_SECONDS)
-            ray.kill(self._exchange)
-        for seat in self.seats[:1]:
-            ray.util.remove_placement_group(seat.placement_group)
-
-    def _remove_unused_reservation(self) -> None:
-        """Ray Train's, which would otherwise take the nodes as soon as they were free."""
-        job, resources = ray.get_runtime_context().get_job_id(), self._shape.resources.keys()
-        for key, group in ray.util.placement_group_table().items():
-            like_ours = any(resources <= bundle.keys() for bundle in group["bundles"].values())
-            if key.endswith(job) and key not in self._older_groups and like_ours:
-                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+            try:
+                ray.get(self._host_gone, timeout=seconds)
+            except GetTimeoutError:
+                return False
+        return True
 
     def _next(self) -> Any:
         try:
@@ -174,8 +171,8 @@ class WorkerGroup:
             event = replace(event, **scrubbed(vars(event), self._env))
         if isinstance(event, Failure):
             raise error_of_failure(event, self._shape.workers)
-        if isinstance(event, GroupEnded):
-            on_cpu = bool(self.seats) and not self.seats[0].hardware["gpu"]
+        if isinstance(event, GroupEnded) and not found_nodes_taken(event):
+            on_cpu = bool(self.workers) and not self.workers[0].hardware["gpu"]
             raise error_of_end(event, self._doing if on_cpu else None)
         if isinstance(event, Ready):
             self._doing = "training"
@@ -204,16 +201,14 @@ class WorkerGroup:
 
     def _take(self, seconds: float) -> None:
         """What concerns the nodes, and no job, is dealt with here."""
+        host_gone = self.has_ended(0)  # Asked first, so that the host's own last word is heard.
         for event in ray.get(self._exchange.take.remote(seconds)):
-            if isinstance(event, Reclaimed):
+            if isinstance(event, SpotNotice):
                 self._reclaimed = True
                 self._warn(drain(event))
             elif isinstance(event, Unwatched):
                 self._warn(event.warning)
             else:
                 self._unread.append(event)
-
-    def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._ended and time.monotonic() < deadline:
-            self._receive()
+        if host_gone and not self._unread:
+            self._unread.append(GroupEnded("The actor that ran Ray Train died."))

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from trainers.job import ModelSpec
 from trainers.storage.downloading import download_mark, reading_mark
 
-PULSE_SECONDS = 2
+HEARTBEAT_SECONDS = 2
 # While it loads, a rank may wait this many times longer, for a compiler or for NCCL to start.
 LOADING_PATIENCE = 6
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     place: int
     """A hash of where the rank's training thread stands; while it downloads, of how far it has got."""
     collectives: int
@@ -26,7 +26,7 @@ class Pulse:
     """Changes as it reads files, which it may do for long in one place."""
 
 
-def take_pulse(thread: int, *, excused: bool, downloading: ModelSpec | None) -> Pulse:
+def take_heartbeat(thread: int, *, excused: bool, downloading: ModelSpec | None) -> Heartbeat:
     """An excused thread counts as moving: it waits for something that has a time limit of its own."""
     frames = list(traceback.walk_stack(sys._current_frames()[thread]))
     places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
@@ -34,7 +34,7 @@ def take_pulse(thread: int, *, excused: bool, downloading: ModelSpec | None) -> 
     # A thread that polls a lock moves without getting anywhere, and one that receives stands still.
     place = download_mark(downloading) if downloading else hash(stack)
     place = time.monotonic_ns() if excused else place
-    return Pulse(place, _collectives(), stack, downloading is not None, reading_mark())
+    return Heartbeat(place, _collectives(), stack, downloading is not None, reading_mark())
 
 
 def _collectives() -> int:
@@ -51,13 +51,13 @@ def _count(group: object) -> int:
         return 0
 
 
-class HangWatch:
-    """A rank is frozen if its pulse stops. A group is stuck if no rank's thread moves."""
+class Watchdog:
+    """A rank is frozen if its heartbeat stops. A group is stuck if no rank's thread moves."""
 
     def __init__(self, ranks: int, limit: float, now: float) -> None:
         self._limit = limit
         self._heard = dict.fromkeys(range(ranks), now)
-        self._pulses: dict[int, Pulse] = {}
+        self._beats: dict[int, Heartbeat] = {}
         self._moved: float | None = None
         self.loading = False
 
@@ -69,17 +69,17 @@ class HangWatch:
         """None while standing still is in order: between jobs."""
         self._moved = now
 
-    def hear(self, rank: int, pulse: Pulse, now: float) -> None:
-        last = self._pulses.get(rank, pulse)
-        moved = (last.place, last.collectives) != (pulse.place, pulse.collectives)
-        read = self.loading and not self._downloaders and last.reading != pulse.reading
+    def hear(self, rank: int, beat: Heartbeat, now: float) -> None:
+        last = self._beats.get(rank, beat)
+        moved = (last.place, last.collectives) != (beat.place, beat.collectives)
+        read = self.loading and not self._downloaders and last.reading != beat.reading
         if self._moved is not None and (moved or read):
             self._moved = now
-        self._heard[rank], self._pulses[rank] = now, pulse
+        self._heard[rank], self._beats[rank] = now, beat
 
     @property
     def _downloaders(self) -> list[int]:
-        return sorted(rank for rank, pulse in self._pulses.items() if pulse.downloading)
+        return sorted(rank for rank, beat in self._beats.items() if beat.downloading)
 
     @property
     def patience(self) -> float:
@@ -97,14 +97,14 @@ class HangWatch:
             return silent, "has been frozen"
         if self._downloaders:
             return self._downloaders, "has downloaded none of the model"
-        fewest = min(pulse.collectives for pulse in self._pulses.values())
-        behind = [rank for rank, pulse in self._pulses.items() if pulse.collectives == fewest]
-        places = Counter(self._pulses[rank].place for rank in behind)
+        fewest = min(beat.collectives for beat in self._beats.values())
+        behind = [rank for rank, beat in self._beats.items() if beat.collectives == fewest]
+        places = Counter(self._beats[rank].place for rank in behind)
         rarest = min(places.values())
-        return sorted(r for r in behind if places[self._pulses[r].place] == rarest), "has hung"
+        return sorted(r for r in behind if places[self._beats[r].place] == rarest), "has hung"
 
     def stacks(self) -> str:
         return "\n".join(
-            f"Rank {rank}, after {pulse.collectives} collectives, innermost first:\n{pulse.stack}"
-            for rank, pulse in sorted(self._pulses.items())
+            f"Rank {rank}, after {beat.collectives} collectives, innermost first:\n{beat.stack}"
+            for rank, beat in sorted(self._beats.items())
         )

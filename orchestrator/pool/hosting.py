@@ -1,87 +1,117 @@
-"""Starts a Ray Train worker group that serves our jobs. Only this uses Ray Train's private names.
+"""Runs one worker group with Ray Train, from an actor that outlives the driver by a moment.
 
-Each of Ray Train's helpers is a process that costs the start seconds, and we need none: workers map
-their tokens and report to the exchange, and the driver asks for nodes, watches for drains and gives
-nodes back. For the same reason the controller runs in the calling process.
+Ray Train tidies up only if its controller ends in good order. One that died with the driver would
+leave a request with the autoscaler and, on a cluster without a dashboard, an actor. So `fit` is
+called by a detached actor. Workers leave when their exchange has gone, and then `fit` returns.
 """
 
-import asyncio
 import os
 import tempfile
-from types import SimpleNamespace
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
 
-from orchestrator.pool.messages import GroupShape
+from orchestrator.pool.inventory import NODE_ID, are_alive
+from orchestrator.pool.messages import GroupEnded, GroupShape
 
-CONTROLLER_SETTINGS = {
+# What the user has set stands.
+TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
+    # The driver watches for drains, and has the workers save before they move.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # The nodes were free a moment ago. If they are not now, the pool should look for others.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
 }
+# For how long a group that nobody wants may take to end, before the host takes it down with itself.
+LINGER_SECONDS = 300
 
 
-def host_group(exchange: Any, shape: GroupShape) -> None:
-    """Returns when the group has ended."""
+class Host:
+    """It needs no call to start or to end: the driver may die at any moment."""
+
+    def __init__(self, exchange: Any, shape: GroupShape) -> None:
+        for name, value in TRAIN_SETTINGS.items():
+            os.environ.setdefault(name, value)
+        self._exchange, self._shape = exchange, shape
+        self._myself = ray.get_runtime_context().current_actor
+        self._abandoned = exchange.until_killed.remote()
+        self._older_groups = set(ray.util.placement_group_table())
+        for work in (self._fit, self._outlast_exchange):
+            threading.Thread(target=self._end_after, args=[work], daemon=True).start()
+
+    def until_ended(self) -> None:
+        """Never returns. The call fails when this actor has gone."""
+        threading.Event().wait()
+
+    def _end_after(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            ray.kill(self._myself)
+
+    def _fit(self) -> None:
+        cause = None
+        try:
+            # Ray Train wants a folder, though nothing of ours passes through it.
+            with tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir()) as path:
+                trainer = _trainer(self._exchange, self._shape, path)
+                if not ray.wait([self._abandoned], timeout=0)[0]:
+                    trainer.fit()
+        except Exception as error:
+            cause = str(error)
+        with suppress(RayError):
+            ray.get(self._exchange.post.remote([GroupEnded(cause)]))
+
+    def _outlast_exchange(self) -> None:
+        ray.wait([self._abandoned])
+        for _ in range(LINGER_SECONDS):
+            if not are_alive(self._shape.nodes):
+                _remove_stranded_group(self._shape, self._older_groups)
+            time.sleep(1)
+
+
+def _trainer(exchange: Any, shape: GroupShape, storage: str) -> Any:
     from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
 
-    from orchestrator.pool.worker_loop import SharedGpus, serve
+    from orchestrator.pool.train_plugins import FailureRelay, OwnProcessGroup
+    from orchestrator.pool.worker_loop import run_worker
 
-    # Ray Train wants a folder, though nothing of ours passes through it.
-    with tempfile.TemporaryDirectory(dir=ray.get_runtime_context().get_temp_dir()) as storage:
-        _lean_trainer()(
-            serve,
-            train_loop_config={"exchange": exchange, "shape": shape},
-            backend_config=SharedGpus(),
-            scaling_config=ScalingConfig(
-                num_workers=shape.workers,
-                use_gpu="GPU" in shape.resources,
-                resources_per_worker=shape.resources,
-                label_selector=[{"ray.io/node-id": node} for node in shape.nodes],
-            ),
-            # Ray Train would start preempted workers again, pinned to the node that has gone.
-            run_config=RunConfig(
-                storage_path=storage, failure_config=FailureConfig(max_preemption_failures=0)
-            ),
-        ).fit()
-
-
-def _lean_trainer() -> Any:
-    from ray.train.v2._internal.callbacks import DatasetsCallback
-    from ray.train.v2._internal.callbacks.placement_group_callback import (
-        PlacementGroupCleanerCallback,
+    return TorchTrainer(
+        run_worker,
+        train_loop_config={"exchange": exchange, "shape": shape},
+        torch_config=OwnProcessGroup(),
+        scaling_config=ScalingConfig(
+            num_workers=shape.workers,
+            use_gpu="GPU" in shape.resources,
+            resources_per_worker=shape.resources,
+            label_selector=[{NODE_ID: node} for node in shape.nodes],
+        ),
+        run_config=RunConfig(
+            storage_path=storage,
+            callbacks=[FailureRelay(exchange)],
+            # The driver restarts groups. Ray Train would pin them to a node that has gone.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+        ),
     )
-    from ray.train.v2._internal.execution.controller import TrainController
-    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
-    from ray.train.v2._internal.execution.worker_group import state, worker_group
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    class NodesFound(FixedScalingPolicy):
-        def after_controller_start(self, train_run_context: Any) -> None:
-            pass
 
-        def _maybe_send_resource_request(self) -> None:
-            pass
+def _remove_stranded_group(shape: GroupShape, older: set[str]) -> None:
+    """If a node is lost while its workers start, Ray Train waits for ever and holds the other nodes.
 
-    class Lean(DataParallelTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            unwanted = DatasetsCallback | PlacementGroupCleanerCallback
-            return [c for c in super()._create_default_callbacks() if not isinstance(c, unwanted)]
-
-        def _initialize_and_run_controller(self, **parts: Any) -> Any:
-            parts["scaling_policy"] = NodesFound(self.scaling_config)
-            # Left set, they would be passed on, and no worker could take an idle process.
-            with mock.patch.dict(os.environ, CONTROLLER_SETTINGS | os.environ):
-                controller = TrainController(**parts)
-            no_actor = SimpleNamespace(remote=lambda **_: "none")
-            with (
-                mock.patch.object(
-                    worker_group.SynchronizationActor, "options", lambda **_: no_actor
-                ),
-                mock.patch.object(state, "_shutdown_sync_actor"),
-            ):
-                asyncio.run(controller.run())
-            return controller.get_result()
-
-    return Lean
+    It does not tell which placement group is its own. Any of this job's that has the same shape and
+    has lost a node is of no more use.
+    """
+    job = ray.get_runtime_context().get_job_id()
+    for key, group in ray.util.placement_group_table().items():
+        alike = [shape.resources.keys()] * shape.workers == [
+            bundle.keys() for bundle in group["bundles"].values()
+        ]
+        if key.endswith(job) and key not in older and alike and group["state"] == "RESCHEDULING":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))

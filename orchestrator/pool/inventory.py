@@ -8,11 +8,13 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from orchestrator.planning.cluster_file import ACCELERATOR_LABEL, NodeKind, read_cluster_file
 
+NODE_ID = "ray.io/node-id"
 ACCELERATOR_RESOURCE = "accelerator_type:"
 # KubeRay sets these in a head's pod, and keeps its worker groups to itself.
 KUBERAY_VARIABLES = {"RAY_CLUSTER_NAME", "KUBERNETES_SERVICE_HOST"}
@@ -29,6 +31,15 @@ class Inventory:
     def kinds(self) -> list[NodeKind]:
         return self.live + self.addable
 
+    def training_resource(self, device: str) -> str:
+        """GPU or CPU, for a value of `parallel.device`."""
+        if device != "auto":
+            return device.upper()
+        offered = {name for kind in self.kinds for name, n in kind.resources.items() if n}
+        # A head that offers nothing is there to start workers, and those are taken to have GPUs.
+        awaits_gpus = self.unknown_growth and "CPU" not in offered
+        return "GPU" if "GPU" in offered or awaits_gpus else "CPU"
+
     def selected(self, labels: dict[str, str]) -> "Inventory":
         live = [
             kind for kind in self.live if all(kind.labels.get(k) == v for k, v in labels.items())
@@ -43,8 +54,7 @@ class Inventory:
 
 
 def take_inventory() -> Inventory:
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    live = [NodeKind(node["Resources"], 1, node.get("Labels", {})) for node in nodes]
+    live = [NodeKind(node["Resources"], 1, node["Labels"]) for node in live_nodes({})]
     if _started_here():  # The machine's file and variables tell of another cluster.
         return Inventory(live, [])
     return inventory_of(live, _autoscaler_types(), os.environ.keys() >= KUBERAY_VARIABLES)
@@ -63,6 +73,15 @@ def inventory_of(live: list[NodeKind], types: list[NodeKind], on_kuberay: bool) 
     undescribed = any(kind.count and not kind.resources for kind in types)
     awaited = undescribed and sum(kind.count for kind in types) > len(live)
     return Inventory(live, types if grows else [], awaited or (on_kuberay and not types))
+
+
+def live_nodes(labels: dict[str, str]) -> list[dict[str, Any]]:
+    nodes = [n for n in ray.nodes() if n["Alive"] and labels.items() <= n["Labels"].items()]
+    return sorted(nodes, key=lambda node: node["NodeManagerAddress"])
+
+
+def are_alive(node_ids: list[str]) -> bool:
+    return set(node_ids) <= {node["NodeID"] for node in live_nodes({})}
 
 
 def free_gpus() -> dict[str, int]:

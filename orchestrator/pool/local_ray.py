@@ -1,10 +1,10 @@
 """A private Ray for one command: on loopback, behind a token, calling nobody.
 
-Ray has no public switches for all of that, so this module, and only this, uses its private names.
+Ray has no public switches for all of that, so this module replaces a few of its private names.
 """
 
 import logging
-import os
+import pkgutil
 import secrets
 import socket
 import subprocess
@@ -13,26 +13,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 from orchestrator.pool import reaper
+from orchestrator.pool.environment import with_variables
 
 LOOPBACK = "127.0.0.1"
 # Ray puts Unix sockets in its folder, and their paths may be only 107 bytes long.
 LONGEST_TEMP_PATH = 20
 # Only small messages pass through the object store; tokens and weights are files.
 OBJECT_STORE_BYTES = 200 * 2**20
-# Nobody reads a private Ray's statistics, and its timers take their share of a laptop's few cores.
-RESTFUL = {
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-    "debug_dump_period_milliseconds": 0,
-    "io_context_event_loop_lag_collection_interval_ms": -1,
-    "object_manager_timer_freq_ms": 1000,
-    "raylet_check_gc_period_milliseconds": 1000,
-    "kill_idle_workers_interval_ms": 1000,
-}
+# Ray Train asks a dashboard about its controller, and without an address takes any on the machine.
+# Ray knows no such scheme, so it asks nobody.
+NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "no-dashboard://none"}
 
 
 @contextmanager
@@ -48,6 +41,7 @@ def private_environment() -> Iterator[Path]:
     interface = "lo0" if sys.platform == "darwin" else "lo"
     settings = {
         "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": None,
         "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -62,13 +56,18 @@ def private_environment() -> Iterator[Path]:
             subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         )
         stack.callback(_reread_settings)
-        stack.enter_context(mock.patch.dict(os.environ, settings))
-        os.environ.pop("RAY_AUTH_TOKEN", None)
+        stack.enter_context(with_variables(settings))
         _reread_settings()
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-        # Even when switched off, the dashboard starts, and asks cloud metadata services where it is.
-        stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        stack.enter_context(replaced("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         yield folder
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Even when switched off, the dashboard starts, and asks cloud metadata services where it is."""
+    starting = replaced("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+    with starting, with_variables(NO_DASHBOARD):
+        yield
 
 
 @contextmanager
@@ -78,14 +77,13 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
     with private_environment() as folder:
         try:
             # Workers put the driver's folder on their path, where a `trainers` would shadow ours.
-            with chdir(folder), without_observers(logs=verbose):
+            with chdir(folder), without_dashboard():
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=verbose,
                     logging_level=logging.INFO if verbose else logging.CRITICAL,
-                    _system_config=_system_config(),
                     _temp_dir=str(folder),
                     _node_ip_address=LOOPBACK,
                 )
@@ -94,32 +92,14 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
             ray.shutdown(wait_for_processes=True)
 
 
-def _system_config() -> dict[str, object]:
-    """What the user has set in the environment stands."""
-    # Ray starts an idle process for each core. Of a few, most will serve the first worker group.
-    preloading = {"preload_python_modules": ["ray.train"]} if (os.cpu_count() or 1) <= 4 else {}
-    settings = {**RESTFUL, **preloading}
-    return {name: value for name, value in settings.items() if f"RAY_{name}" not in os.environ}
-
-
-@contextmanager
-def without_observers(*, logs: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        # The node's agent then starts as in an install without the dashboard.
-        stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error"))
-        if not logs:
-            stack.enter_context(mock.patch("ray._private.node.Node.start_log_monitor"))
-        yield
-
-
-def silenced() -> AbstractContextManager[object]:
+def silenced() -> AbstractContextManager[None]:
     """Ray prints its nodes' complaints whatever `log_to_driver` says; ours explain them better."""
-    return mock.patch("ray._private.worker._worker_logs_enabled", False)
+    return replaced("ray._private.worker._worker_logs_enabled", False)
 
 
-def without_command_line() -> AbstractContextManager[object]:
+def without_command_line() -> AbstractContextManager[None]:
     """Ray would keep it as the job's entrypoint, with any `env.NAME=VALUE` in it."""
-    return mock.patch("ray._private.utils.get_entrypoint_name", lambda: "raysft")
+    return replaced("ray._private.utils.get_entrypoint_name", lambda: "raysft")
 
 
 def address_of_this_nodes_cluster() -> str | None:
@@ -137,6 +117,19 @@ def answers(address: str) -> bool:
     except (OSError, ValueError, OverflowError):
         return False
     return True
+
+
+@contextmanager
+def replaced(name: str, value: Any) -> Iterator[None]:
+    """`name` is dotted. If Ray has moved it, this raises before anything has started."""
+    path, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, original)
 
 
 def _reread_settings() -> None:

@@ -41,14 +41,14 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where one worker landed."""
+class WorkerInfo:
+    """Where one worker landed, and how the others reach it."""
 
     rank: int
     node_id: str
     host: str
     port: int | None
-    meeting_file: str
+    store_file: str
     """In place of the port, for workers on one machine."""
     placement_group: Any
     hardware: dict[str, Any]
@@ -60,8 +60,10 @@ class Arrived:
 
 
 @dataclass(frozen=True)
-class Seated:
-    seats: list[Seat]
+class Joined:
+    """The workers have reached each other, and can take jobs."""
+
+    workers: list[WorkerInfo]
     transports: list[str]
 
 
@@ -74,7 +76,7 @@ class Uploaded:
 
 
 @dataclass(frozen=True)
-class Reclaimed:
+class SpotNotice:
     """The cloud has given notice that it will take this node back."""
 
     node_id: str

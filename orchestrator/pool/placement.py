@@ -59,14 +59,7 @@ def make_request(
     """Refuses a shape that this cluster can never supply. CPUs are shared out among `groups`."""
     labels = selected_labels(parallel)
     inventory = everything.selected(labels)
-    offered = {
-        name for kind in everything.kinds for name, amount in kind.resources.items() if amount
-    }
-    # A head that offers nothing is there to start workers, and those are taken to have GPUs.
-    has_gpus = "GPU" in offered or (everything.unknown_growth and "CPU" not in offered)
-    resource = (
-        "GPU" if parallel.device == "gpu" or (parallel.device == "auto" and has_gpus) else "CPU"
-    )
+    resource = everything.training_resource(parallel.device)
     kinds = [kind for kind in inventory.kinds if kind.resources.get(resource) and kind.count]
     if inventory.unknown_growth and not kinds:
         return Request(
@@ -86,7 +79,7 @@ def make_request(
         raise InputError(f"The cluster has no node for {wanted}.{having} {remedy}")
 
     def request(amount: float) -> Request:
-        largest = max(_seats(kind, resource, amount) for kind in kinds)
+        largest = max(_capacity(kind, resource, amount) for kind in kinds)
         return Request(layout.world, layout.block(largest), resource, amount, labels)
 
     if resource == "CPU":
@@ -103,9 +96,9 @@ def make_request(
         )
         return next(fitting, request(shares[-1]))
     chosen = request(1)
-    check_nodes(layout, max(_seats(kind, resource, 1) for kind in kinds))
+    check_nodes(layout, max(_capacity(kind, resource, 1) for kind in kinds))
     if (supply := _supply(inventory, chosen)) < layout.world and not inventory.unknown_growth:
-        sizes = ", ".join(f"{kind.count:g} x {_seats(kind, resource, 1)}" for kind in kinds)
+        sizes = ", ".join(f"{kind.count:g} x {_capacity(kind, resource, 1)}" for kind in kinds)
         raise InputError(
             f"parallel.workers: the cluster can never supply {chosen.describe()}: its nodes ({sizes} GPUs) "
             f"give {supply:g} at most. Ask for fewer, or add nodes."
@@ -118,20 +111,21 @@ def _share(cores: float) -> float:
     return math.floor(cores) or max(1, math.floor(1000 * cores)) / 1000
 
 
-def _seats(kind: NodeKind, resource: str, amount: float) -> int:
+def _capacity(kind: NodeKind, resource: str, amount: float) -> int:
+    """How many workers one such node holds."""
     return int(kind.resources.get(resource, 0) / amount + 1e-9)
 
 
 def _supply(inventory: Inventory, request: Request) -> float:
-    def seats(kinds: list[NodeKind]) -> float:
+    def workers_on(kinds: list[NodeKind]) -> float:
         blocks = (
-            (_seats(kind, request.resource, request.amount) // request.block, kind.count)
+            (_capacity(kind, request.resource, request.amount) // request.block, kind.count)
             for kind in kinds
         )
         return sum(request.block * each * count for each, count in blocks if each)
 
     # The autoscaler's counts include those of its nodes that are up.
-    return max(seats(inventory.live), seats(inventory.addable))
+    return max(workers_on(inventory.live), workers_on(inventory.addable))
 
 
 def find_nodes(request: Request, deadline: float, wanted: Wanted) -> list[str]:
@@ -163,6 +157,10 @@ def find_nodes(request: Request, deadline: float, wanted: Wanted) -> list[str]:
     finally:
         for reserved in (*others, group):
             ray.util.remove_placement_group(reserved)
+
+
+def is_placed(group: Any) -> bool:
+    return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 
 def reserve(request: Request, groups: int) -> Any:

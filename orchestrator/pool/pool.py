@@ -1,13 +1,12 @@
 """The one primitive that runs everything: `Pool.run(job, report, from_checkpoint, until_step)`."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator import events
 from orchestrator.config.schema import Config
@@ -16,7 +15,7 @@ from orchestrator.models.model import Model
 from orchestrator.planning.cluster_file import hardware_of
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layout import Layout
-from orchestrator.pool.checkpoint_transfer import DriverFerry
+from orchestrator.pool.checkpoint_transfer import DriverTransfer
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.elastic import Growth, size_available
 from orchestrator.pool.group import WorkerGroup
@@ -30,6 +29,7 @@ from orchestrator.pool.placement import (
     make_request,
     selected_labels,
 )
+from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.mirror import Mirror
 from trainers.distributed import transport
 from trainers.events import Outcome, Report
@@ -52,7 +52,7 @@ class Pool:
         self._exits = ExitStack()
         self._private: bool | None = None
         self._group: WorkerGroup | None = None
-        self._ending: list[threading.Thread] = []
+        self._ending: list[WorkerGroup] = []
         self._layout: Layout | None = None
         self._choices: Sequence[Layout] = ()
         self._pausing = False
@@ -70,8 +70,8 @@ class Pool:
         with self._exits:
             if not self._private:
                 self.release()
-            for thread in self._ending:
-                thread.join()
+                while self._ending:
+                    self._ending.pop().has_ended()
 
     def sibling(self, config: Config, model: Model, groups: int) -> "Pool":
         """Another pool for the same command."""
@@ -100,29 +100,27 @@ class Pool:
     @property
     def ready(self) -> bool:
         """Whether workers are in place and can take another job."""
-        return self._layout is not None and self._group is not None and self._group.is_sound()
+        return self._layout is not None and self._group is not None and self._group.is_healthy()
 
     @property
     def workers(self) -> list[dict[str, Any]]:
         assert self._group is not None
         shared = {
-            "group": self._group.seats[0].placement_group.id.hex()[:8],
+            "group": self._group.workers[0].placement_group.id.hex()[:8],
             "transports": self._group.transports,
         }
         return [
-            {"rank": s.rank, "node": s.node_id, **shared, **s.hardware} for s in self._group.seats
+            {"rank": w.rank, "node": w.node_id, **shared, **w.hardware} for w in self._group.workers
         ]
 
     @property
     def hardware(self) -> Hardware:
         """Of the workers that are in place."""
-        seats = self.workers
-        sharers = Counter(seat["host"] for seat in seats)
-        memory = min(
-            seat["memory_gib"] / (1 if seat["gpu"] else sharers[seat["host"]]) for seat in seats
-        )
-        per_node = max(Counter(seat["node"] for seat in seats).values())
-        return Hardware(memory, per_node, on_gpu=seats[0]["gpu"])
+        workers = self.workers
+        sharers = Counter(w["host"] for w in workers)
+        memory = min(w["memory_gib"] / (1 if w["gpu"] else sharers[w["host"]]) for w in workers)
+        per_node = max(Counter(w["node"] for w in workers).values())
+        return Hardware(memory, per_node, on_gpu=workers[0]["gpu"])
 
     def pause(self) -> None:
         """From any thread: this training job, and any later one, saves after its step and ends."""
@@ -140,7 +138,7 @@ class Pool:
         if self._private:
             self._model.download_weights()
         deadline = time.monotonic() + 60 * parallel.wait_minutes
-        while not self._seat(nodes := self._find_nodes(deadline, wanted), wanted):
+        while not self._start_group(nodes := self._find_nodes(deadline, wanted), wanted):
             self.release()
             if time.monotonic() > deadline:
                 raise RunFailed(
@@ -148,7 +146,7 @@ class Pool:
                     "If the nodes take minutes to import torch, raise parallel.hang_minutes."
                 )
             events.say("The workers did not start; looking for nodes again.")
-        self._check_seats()
+        self._check_workers()
         self._layout = next(choice for choice in self._choices if choice.world == len(nodes))
 
     def run(
@@ -163,14 +161,18 @@ class Pool:
         self._layout = self.moving = None  # After a failure the ranks are out of step.
         if isinstance(job, TrainJob):
             job = replace(job, from_checkpoint=from_checkpoint, until_step=until_step)
-        nodes = len({seat.node_id for seat in group.seats})
-        ferry = DriverFerry(job, self._mirror, nodes) if self._mirror else None
+        nodes = len({w.node_id for w in group.workers})
+        transfer = DriverTransfer(job, self._mirror, nodes) if self._mirror else None
         if isinstance(job, TrainJob) and layout != self._choices[-1]:
             held = replace(self._least, workers=layout.world)
             growth = Growth(held, self._sizes, job.steps, self._began)
 
         def receive(event: Any) -> None:
-            if ferry and isinstance(event, Uploaded) and (event := ferry.receive(event)) is None:
+            if (
+                transfer
+                and isinstance(event, Uploaded)
+                and (event := transfer.receive(event)) is None
+            ):
                 return
             if growth:
                 growth.note(event)
@@ -184,7 +186,9 @@ class Pool:
             return self._pausing or self.moving is not None
 
         try:
-            outcome = group.run(Assignment(job, ferry.route if ferry else None), receive, pause_due)
+            outcome = group.run(
+                Assignment(job, transfer.route if transfer else None), receive, pause_due
+            )
         finally:
             if growth:
                 growth.release()
@@ -218,7 +222,7 @@ class Pool:
                 return find_nodes(replace(least, workers=size), soon, wanted)
         return find_nodes(least, deadline, wanted)
 
-    def _seat(self, nodes: list[str], wanted: Wanted) -> bool:
+    def _start_group(self, nodes: list[str], wanted: Wanted) -> bool:
         config, request = self._config, self._least
         shared_cpus = request.resource == "CPU" and self._groups > 1
         shape = GroupShape(
@@ -231,25 +235,25 @@ class Pool:
         self._group = WorkerGroup(
             shape, transport.SETTINGS[config.network] | config.env, self._warn
         )
-        while not self._group.is_seated():
+        while not self._group.has_joined():
             if not wanted():
                 raise Unwanted
             if self._group.overdue:
                 return False
         return True
 
-    def _check_seats(self) -> None:
-        seats = self.workers
-        if self._least.resource == "GPU" and not all(seat["gpu"] for seat in seats):
-            hosts = ", ".join(dict.fromkeys(seat["host"] for seat in seats if not seat["gpu"]))
+    def _check_workers(self) -> None:
+        workers = self.workers
+        if self._least.resource == "GPU" and not all(w["gpu"] for w in workers):
+            hosts = ", ".join(dict.fromkeys(w["host"] for w in workers if not w["gpu"]))
             lack = f"Ray gave the workers GPUs that torch cannot use, on {hosts}"
-            if self._config.parallel.device == "gpu" or any(seat["gpu"] for seat in seats):
+            if self._config.parallel.device == "gpu" or any(w["gpu"] for w in workers):
                 raise InputError(
                     f"{lack}. Mend the driver or torch there, or set parallel.device=cpu."
                 )
             events.warn(f"{lack}, so they train on CPU, which is slower.")
-        wants_rdma = self._config.network == "rdma" and len({seat["node"] for seat in seats}) > 1
-        if wants_rdma and (no_rdma := transport.lack_of_rdma(seats[0]["transports"])):
+        wants_rdma = self._config.network == "rdma" and len({w["node"] for w in workers}) > 1
+        if wants_rdma and (no_rdma := transport.lack_of_rdma(workers[0]["transports"])):
             events.warn(no_rdma)
 
     def _connect(self) -> None:
@@ -264,7 +268,9 @@ class Pool:
         """Gives the workers' nodes back. The next `start` finds new ones."""
         if self._group is not None:
             self._group.release()
-            # Ray Train takes its time over a node that is gone, and the next group need not wait.
-            self._ending.append(threading.Thread(target=self._group.wait_for_end, daemon=True))
-            self._ending[-1].start()
+            self._ending.append(self._group)
         self._group = self._layout = None
+
+
+if TYPE_CHECKING:
+    _fits_the_protocol: NewPool = Pool

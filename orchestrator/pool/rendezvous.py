@@ -11,13 +11,13 @@ import psutil
 import ray
 import ray.train
 
-from orchestrator.pool.messages import GroupShape, Seat
+from orchestrator.pool.messages import GroupShape, WorkerInfo
 from trainers.distributed import transport
 from trainers.events import WorkerError
 
 
-def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
-    """This worker's `Ranks`, and everyone's seat."""
+def join_group(exchange: Any, shape: GroupShape) -> tuple[Any, list[WorkerInfo]]:
+    """This worker's `Ranks`, and where each worker is."""
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     node_id, gpus = runtime.get_node_id(), ray.get_gpu_ids()
     local_size = shape.nodes.count(node_id) or 1  # Ray Train tells nodes apart by address alone.
@@ -53,20 +53,20 @@ def take_seat(exchange: Any, shape: GroupShape) -> tuple[Any, list[Seat]]:
     port = listener.getsockname()[1] if listener else None
     group = ray.util.get_current_placement_group()
     stem = f"{runtime.get_temp_dir()}/group-{group.id.hex()}"
-    seat = Seat(rank, node_id, host, port, stem, group, hardware)
-    seats = ray.get(exchange.meet.remote(seat))
-    check_landing([other.node_id for other in seats], shape)
+    mine = WorkerInfo(rank, node_id, host, port, stem, group, hardware)
+    workers = ray.get(exchange.meet.remote(mine))
+    check_landing([other.node_id for other in workers], shape)
     if interface := interface_of(host):
         # gloo would go by the host's name, which often resolves to loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     ranks = Ranks(rank, shape.workers, local_size, device)
     if hardware["gpu"]:
         transport.log_choices(Path(f"{stem}-nccl-{rank}.log"))
-    if len(set(shape.nodes)) == 1 or all(other.host.startswith("127.") for other in seats):
-        join(ranks, file_store(ranks, seats[0].meeting_file))
+    if len(set(shape.nodes)) == 1 or all(other.host.startswith("127.") for other in workers):
+        join(ranks, file_store(ranks, workers[0].store_file))
     else:
-        join(ranks, network_store(ranks, seats[0].host, seats[0].port, listener))
-    return ranks, seats
+        join(ranks, network_store(ranks, workers[0].host, workers[0].port, listener))
+    return ranks, workers
 
 
 def check_landing(landed: list[str], shape: GroupShape) -> None:

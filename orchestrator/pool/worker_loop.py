@@ -8,39 +8,30 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ray
 import ray.train
-from ray.train.backend import Backend, BackendConfig
 
 from orchestrator.errors import first_line
 from orchestrator.pool import spot
-from orchestrator.pool.checkpoint_transfer import NodeFerry
+from orchestrator.pool.checkpoint_transfer import NodeTransfer
 from orchestrator.pool.gauges import Gauges
-from orchestrator.pool.heartbeat import PULSE_SECONDS, take_pulse
-from orchestrator.pool.messages import Assignment, Failure, Reclaimed, Seat, Seated, Unwatched
-from orchestrator.pool.rendezvous import take_seat
+from orchestrator.pool.heartbeat import HEARTBEAT_SECONDS, take_heartbeat
+from orchestrator.pool.messages import (
+    Assignment,
+    Failure,
+    Joined,
+    SpotNotice,
+    Unwatched,
+    WorkerInfo,
+)
+from orchestrator.pool.rendezvous import join_group
 from trainers.events import Outcome, OutOfMemory, WorkerError
 from trainers.faults import is_machine_fault
 from trainers.job import CollectiveJob
 from trainers.storage.stores import StoreDown, StoreRefused
-
-
-class _SharedGpusBackend(Backend):
-    # NCCL must see a node's other GPUs to use the links between them.
-    share_cuda_visible_devices = True
-
-
-@dataclass
-class SharedGpus(BackendConfig):
-    """Not TorchConfig: that listens on every interface, and starts the group before `env` is set."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpusBackend
 
 
 class Outbox:
@@ -65,26 +56,33 @@ class Outbox:
                 self._queue.task_done()
 
 
-class Server:
-    def __init__(self, exchange: Any, outbox: Outbox, ranks: Any, seats: list[Seat]) -> None:
-        self._exchange, self._outbox, self._ranks, self._seats = exchange, outbox, ranks, seats
+class WorkerLoop:
+    def __init__(
+        self, exchange: Any, outbox: Outbox, ranks: Any, everyone: list[WorkerInfo]
+    ) -> None:
+        self._exchange, self._outbox, self._ranks, self._everyone = (
+            exchange,
+            outbox,
+            ranks,
+            everyone,
+        )
         self._paused_job = -1
-        self._ferry: NodeFerry | None = None
+        self._transfer: NodeTransfer | None = None
         self._worker: Any = None
         self._reclaimed = False
-        nodes = [seat.node_id for seat in seats]
-        self._seat, self._first = seats[ranks.rank], nodes.index(nodes[ranks.rank]) == ranks.rank
+        nodes = [worker.node_id for worker in everyone]
+        self._info, self._first = everyone[ranks.rank], nodes.index(nodes[ranks.rank]) == ranks.rank
         if self._first:
             _keep_running(self._watch_for_notice)
         _keep_running(self._listen_for_pauses)
-        _keep_running(partial(self._beat, threading.get_ident()))
+        _keep_running(partial(self._send_heartbeats, threading.get_ident()))
 
     def run(self) -> None:
         from trainers.collective_benchmark import transports
 
         used = transports(self._ranks)
         if self._ranks.rank == 0:
-            self._outbox.put(Seated(self._seats, used))
+            self._outbox.put(Joined(self._everyone, used))
         for number in itertools.count():
             if (assignment := ray.get(self._exchange.job.remote(number))) is None:
                 return
@@ -111,13 +109,13 @@ class Server:
         run = partial(self._worker.run, report=post, pause_asked=pause_asked)
         if assignment.route is None:
             return run(job)
-        ferry = self._ferry = NodeFerry(
-            job, assignment.route, self._seat.node_id, self._first, post
+        transfer = self._transfer = NodeTransfer(
+            job, assignment.route, self._info.node_id, self._first, post
         )
-        job = ferry.fetch()
+        job = transfer.fetch()
         ranks.wait_for_all()
-        outcome: Outcome = run(job, on_saved=ferry.send)
-        ferry.finish()
+        outcome: Outcome = run(job, on_saved=transfer.send)
+        transfer.finish()
         self._outbox.flush()
         ranks.wait_for_all()  # The outcome must follow every node's last upload.
         return outcome
@@ -129,31 +127,32 @@ class Server:
     def _watch_for_notice(self) -> None:
         """The rank pauses the job by itself: a notice may be too short to wait for the driver."""
         try:
-            cloud = spot.cloud_of_node(self._seat.host)
+            cloud = spot.cloud_of_node(self._info.host)
         except ValueError as error:
             self._outbox.put(Unwatched(spot.unwatched(str(error))))
             return
         if cloud:
             spot.wait_for_notice(cloud, lambda text: self._outbox.put(Unwatched(text)))
             # The driver must know why the job has paused before it hears that it has.
-            notice = Reclaimed(self._seat.node_id, self._seat.hardware["host"])
+            notice = SpotNotice(self._info.node_id, self._info.hardware["host"])
             ray.get(self._exchange.post.remote([notice]))
             self._reclaimed = True
 
-    def _beat(self, thread: int) -> None:
+    def _send_heartbeats(self, thread: int) -> None:
         while True:
-            excused = bool(self._ferry and self._ferry.transferring)
+            excused = bool(self._transfer and self._transfer.transferring)
             downloading = self._worker.downloading if self._worker else None
-            pulse = take_pulse(thread, excused=excused, downloading=downloading)
-            ray.get(self._exchange.beat.remote(self._ranks.rank, pulse))
-            time.sleep(PULSE_SECONDS)
+            beat = take_heartbeat(thread, excused=excused, downloading=downloading)
+            ray.get(self._exchange.heartbeat.remote(self._ranks.rank, beat))
+            time.sleep(HEARTBEAT_SECONDS)
 
 
-def serve(config: dict[str, Any]) -> None:
+def run_worker(config: dict[str, Any]) -> None:
     exchange = config["exchange"]
+    _keep_running(lambda: ray.get(exchange.until_killed.remote()))
     outbox = Outbox(exchange, ray.train.get_context().get_world_rank())
     try:
-        Server(exchange, outbox, *take_seat(exchange, config["shape"])).run()
+        WorkerLoop(exchange, outbox, *join_group(exchange, config["shape"])).run()
     except Exception as error:
         outbox.put(error)
         # Leaving would break the others' collectives, and their errors would hide this one.

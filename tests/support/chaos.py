@@ -12,6 +12,12 @@ from tests.support.processes import Command
 from trainers.storage.stores import cache_folder, is_uri
 
 
+def last_step_in(folder):
+    with suppress(OSError, ValueError, IndexError):
+        return json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["step"]
+    return 0
+
+
 class Victim(ExitStack):
     """Each fault returns once the run has taken a step that it had not taken before."""
 
@@ -41,9 +47,7 @@ class Victim(ExitStack):
 
     @property
     def step(self):
-        with suppress(OSError, ValueError, IndexError):
-            return json.loads(self.folder.metrics_file.read_bytes().splitlines()[-1])["step"]
-        return 0
+        return last_step_in(self.folder.path)
 
     def wait_for_step(self, step):
         self.command.wait_until(lambda: self.step >= step)
@@ -77,11 +81,11 @@ class Victim(ExitStack):
             self.command.wait_until(
                 lambda: any(self.folder.path.glob(".staging/*/step-*/*")), pause=0.005
             )
-            for seat in seats:
-                os.kill(seat["pid"], signal.SIGKILL)
+            for worker in workers:
+                os.kill(worker["pid"], signal.SIGKILL)
             self._replace_driver()
 
-        seats = self.record["hardware"]
+        workers = self.record["hardware"]
         self._restarted_by(kill)
 
     def stop_store(self, seconds=10):

@@ -1,15 +1,39 @@
 """A real Ray cluster of logical nodes, on loopback."""
 
+import json
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
 
-from orchestrator.pool.local_ray import RESTFUL, private_environment, silenced, without_observers
+from orchestrator.pool.local_ray import private_environment, replaced, silenced, without_dashboard
 
-RAYS_OWN = ("TrainStateActor", "_StatsActor")
+RAYS_OWN = ("TrainStateActor", "_StatsActor", "_AutoscalingCoordinatorActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
+# Nobody reads these clusters' statistics, and each node's timers would take a share of two cores.
+QUIET = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "debug_dump_period_milliseconds": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "object_manager_timer_freq_ms": 1000,
+    "raylet_check_gc_period_milliseconds": 1000,
+    "kill_idle_workers_interval_ms": 1000,
+}
+# Ray takes a node for dead after five checks, which by default are three seconds apart.
+PROMPT = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+
+
+@contextmanager
+def without_observers():
+    """A node starts no log monitor, and its agent starts as in an install without the dashboard."""
+    with (
+        replaced("ray._private.utils.get_dashboard_dependency_error", ImportError),
+        replaced("ray._private.node.Node.start_log_monitor", lambda _node: None),
+    ):
+        yield
 
 
 class Nodes:
@@ -47,20 +71,23 @@ class Nodes:
 
 
 @contextmanager
-def ray_cluster(*, metrics=False):
+def ray_cluster(*, metrics=False, **settings):
     """This process is a driver on it, and commands started within join it.
 
     Each node's agent for `metrics` would cost the other tests a share of their two cores.
+    `settings` are Ray's own.
     """
     import ray
     from ray.cluster_utils import Cluster
 
-    observers = nullcontext() if metrics else without_observers(logs=False)
-    with private_environment() as folder, pytest.MonkeyPatch.context() as patch, observers:
+    with private_environment() as folder, without_dashboard(), ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        if not metrics:
+            stack.enter_context(without_observers())
         (folder / "ray").mkdir()
         patch.setenv("RAY_TMPDIR", str(folder))  # Or it would announce itself to the whole machine.
         head = {"num_gpus": 0, "node_ip_address": "127.0.0.1", "temp_dir": str(folder), **SMALL}
-        head["_system_config"] = {} if metrics else dict(RESTFUL)
+        head["_system_config"] = ({} if metrics else QUIET) | PROMPT | settings
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             patch.setenv("RAY_ADDRESS", cluster.address)
@@ -73,8 +100,14 @@ def ray_cluster(*, metrics=False):
             cluster.shutdown()
 
 
+def autoscaler_requests():
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return json.loads(_internal_kv_get(b"autoscaler_resource_request") or "[]")
+
+
 def assert_nothing_left():
-    """No placement group, and no actor but Ray's own."""
+    """No placement group, no request to the autoscaler, and no actor but Ray's own."""
     import ray
     from ray._private.state import actors
 
@@ -85,7 +118,7 @@ def assert_nothing_left():
             if g["state"] != "REMOVED"
         ]
         alive = [actor["ActorClassName"] for actor in actors().values() if actor["State"] != "DEAD"]
-        return groups + [name for name in alive if name not in RAYS_OWN]
+        return groups + autoscaler_requests() + [name for name in alive if name not in RAYS_OWN]
 
     deadline = time.monotonic() + 60
     while left() and time.monotonic() < deadline:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from orchestrator.diagnosis.worker_kinds import HEAD, describe, training_resource, worker_kinds
+from orchestrator.diagnosis.worker_kinds import HEAD, describe, worker_kinds
 from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.pool.inventory import Inventory
 from tests.support.namespaces import ISOLATED, require_isolation
@@ -41,7 +41,7 @@ NAMES = {"L4": "a node with 48 CPUs, 4 GPUs, L4, pool=a", "8": "a node with 1 CP
 )
 def test_the_kinds_are_those_that_a_run_could_get(head, types, labels, device, asked):
     inventory = Inventory([head], types)
-    kinds = worker_kinds(inventory, labels, training_resource(inventory, device))
+    kinds = worker_kinds(inventory, labels, inventory.training_resource(device))
     assert [describe(kind) for kind in kinds] == asked
 
 
@@ -88,7 +88,7 @@ def pool_of(folder, most, **kinds):
     finally:
         for process in [*up.children(recursive=True), up]:
             with suppress(psutil.Error):
-                if not any(part.endswith("janitor.py") for part in process.cmdline()):
+                if not any(part.endswith("reaper.py") for part in process.cmdline()):
                     process.kill()
         up.wait()
 

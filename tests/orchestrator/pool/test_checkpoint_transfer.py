@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
-from orchestrator.pool.checkpoint_transfer import DriverFerry
+from orchestrator.pool.checkpoint_transfer import DriverTransfer
 from orchestrator.pool.messages import Uploaded
 from trainers.checkpoints.state import CheckpointState, file_sizes
 from trainers.job import ModelSpec, TrainJob
@@ -34,11 +34,11 @@ def test_a_part_that_changes_on_the_way_is_refused(tmp_path, monkeypatch, spoilt
     mirror = mock.Mock(path=run, store=Store("s3://bucket"))
     mirror.name_of = lambda path: path.relative_to(run).as_posix()
     job = SimpleNamespace(model=ModelSpec(tmp_path), staging=run / "staging")
-    ferry = DriverFerry(mock.Mock(TrainJob, **vars(job)), mirror, nodes=2)
-    assert ferry.receive(Uploaded(1, theirs)) is None
+    transfer = DriverTransfer(mock.Mock(TrainJob, **vars(job)), mirror, nodes=2)
+    assert transfer.receive(Uploaded(1, theirs)) is None
     if spoilt:
         with pytest.raises(StoreDown, match="other files"):
-            ferry.receive(Uploaded(1, ours))
+            transfer.receive(Uploaded(1, ours))
     else:
-        folder = ferry.receive(Uploaded(1, ours)).folder
+        folder = transfer.receive(Uploaded(1, ours)).folder
         assert CheckpointState.read(folder).checksums == checksums_of(folder, ["ours", "theirs"])

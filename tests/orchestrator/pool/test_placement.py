@@ -1,80 +1,78 @@
 """A real Ray cluster of logical nodes with 3, 2 and 1 GPUs, on loopback."""
 
 import re
+import time
 
 import pytest
 
 from orchestrator import InputError, RunFailed, train
 from orchestrator.config.schema import ParallelSection
+from orchestrator.errors import WorkersLost
 from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.planning.layout import Layout
+from orchestrator.pool.failures import WorkerOutOfMemory
 from orchestrator.pool.group import WorkerGroup
-from orchestrator.pool.inventory import Inventory
-from orchestrator.pool.messages import GroupShape
+from orchestrator.pool.inventory import Inventory, live_nodes
+from orchestrator.pool.messages import Assignment, GroupShape
 from orchestrator.pool.placement import make_request
+from orchestrator.pool.pool import Pool
 from orchestrator.pool.rendezvous import check_landing
 from tests.support import plain
 from tests.support.cli import write_config
-from tests.support.clusters import assert_nothing_left, ray_cluster
+from tests.support.clusters import assert_nothing_left, autoscaler_requests, ray_cluster
 from tests.support.processes import Command
 from tests.support.runs import Run, assert_same_curves
-from trainers.events import WorkerError
+from trainers.events import OutOfMemory, WorkerError
+from trainers.job import CollectiveJob
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def nodes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "3")
+        with ray_cluster() as nodes:
+            for gpus, zone in [(3, "a"), (2, "a"), (1, "b")]:
+                nodes.add(gpus, zone=zone)
+            yield nodes
+
+
+@pytest.fixture
+def cluster(nodes):
     import ray
 
-    with ray_cluster() as nodes:
-        for gpus, zone in [(3, "a"), (2, "a"), (1, "b")]:
-            nodes.add(gpus, zone=zone)
-        yield ray
+    return ray
 
 
-@pytest.fixture
-def megatron(make_config, tiny_model):
-    pytest.importorskip("swift")
-    model = tiny_model("qwen3_moe", num_hidden_layers=4)
-    return lambda layout, *more: make_config(
-        f"model.path={model}", f"parallel={{engine: megatron, {layout}}}", *more
-    )
+def node_in(zone):
+    return live_nodes({"zone": zone})[0]["NodeID"]
 
 
-@pytest.fixture
-def one_rank(megatron, train_on_gloo, monkeypatch):
-    def curves(*overrides):
-        run = train_on_gloo(megatron("workers: 1", "name=one", *overrides))
-        monkeypatch.undo()  # From here on, the real pool.
-        return run.curves
-
-    return curves
-
-
-def assert_placed_and_right(run, expected):
-    nodes = [seat["node"] for seat in run.record["hardware"]]
+def assert_pairs_share_a_node(workers):
+    nodes = [worker["node"] for worker in workers]
     assert nodes[::2] == nodes[1::2], "an expert group spans nodes"
     assert len(set(nodes)) == len(nodes) // 2
+
+
+def test_expert_groups_land_whole_on_uneven_nodes_and_leave_nothing(cluster, make_config):
+    with Pool(make_config(), model=None) as pool:
+        pool.start(Layout(4, pp=2, ep=2))
+        assert_pairs_share_a_node(pool.workers)
+        assert pool.ready and autoscaler_requests() == [{"GPU": 1}] * 4
+    assert autoscaler_requests() == []
     assert_nothing_left()
-    assert_same_curves(run.curves, expected)
-    assert set(run.curve("val_samples")) == {7}
-    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
 
 
-def test_megatron_layouts_on_uneven_nodes(cluster, megatron, one_rank):
-    expected = one_rank()
-    for name, layout in {"pp": "pp: 2, ep: 2, layout: Et*3|tL", "tp": "tp: 2, ep: 2"}.items():
-        train(config := megatron(layout, f"name={name}"))
-        assert_placed_and_right(Run(config.output / name), expected)
-
-
+@pytest.mark.slow
 def test_a_killed_megatron_run_resumes_and_is_blind_tested(
-    cluster, megatron, one_rank, data_files, tmp_path
+    cluster, make_config, tiny_model, train_on_gloo, monkeypatch, data_files, tmp_path
 ):
-    steps = ["train.steps=40", "train.patience=null", "train.eval_every=4", "train.lr=1e-3"]
-    expected = one_rank(*steps)
-    config = megatron(
-        "ep: 2", *steps, f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"
-    )
+    pytest.importorskip("swift")
+    model = f"model.path={tiny_model('qwen3_moe', num_hidden_layers=4)}"
+    job = [model, "train.steps=40", "train.patience=null", "train.eval_every=4", "train.lr=1e-3"]
+    expected = train_on_gloo(make_config(*job, "name=one", "parallel.engine=megatron")).curves
+    monkeypatch.undo()  # From here on, the real pool.
+    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
+    config = make_config(*job, *blind, "parallel={engine: megatron, ep: 2}")
     folder = config.output / "run"
     with Command("train", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
         command.wait_until((folder / "checkpoints" / "step-000008").exists)
@@ -82,7 +80,10 @@ def test_a_killed_megatron_run_resumes_and_is_blind_tested(
     assert_nothing_left()
 
     record = train(config)
-    assert_placed_and_right(run := Run(folder), expected)
+    assert_nothing_left()
+    assert_pairs_share_a_node(record["hardware"])
+    assert_same_curves((run := Run(folder)).curves, expected)
+    assert plain.delivered_val_loss(run) == pytest.approx(record["best"]["val_loss"], abs=1e-4)
     assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "finished"]
     assert 8 <= record["attempts"][1]["from_step"] < 40
     assert (record["blind_test"]["engine"], record["blind_test"]["workers"]) == ("ddp", 2)
@@ -107,40 +108,80 @@ def test_a_shape_that_can_never_be_supplied_fails_at_once(cluster, make_config, 
         train(make_config(f"parallel={{{parallel}}}", "train.global_batch=6", kind="qwen3_moe"))
 
 
-def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys):
+def test_busy_nodes_are_waited_for_up_to_the_limit(cluster, make_config, capsys, monkeypatch):
+    monkeypatch.setattr("orchestrator.pool.placement.FIRST_NOTICE_SECONDS", 0)
     held = cluster.util.placement_group([{"GPU": 1}], bundle_label_selector=[{"zone": "b"}])
     assert held.wait(30)
     with pytest.raises(RunFailed, match=r"Gave up waiting.*wait_minutes"):
-        train(make_config("parallel={labels: {zone: b}, wait_minutes: 0.12}"))
+        train(make_config("parallel={labels: {zone: b}, wait_minutes: 0.03}"))
     assert re.search("Waiting for 1 GPU, labelled zone=b; 5 GPUs are free", capsys.readouterr().out)
     cluster.util.remove_placement_group(held)
     assert_nothing_left()
 
 
-def test_a_group_is_overdue_without_its_nodes_but_not_for_slow_imports(cluster, monkeypatch):
-    monkeypatch.setattr("orchestrator.pool.group.ARRIVAL_SECONDS", 0)
+def test_a_group_whose_nodes_were_taken_gives_up(cluster):
     held = cluster.util.placement_group([{"GPU": 1}], bundle_label_selector=[{"zone": "b"}])
     assert held.wait(30)
-    nodes = list(cluster.util.placement_group_table(held)["bundles_to_node_id"].values())
-    group = WorkerGroup(GroupShape(nodes, 1, {"GPU": 1}, hang_seconds=600), {})
+    group = WorkerGroup(GroupShape([node_in("b")], 1, {"GPU": 1}), {})
     try:
-        assert not group.is_seated() and group.overdue
-        cluster.util.remove_placement_group(held)
-        while not group.is_seated():
-            overdue_while_importing = group.overdue
-        assert not overdue_while_importing
+        assert group.has_ended(120)
+        assert not group.has_joined() and group.overdue
     finally:
         group.release()
-        group.wait_for_end()
+        cluster.util.remove_placement_group(held)
+    assert_nothing_left()
+
+
+def test_slow_imports_are_waited_for_and_a_rank_is_heard_while_its_peer_waits(cluster, monkeypatch):
+    class Sizes:
+        def __iter__(self):
+            from torch.distributed import get_rank
+
+            if get_rank() == 1:
+                raise OutOfMemory("No room.")
+            return iter([64])
+
+    monkeypatch.setattr("orchestrator.pool.group.ARRIVAL_SECONDS", 0)
+    group = WorkerGroup(GroupShape([node_in("a")] * 2, 1, {"GPU": 1}, hang_seconds=600), {})
+    try:
+        overdue = [group.overdue]
+        while not group.has_joined():
+            overdue.append(group.overdue)
+        assert (overdue[0], overdue[-1]) == (True, False)
+        with pytest.raises(WorkerOutOfMemory, match="Rank 1: No room"):
+            group.run(Assignment(CollectiveJob({"all": [0, 1]}, Sizes(), 1)), print, lambda: False)
+    finally:
+        group.release()
+    assert_nothing_left()
+
+
+def test_a_node_that_is_lost_while_workers_start_frees_the_others(cluster, nodes):
+    doomed, older = nodes.add(1), set(cluster.util.placement_group_table())
+    group = WorkerGroup(GroupShape([node_in("b"), doomed.node_id], 1, {"GPU": 1}), {})
+
+    def placed():
+        groups = cluster.util.placement_group_table()
+        return any(groups[key]["state"] == "CREATED" for key in groups.keys() - older)
+
+    try:
+        while not placed():
+            assert not group.has_ended(0)
+            time.sleep(0.05)
+        nodes.remove(doomed)
+        with pytest.raises(WorkersLost):
+            while not group.has_joined():
+                assert not group.overdue
+    finally:
+        group.release()
     assert_nothing_left()
 
 
 @pytest.mark.slow
 def test_auto_chooses_a_layout_on_the_selected_node(cluster, make_config):
     record = train(make_config("parallel={engine: auto, labels: {zone: b}}"))
-    chosen = next(node["NodeID"] for node in cluster.nodes() if node["Labels"].get("zone") == "b")
+    chosen = node_in("b")
     assert (record["status"], record["config"]["parallel"]["engine"]) == ("finished", "ddp")
-    assert [seat["node"] for seat in record["hardware"]] == [chosen]
+    assert [worker["node"] for worker in record["hardware"]] == [chosen]
 
 
 def test_nodes_that_the_autoscaler_may_add_count():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator import RunFailed
 from orchestrator.errors import InputError, WorkersLost
-from orchestrator.pool.heartbeat import HangWatch, Pulse
+from orchestrator.pool.heartbeat import Heartbeat, Watchdog
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.retries import Retries
 from tests.support.chaos import Victim
@@ -111,19 +111,19 @@ def test_the_limit_counts_failures_since_the_run_last_got_further(limit, gains):
         assert (retries.pause_after(WorkersLost(""), saved) is not None) == (in_a_row <= limit)
 
 
-def watched(pulses_at, until, moving=True, loading=False):
-    watch = HangWatch(3, limit=10, now=0)
+def watched(beats_at, until, moving=True, loading=False):
+    watch = Watchdog(3, limit=10, now=0)
     watch.loading = loading
     watch.expect_movement(0 if moving else None)
     for now in range(until):
-        for rank, pulse in pulses_at(now).items():
-            watch.hear(rank, pulse, now)
+        for rank, beat in beats_at(now).items():
+            watch.hear(rank, beat, now)
     return watch.verdict(until)
 
 
 def test_the_rank_that_the_others_wait_for_is_named():
-    waiting, behind = Pulse(1, 8, ""), Pulse(2, 7, "")
-    assert watched(lambda now: dict.fromkeys(range(3), Pulse(now, now, "")), 100) is None
+    waiting, behind = Heartbeat(1, 8, ""), Heartbeat(2, 7, "")
+    assert watched(lambda now: dict.fromkeys(range(3), Heartbeat(now, now, "")), 100) is None
     assert watched(lambda _: {0: waiting, 1: behind, 2: waiting}, 9) is None
     assert watched(lambda _: {0: waiting, 1: behind, 2: waiting}, 12) == ([1], "has hung")
     assert watched(lambda _: {0: waiting, 1: behind, 2: waiting}, 99, moving=False) is None
@@ -131,12 +131,12 @@ def test_the_rank_that_the_others_wait_for_is_named():
 
 
 def test_a_download_or_a_load_has_all_the_time_in_which_it_advances():
-    def loading(pulse_at, until):
-        waiting = Pulse(1, 0, "")
-        return watched(lambda now: {0: waiting, 1: pulse_at(now), 2: waiting}, until, loading=True)
+    def loading(beat_at, until):
+        waiting = Heartbeat(1, 0, "")
+        return watched(lambda now: {0: waiting, 1: beat_at(now), 2: waiting}, until, loading=True)
 
-    assert loading(lambda now: Pulse(now // 9, 0, "", downloading=True), 999) is None
-    polling = loading(lambda now: Pulse(2, 0, f"line {now}", downloading=True, reading=now), 12)
+    assert loading(lambda now: Heartbeat(now // 9, 0, "", downloading=True), 999) is None
+    polling = loading(lambda now: Heartbeat(2, 0, f"line {now}", downloading=True, reading=now), 12)
     assert polling == ([1], "has downloaded none of the model")
-    assert loading(lambda now: Pulse(2, 0, "", reading=now // 50), 999) is None
-    assert loading(lambda _: Pulse(2, 0, ""), 62) == ([1], "has hung")
+    assert loading(lambda now: Heartbeat(2, 0, "", reading=now // 50), 999) is None
+    assert loading(lambda _: Heartbeat(2, 0, ""), 62) == ([1], "has hung")

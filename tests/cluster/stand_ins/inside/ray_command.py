@@ -13,8 +13,6 @@ if "stop" in sys.argv:  # Ray's would look for processes to end by their names.
 
 from ray.scripts.scripts import main
 
-from orchestrator.pool.local_ray import without_observers
-
 with ExitStack() as stack:
     if sys.argv[1] == "start":
         sys.argv += [
@@ -31,5 +29,6 @@ with ExitStack() as stack:
         # Without this file the dashboard asks cloud metadata services where it is.
         if not (Path.home() / "ray_bootstrap_config.yaml").exists():
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-            stack.enter_context(without_observers(logs=False))
+            stack.enter_context(mock.patch("ray._private.node.Node.start_log_monitor"))
+            stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error"))
     main()
