@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,11 +29,10 @@ class Change:
 
 def whole_weights(trained: StoredTensors, names: Mapping[str, str]) -> dict[str, Change]:
     """`names` maps the stored names to the model's."""
-
-    def change(name: str) -> Change:
-        return Change(trained.shapes[name], True, lambda expert: trained.read(name, expert))
-
-    return {key: change(name) for name, key in names.items()}
+    return {
+        key: Change(trained.shapes[name], True, partial(trained.read, name))
+        for name, key in names.items()
+    }
 
 
 def adapter_changes(

@@ -54,10 +54,8 @@ class Merge:
             # PEFT trains a copy of a saved module, so embeddings and head have gone separate ways.
             self.untied = True
             for key in tied - stored.keys():
-                self._sources[key], destinations[key] = (
-                    next(iter(stored.values())),
-                    Destination(key),
-                )
+                self._sources[key] = next(iter(stored.values()))
+                destinations[key] = Destination(key)
         used = {name: d for name, d in destinations.items() if d.key in known}
         shapes = {name: base.shapes[self._sources[name]] for name in used}
         self._patches = place_changes(changes, used, shapes, names)

@@ -1,6 +1,6 @@
 """Finds, for each stored tensor, the piece of training's changes that belongs in it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import EllipsisType
@@ -12,8 +12,9 @@ from trainers.merging.changes import Change
 from trainers.modeling.stored_names import Destination, ExpertPart, StoredNames
 
 Where = int | EllipsisType | torch.Tensor
-Patch = Callable[[], Iterator[tuple[Where, torch.Tensor, bool]]]
-"""Gives an index into the stored tensor, values, and whether they replace it or are added."""
+Pieces = Iterator[tuple[Where, torch.Tensor, bool]]
+"""Each an index into the stored tensor, values, and whether they replace it or are added."""
+Patch = Callable[[], Pieces]
 
 
 def place_changes(
@@ -25,16 +26,13 @@ def place_changes(
     """By stored name. Refuses unless each element of each change has exactly one place."""
     patches: dict[str, Patch] = {}
     covered: Counter[str] = Counter()
-    rearranged: dict[str, dict[str, torch.Size]] = defaultdict(dict)
     for name, destination in destinations.items():
         shape, part = shapes[name], destination.expert_part
-        if destination.converted and part is None:
-            rearranged[destination.key][name] = shape
-        elif (change := changes.get(destination.key)) and shape == _stored_shape(change, part):
+        change = changes.get(destination.key) if part or not destination.converted else None
+        if change and shape == _stored_shape(change, part):
             patches[name] = partial(_expert_rows, change, part) if part else partial(_same, change)
             covered[destination.key] += shape.numel()
-    for group in rearranged.values():
-        made = names.convert({n: torch.empty(shape, device="meta") for n, shape in group.items()})
+    for group, made in names.rearranged(destinations, shapes):
         touched = {
             k: changes[k] for k in made if k in changes and changes[k].shape == made[k].shape
         }
@@ -55,7 +53,7 @@ def _stored_shape(change: Change, part: ExpertPart | None) -> tuple[int, ...]:
     return change.shape if part is None else (change.shape[1] // part.parts, *change.shape[2:])
 
 
-def _same(change: Change) -> Iterator[tuple[Where, torch.Tensor, bool]]:
+def _same(change: Change) -> Pieces:
     if len(change.shape) == 3:  # Fused experts can be many GB: one at a time.
         for expert in range(change.shape[0]):
             yield expert, change.read(expert), change.replaces
@@ -63,13 +61,13 @@ def _same(change: Change) -> Iterator[tuple[Where, torch.Tensor, bool]]:
         yield ..., change.read(None), change.replaces
 
 
-def _expert_rows(change: Change, part: ExpertPart) -> Iterator[tuple[Where, torch.Tensor, bool]]:
+def _expert_rows(change: Change, part: ExpertPart) -> Pieces:
     yield ..., change.read(part.expert).chunk(part.parts)[part.part], change.replaces
 
 
 def _traced(
     changes: Mapping[str, Change], group: Mapping[str, torch.Size], name: str, names: StoredNames
-) -> Iterator[tuple[Where, torch.Tensor, bool]]:
+) -> Pieces:
     """Loading only moves elements about, so numbering them shows where each of them goes."""
     count = group[name].numel()
     numbered = {other: torch.full(shape, -1) for other, shape in group.items() if other != name}

@@ -1,6 +1,5 @@
 """The weights that a QLoRA run computed with: the base's, through NF4 and back."""
 
-from collections import defaultdict
 from functools import partial
 
 import torch
@@ -18,18 +17,10 @@ def nf4_changes(
 ) -> dict[str, Change]:
     """Blocks are cut from a weight as it is loaded, which may be a part of a stored tensor."""
     names = StoredNames(skeleton)
-    same: dict[str, str] = {}
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in base.shapes:
-        destination = names.destination(name)
-        if not destination.converted:
-            same[destination.key] = name
-        elif destination.expert_part is None:
-            groups[destination.key].append(name)
+    destinations = {name: names.destination(name) for name in base.shapes}
+    same = {d.key: name for name, d in destinations.items() if not d.converted}
     rearranged = {
-        key: group
-        for group in groups.values()
-        for key in names.convert({n: torch.empty(base.shapes[n], device="meta") for n in group})
+        key: group for group, made in names.rearranged(destinations, base.shapes) for key in made
     }
 
     def read(key: str, inputs_first: bool, _expert: int | None) -> torch.Tensor:

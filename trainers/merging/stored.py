@@ -70,8 +70,7 @@ class StoredTensors:
         scales = self._raw(self.scales[name], expert)
         scales = scales.float() if scales.is_floating_point() else scales
         pair = {"weight$": tensor, "weight_scale_inv": scales}
-        values: torch.Tensor = Fp8Dequantize(None).convert(pair)["weight"]
-        return values
+        return Fp8Dequantize(None).convert(pair)["weight"]
 
     def release(self) -> None:
         """Pages that were read stay in this process's memory for as long as their file is open."""
@@ -79,10 +78,7 @@ class StoredTensors:
 
     def _raw(self, name: str, expert: int | None) -> torch.Tensor:
         file = self._file(self.files[name])
-        tensor: torch.Tensor = (
-            file.get_tensor(name) if expert is None else file.get_slice(name)[expert]
-        )
-        return tensor
+        return file.get_tensor(name) if expert is None else file.get_slice(name)[expert]
 
     def _file(self, path: Path) -> Any:
         if path not in self._open:

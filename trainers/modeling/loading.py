@@ -31,8 +31,7 @@ NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 def compute_dtype(requested: str, device: torch.device) -> torch.dtype:
     if requested != "auto":
-        dtype: torch.dtype = getattr(torch, requested)
-        return dtype
+        return getattr(torch, requested)
     if device.type == "cpu":
         return torch.float32
     return (
@@ -46,10 +45,9 @@ def skeleton(
     """The model with shapes and no values. Of a multimodal one, the text part where it has a class."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        return AutoModelForCausalLM.from_config(
             config, trust_remote_code=trust_remote_code, **({"dtype": dtype} if dtype else {})
         )
-    return model
 
 
 def load_model(
@@ -114,8 +112,7 @@ def load_model(
 
 
 def shard_of(placeholder: torch.Tensor) -> torch.Tensor:
-    shard: torch.Tensor = vars(placeholder)["shard"]
-    return shard
+    return vars(placeholder)["shard"]
 
 
 def replace_parameters(model: nn.Module, new: Callable[[nn.Parameter], nn.Parameter]) -> None:

@@ -6,7 +6,8 @@ that are used here and nowhere else.
 
 import copy
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +63,18 @@ class StoredNames:
                 key, True, ExpertPart(int(numbers[-1]), sources.index(pattern), len(sources))
             )
         return Destination(key, True)
+
+    def rearranged(
+        self, destinations: Mapping[str, Destination], shapes: Mapping[str, torch.Size]
+    ) -> Iterator[tuple[dict[str, torch.Size], dict[str, torch.Tensor]]]:
+        """Each group of stored tensors that loading splits or shuffles, and the weights that it
+        makes of them, without values."""
+        groups: dict[str, dict[str, torch.Size]] = defaultdict(dict)
+        for name, destination in destinations.items():
+            if destination.converted and destination.expert_part is None:
+                groups[destination.key][name] = shapes[name]
+        for group in groups.values():
+            yield group, self.convert({n: torch.empty(s, device="meta") for n, s in group.items()})
 
     def convert(self, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """What loading makes of tensors that are `converted` and share one destination."""

@@ -11,15 +11,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from filelock import FileLock
 
+from trainers.storage import streams
 from trainers.storage.clients import client, errors_sorted
 from trainers.storage.outages import NotStored, Patience, StoreDown, StoreRefused
-from trainers.storage.streams import (
-    breaks_as_outages,
-    open_download,
-    open_seekable,
-    uploading,
-    version_of,
-)
 
 T = TypeVar("T")
 SCHEMES = ("s3://", "gs://")
@@ -85,8 +79,8 @@ class Store:
         parts: list[bytes] = []
 
         def go_on(files: Any) -> None:
-            stream = open_seekable(files, self._path(name))
-            with breaks_as_outages(self._path(name)):
+            stream = streams.open_seekable(files, self._path(name))
+            with streams.breaks_as_outages(self._path(name)):
                 for offset in offsets[len(parts) :]:
                     left = max(0, stream.size() - offset)
                     wanted = min(left, max(length, ERROR_BYTES))
@@ -156,11 +150,12 @@ class Store:
 
         def go_on(files: Any) -> None:
             nonlocal version
-            stream, version, start, least_size = open_download(files, path, file.tell(), version)
-            cut_to(start)
+            download = streams.open_download(files, path, file.tell(), version)
+            version = download.version
+            cut_to(download.start)
             try:
-                with breaks_as_outages(path):
-                    while chunk := stream.read(CHUNK_BYTES):
+                with streams.breaks_as_outages(path):
+                    while chunk := download.stream.read(CHUNK_BYTES):
                         file.write(chunk)
                         patience.reached(file.tell())
             except OSError as error:
@@ -168,10 +163,10 @@ class Store:
                     cut_to(0)
                 raise
             # S3 reads each chunk from whatever is there at the time.
-            if not grows and version_of(files, path) != version:
+            if not grows and streams.version_of(files, path) != version:
                 cut_to(0)
                 raise StoreDown(f"{self._uri(name)} keeps changing while it is read.")
-            if file.tell() < least_size:
+            if file.tell() < download.least_size:
                 raise StoreDown(f"{self._uri(name)} arrived cut short.")
 
         self._tried(go_on, patience)
@@ -183,7 +178,7 @@ class Store:
         def send(files: Any) -> None:
             file.seek(0)
             chunk, unsent = file.read(CHUNK_BYTES), 0
-            with uploading(files, path) as stream:
+            with streams.uploading(files, path) as stream:
                 while chunk:
                     unsent += stream.write(chunk)
                     if unsent >= UNSENT_BYTES:  # Or S3's client would queue it all in memory.

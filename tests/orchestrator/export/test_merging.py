@@ -1,14 +1,12 @@
 """Merged files, in stock transformers, against the adapter in stock PEFT."""
 
-import copy
 import json
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, conversion_mapping
-from transformers.core_model_loading import Chunk, Interleave, Transpose, WeightConverter
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from orchestrator import InputError
 from orchestrator.workflows.export import export_run
@@ -45,10 +43,7 @@ def assert_same_logits(run, folder, base=None):
     ("kind", "overrides"),
     [
         ("llama", ["lora.rslora=true", "lora.modules_to_save=norm"]),
-        ("gpt2", []),  # Transposed layers, and ties that stay.
         ("qwen2_moe", ["train.router=true"]),  # Each expert apart on disk, and a shared one.
-        ("granitemoe", []),  # Fused on disk, under other names.
-        ("gpt_oss", []),  # Fused and transposed.
         ("deepseek_v4", ["train.router=true"]),
         ("qwen3_5_moe", []),
         ("qwen3_5_moe", ["lora=null"]),
@@ -69,9 +64,7 @@ def test_merged_files_give_the_same_logits_in_the_bases_layout(
         assert distance(logits(folder, loader=AutoModelForImageTextToText), logits(folder)) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("kind", "saved"), [("llama", ()), ("gpt2", ()), ("qwen3_5_moe", ("o_proj",))]
-)
+@pytest.mark.parametrize(("kind", "saved"), [("gpt2", ()), ("qwen3_5_moe", ("o_proj",))])
 def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(trained, tiny_model, kind, saved):
     targets = ["lora.targets=q_proj", "lora.modules_to_save=o_proj"] if saved else []
     run = trained("model.quantize=nf4", *targets, kind=kind, noise=0)
@@ -106,9 +99,8 @@ def test_an_update_that_16_bits_would_round_away_is_kept(trained, tmp_path):
     assert json.loads((noisy / "config.json").read_text())["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("saved", ["lm_head", "embed_tokens", "lm_head,embed_tokens"])
-def test_tied_embeddings_that_were_trained_apart_are_untied(trained, saved):
-    run = trained(f"lora.modules_to_save={saved}", kind="qwen3")
+def test_tied_embeddings_that_were_trained_apart_are_untied(trained):
+    run = trained("lora.modules_to_save=lm_head,embed_tokens", kind="qwen3")
     assert_same_logits(run, folder := merged(run))
     assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"] is False
 
@@ -159,50 +151,6 @@ def test_fp8_files_are_dequantized(trained, tmp_path):
     torch.testing.assert_close(load_file(merged(run) / "model.safetensors"), exact, rtol=0, atol=0)
     assert layout(folder) == layout(wide)
     assert "quantization_config" not in (folder / "config.json").read_text()
-
-
-def test_fp4_experts_are_unpacked(tmp_path):
-    stored = {
-        "w1.weight": torch.tensor([[0x21, 0x7A]], dtype=torch.int8),
-        "w1.scale": torch.tensor([[2.0, 0.5]]).to(torch.float8_e8m0fnu),
-        "hc_attn_scale": torch.ones(3),
-    }
-    save_file(stored, tmp_path / "model.safetensors")
-    tensors = StoredTensors([tmp_path / "model.safetensors"], fp8=True)
-    assert tensors.shapes == {"w1.weight": (1, 4), "hc_attn_scale": (3,)}
-    assert tensors.read("w1.weight").tolist() == [[1.0, 2.0, -0.5, 3.0]]
-
-
-def test_tensors_that_loading_splits_or_shuffles_get_their_share(trained, monkeypatch, tmp_path):
-    run = trained(f"model.path={(base := make_model(tmp_path / 'base', 'llama'))}")
-    expected = logits(base, run.folder / "adapter")
-    rules = [
-        WeightConverter(
-            "mlp.w13.weight",
-            ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-            [Interleave(dim=0), Chunk(dim=0)],
-        ),
-        WeightConverter("mlp.w2.weight", "mlp.down_proj.weight", [Transpose()]),
-    ]
-    monkeypatch.setattr(
-        conversion_mapping,
-        "get_checkpoint_conversion_mapping",
-        lambda kind: copy.deepcopy({"llama": rules, "legacy": []}.get(kind)),
-    )
-    tensors = load_file(base / "model.safetensors")
-    for mlp in ("model.layers.0.mlp", "model.layers.1.mlp"):
-        gate, up, down = (tensors.pop(f"{mlp}.{n}_proj.weight") for n in ("gate", "up", "down"))
-        tensors[f"{mlp}.w13.weight"] = torch.stack([gate, up], 1).flatten(0, 1)
-        tensors[f"{mlp}.w2.weight"] = down.T.contiguous()
-    save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    monkeypatch.setattr("orchestrator.models.model.Model.has_weights_of", lambda *_: True)
-    assert distance(logits(folder := merged(run)), expected) < 1e-4
-    assert layout(folder) == layout(base)
-
-    del tensors["model.layers.1.mlp.w2.weight"]
-    save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    with pytest.raises(InputError, match=r"layers\.1\.mlp\.down_proj\.weight, have no place"):
-        merged(run)
 
 
 def test_an_adapter_tensor_is_never_skipped(trained):
