@@ -138,15 +138,20 @@ class WorkerGroup:
 
     def release(self) -> None:
         """Gives the nodes back at once. Ray Train's helpers end by themselves a moment later."""
-        if self.workers:
-            reservation = self.workers[0].placement_group
-            if not self._busy:  # So that Ray Train shows the run as finished, and not as failed.
-                self._exchange.submit.remote(None)
-                deadline = time.monotonic() + STOP_SECONDS
-                while is_placed(reservation) and time.monotonic() < deadline:
-                    time.sleep(0.1)
-            ray.util.remove_placement_group(reservation)
+        with suppress(RayError):
+            if self.workers:
+                reservation = self.workers[0].placement_group
+                if not self._busy:
+                    self._send_home(reservation)
+                ray.util.remove_placement_group(reservation)
         ray.kill(self._exchange)
+
+    def _send_home(self, reservation: Any) -> None:
+        """So that Ray Train shows the run as finished, and not as failed."""
+        self._exchange.submit.remote(None)
+        deadline = time.monotonic() + STOP_SECONDS
+        while is_placed(reservation) and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def has_ended(self, seconds: float = STOP_SECONDS) -> bool:
         """Waits for Ray Train to be done with the group."""

@@ -43,7 +43,7 @@ class Server:
     def start(self):
         command = [
             WEED, "server", "-ip=127.0.0.1", "-dir=.", "-s3", "-s3.config=s3.json",
-            "-s3.port.iceberg=0", "-master.telemetry=false", "-master.electionTimeout=1s",
+            "-s3.port.iceberg=0", "-master.telemetry=false", "-master.peers=none",
             "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=1MiB",
             *(f"{flag}={port}" for flag, port in self._ports.items()),
         ]  # fmt: skip

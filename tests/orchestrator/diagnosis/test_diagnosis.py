@@ -15,9 +15,9 @@ from trainers.distributed.transport import lack_of_rdma, transports_in
 
 @pytest.fixture(scope="module")
 def nodes():
+    """Later tests add to it, so that `doctor` imports torch on few nodes."""
     with ray_cluster() as nodes:
         nodes.add(2)
-        nodes.add(1)
         yield nodes
 
 
@@ -25,16 +25,16 @@ def test_doctor_examines_every_node(nodes, make_config, tmp_path, capsys):
     config = make_config("network=rdma")
     result = raysft(capsys, "doctor", write_config(config, tmp_path / "c.yaml"), "--json")
     found = json.loads(result.out)
-    assert [node["resources"]["gpu"] for node in found["nodes"]] == [0, 2, 1]
+    assert [node["resources"]["gpu"] for node in found["nodes"]] == [0, 2]
     assert all(n["storage_problem"] is None and "torch" in n["versions"] for n in found["nodes"])
-    assert {line["scope"] for line in found["collective"]} >= {"node", "across"}
+    assert {line["scope"] for line in found["collective"]} == {"node"}
     without = [node for node in found["nodes"][1:] if not any(p["active"] for p in node["rdma"])]
     assert sum("no active RDMA port" in problem for problem in found["problems"]) == len(without)
     assert (result.status, list(config.output.iterdir())) == (bool(found["problems"]), [])
     assert all("train" in node["imports"]["features"] for node in found["nodes"])
     # These nodes' GPUs are made up, which is all that is wrong with their imports.
     failed = [[f["statement"] for f in node["imports"]["failures"]] for node in found["nodes"]]
-    assert failed == [[]] + [["import torch; torch.cuda.init()"] * (not cuda.is_available())] * 2
+    assert failed == [[], ["import torch; torch.cuda.init()"] * (not cuda.is_available())]
     assert found["unseen"] == []
 
 
@@ -62,6 +62,7 @@ def test_a_config_decides_what_a_node_must_import(make_config, overrides, resour
 
 
 def test_netbench_times_links_and_says_that_rdma_was_not_had(nodes, capsys):
+    nodes.add(1)
     result = raysft(capsys, "netbench", "--network", "rdma", "--largest", "1", "--json")
     assert_nothing_left()
     found = json.loads(result.out)

@@ -60,7 +60,7 @@ def test_a_run_keeps_to_itself_and_outlives_sigkill_its_terminal_and_ctrl_c(
     two = ["parallel.workers=2", "env.OMP_NUM_THREADS=3"]
     with Command(*arguments, *two, folder=tmp_path) as killed:
         killed.wait_until(lambda: last_step_in(folder) > 7)
-        workers = RunFolder(folder).read_record()["hardware"]
+        workers = RunFolder(folder).read_record().document()["hardware"]
         assert [worker["threads"] for worker in workers] == [3, 3]
         family, paused = killed.family(), psutil.Process(workers[0]["pid"])
         gcs = next(process for process in family if process.name() == "gcs_server")

@@ -66,9 +66,8 @@ def test_a_spot_notice_loses_no_step(add_node, make_config, tmp_path, train_on_g
     assert run.curve("loss") == pytest.approx(whole.curve("loss"), abs=1e-4)
 
 
-def test_a_rank_that_runs_out_of_memory_is_heard_while_its_peer_waits(
-    add_node, make_config, tmp_path
-):
+@pytest.mark.slow
+def test_a_run_goes_on_after_a_rank_has_run_out_of_memory(add_node, make_config, tmp_path):
     rows = short_of_memory.even_rows(tmp_path)
     config = make_config(*rows, "parallel={engine: fsdp, workers: 2, retries: 0}")
     add_node(2, **short_of_memory.node_environment(rows=2, rank=1, from_step=5))

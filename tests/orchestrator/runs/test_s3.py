@@ -4,9 +4,10 @@ import json
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from orchestrator import InputError, RunFailed, inspect_data, load_config, train
+from orchestrator import InputError, RunFailed, events, inspect_data, load_config, train
 from orchestrator.models.model import open_model
 from orchestrator.runs.copies import local_run
 from orchestrator.runs.folder import RunFolder
@@ -58,7 +59,10 @@ def test_a_run_trains_and_resumes_with_nothing_but_the_store_shared(
             victim.command.wait_until(
                 lambda: Store(uri).entry("checkpoints/step-000020/state.json")
             )
+            # A frozen worker cannot leave by itself, and must go with its driver all the same.
+            psutil.Process(victim.record["hardware"][0]["pid"]).suspend()
             victim.command.process.kill()
+            assert_nothing_left()
         record = train(config)
         assert_nothing_left()
     assert [attempt["status"] for attempt in record["attempts"]] == ["killed", "finished"]
@@ -151,19 +155,19 @@ def test_a_partial_checkpoint_is_dropped_but_never_a_strangers(server, short_lea
     assert not [name for name in store.listing() if "000002" in name]
 
 
-def test_an_outage_is_waited_out(server, short_lease, terminal):
-    with opened("s3://bucket/outage", 2) as (path, _):
+def test_an_outage_is_waited_out(server, short_lease):
+    with events.gathering_warnings() as warnings, opened("s3://bucket/outage", 2) as (path, _):
         server.stop()
         try:
             (path / "record.json").write_text("{}")
             with pytest.raises(StoreDown):
                 Store("s3://bucket/outage", patience=0).listing()
-            while not terminal.warnings:
+            while not warnings:
                 time.sleep(0.1)
         finally:
             server.start()
     assert Store("s3://bucket/outage").read("record.json") == b"{}"
-    assert "did not answer for a while" in terminal.warnings[0]
+    assert "did not answer for a while" in warnings[0]
 
 
 def test_a_result_that_the_store_has_lost_is_made_again_for_export(

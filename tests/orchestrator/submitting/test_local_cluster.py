@@ -92,12 +92,14 @@ def test_nodes_come_up_from_zero_the_run_is_fetched_and_they_go(
     laptop = tmp_path / "laptop"
     shutil.copytree(tiny_model("llama"), laptop / "model")
     shutil.copy(data_files["train"], laptop / "train.jsonl")
+    shutil.copy(data_files["test"], laptop / "test.jsonl")
     (laptop / ".gitignore").write_text("*\n")
     (laptop / "trainers").mkdir()
     (laptop / "trainers" / "__init__.py").write_text("raise ImportError('a folder of the user')")
     config = {
         "model": {"path": "model"},
-        "data": {"train": "train.jsonl"},
+        "data": {"train": "train.jsonl", "test": "test.jsonl"},
+        "blind_test": {"max_new_tokens": 4},
         "train": {"steps": 4, "global_batch": 4, "lr": 3e-3, "eval_every": 2},
         "parallel": {"workers": 2},
     }
@@ -123,6 +125,8 @@ def test_nodes_come_up_from_zero_the_run_is_fetched_and_they_go(
     assert (fetched.record, fetched.record["status"]) == (kept.record, "finished")
     assert fetched.steps_with("loss") == [1, 2, 3, 4]
     assert len({worker["node"] for worker in fetched.record["hardware"]}) == 2
+    assert "exact_match" in fetched.record["blind_test"]["base"]
+    assert min(fetched.record["performance"].values()) > 0
     weights = "adapter/adapter_model.safetensors"
     assert (fetched.folder / weights).read_bytes() == (kept.folder / weights).read_bytes()
     assert [(run.folder / "checkpoints").exists() for run in (kept, fetched)] == [True, False]
