@@ -14,7 +14,6 @@ import statistics
 import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -105,8 +104,7 @@ def write_data(home):
 
 
 def measure(config):
-    with mock.patch("orchestrator.workflows.train.Pool", ThisMachine):
-        record = train_run(config, must_learn=False).document()
+    record = train_run(config, ThisMachine, must_learn=False, report=None).document()
     run, found = Run(config.output / config.name), record["performance"]
     seconds = statistics.median(run.curve("step_seconds")[1:])
     return {

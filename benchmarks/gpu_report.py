@@ -53,7 +53,7 @@ def run_until(deadline, arguments, log, **variables):
 def machine():
     import torch
 
-    from orchestrator.training.new_record import versions
+    from orchestrator.versions import versions
 
     cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
     lines = [f"- GPU {n}: {c.name}, {c.total_memory / 2**30:.1f} GiB" for n, c in enumerate(cards)]

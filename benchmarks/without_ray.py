@@ -3,11 +3,10 @@
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
-from orchestrator import train
+from orchestrator.cli import main
 from orchestrator.planning.hardware import Hardware
 from trainers.distributed.ranks import Ranks
 from trainers.memory_use import capacity_bytes
@@ -34,5 +33,4 @@ class OwnProcess(AbstractContextManager):
 
 
 if __name__ == "__main__":
-    with mock.patch("orchestrator.workflows.train.Pool", OwnProcess):
-        train(sys.argv[1], sys.argv[2:])
+    main(["train", *sys.argv[1:]], OwnProcess)

@@ -25,7 +25,7 @@ def train(
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns the run's record."""
     config = load_config(config, overrides)
-    with _shown(verbose):
+    with _running(verbose=verbose):
         from orchestrator.workflows.train import train_run
 
         return train_run(config).document()
@@ -40,7 +40,7 @@ def sweep(
 
     config = load_config(config, overrides)
     space = Space(config)
-    with _shown(verbose, SweepView):
+    with _running(SweepView, verbose=verbose):
         from orchestrator.workflows.sweep import run_sweep
 
         return run_sweep(config, space).document()
@@ -51,7 +51,7 @@ def rehearse(
 ) -> dict[str, Any]:
     """Runs the config here on a shrunken model, and returns what that proved and what it did not."""
     config = load_config(config, overrides)
-    with _shown(verbose):
+    with _running(verbose=verbose):
         from orchestrator.workflows.rehearse import rehearse as run_rehearsal
 
         return run_rehearsal(config)
@@ -68,7 +68,7 @@ def plan(
 ) -> dict[str, Any]:
     """What `raysft plan --json` prints."""
     config = load_config(config, overrides)
-    with _shown(verbose=False):
+    with _running():
         from orchestrator.workflows.plan import describe_hardware, plan_config
 
         hardware = describe_hardware(
@@ -80,7 +80,7 @@ def plan(
 def inspect_data(config: "ConfigSource", overrides: Overrides = ()) -> dict[str, Any]:
     """Prepares the data and returns each split's counts, as `raysft data --json` prints them."""
     config = load_config(config, overrides)
-    with _shown(verbose=False):
+    with _running():
         from orchestrator.data.preparation import inspected
         from orchestrator.models.model import open_model
 
@@ -91,15 +91,14 @@ def evaluate(
     run: str | PathLike[str], overrides: Overrides = (), *, verbose: bool = False
 ) -> dict[str, Any]:
     """Blind-tests a run again, on `data.test` if that is overridden, and returns the scores."""
-    with _shown(verbose):
+    with _running(verbose=verbose):
         from orchestrator.workflows.evaluate import evaluate_run
 
         return evaluate_run(run, overrides).document()
 
 
-def _shown(verbose: bool, *views: Any) -> AbstractContextManager[object]:
-    """A program sees a command's progress as the command line would show it."""
-    from orchestrator.cli.display.training import RunView
-    from orchestrator.cli.terminal import showing
+def _running(*views: Any, verbose: bool = False) -> AbstractContextManager[object]:
+    """A program's call runs, and is shown, as the command would be."""
+    from orchestrator.cli.command import running
 
-    return showing(RunView, *views, verbose=verbose)
+    return running(*views, verbose=verbose)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache, partial
@@ -28,6 +29,17 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 collect_ignore = [] if "RAYSFT_TEST_DEVICE" in os.environ else ["gpu"]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the libraries makes a million objects and no garbage, so the collector rests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     """Files that start Ray go first, so that no process is left with a long one at the end."""
 
@@ -41,17 +53,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["RAYSFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # For what the processes of one test run share.
+    base = tmp_path_factory.getbasetemp()
+    os.environ["RAYSFT_TEST_SHARED"] = str(
+        base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    )
     yield
     from tests.support.gloo import end_groups
 
     end_groups()
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    """Drawing takes longer than a tiny run. The report's own tests put it back."""
-    for workflow in ("train", "sweep"):
-        monkeypatch.setattr(f"orchestrator.workflows.{workflow}.write_report", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -110,19 +120,15 @@ def make_config(tmp_path, tiny_model, data_files):
     return make
 
 
-@pytest.fixture
-def train_on_gloo(monkeypatch):
-    """`raysft train` with all its real parts but Ray."""
+@pytest.fixture(scope="session")
+def train_on_gloo():
+    """`raysft train` with all its real parts but Ray, and no report unless one is asked for."""
     from orchestrator.workflows.train import train_run
     from tests.support.gloo import GlooPool
     from tests.support.runs import Run
 
-    def run(config, pause_at=None, **options):
-        for module in ("train", "evaluate"):
-            monkeypatch.setattr(
-                f"orchestrator.workflows.{module}.Pool", partial(GlooPool, **options)
-            )
-        train_run(config, until_step=pause_at)
+    def run(config, pause_at=None, report=None, new_pool=GlooPool, **options):
+        train_run(config, partial(new_pool, **options), until_step=pause_at, report=report)
         return Run(config.output / config.name)
 
     return run

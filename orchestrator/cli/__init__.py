@@ -3,14 +3,19 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import typer
 
 from orchestrator.cli import data, diagnosis, importing, report, results, submit, training
 from orchestrator.cli.streams import Forgiving, forgive_standard_streams
+from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.extras import naming_missing_extras
+
+if TYPE_CHECKING:
+    from orchestrator.pool.protocol import NewPool
 
 app = typer.Typer(
     help="Fine-tune language models on Ray: from chat data to a blind-tested adapter.",
@@ -51,16 +56,14 @@ def _restart_in_utf8() -> None:
         os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None, new_pool: "NewPool | None" = None) -> None:
     _restart_in_utf8()
     forgive_standard_streams()
     # Schedulers ask a job to end with SIGTERM; it should end as tidily as on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with naming_missing_extras():
-            app(prog_name="raysft")
+            app(arguments, prog_name="raysft", obj=new_pool)
     except (InputError, RunFailed) as error:
-        from orchestrator.cli.terminal import Terminal
-
         Terminal(to_stderr=True).error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

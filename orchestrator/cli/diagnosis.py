@@ -1,23 +1,14 @@
 """The commands that check a cluster."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import (
-    AsJson,
-    Overrides,
-    Verbose,
-    loaded_config,
-    print_json,
-    stdout_reserved,
-)
+from orchestrator.cli.command import running
+from orchestrator.cli.options import AsJson, Overrides, Verbose, loaded_config, pool_of, print_json
 from orchestrator.errors import InputError, RunFailed
 from trainers.distributed import transport
-
-if TYPE_CHECKING:
-    from orchestrator.config.schema import Config
 
 OptionalConfig = Annotated[
     Path | None,
@@ -40,24 +31,22 @@ def doctor(
     verbose: Verbose = False,
 ) -> None:
     """Check each kind of node: GPUs, imports, memory, disk, storage, RDMA, a small collective."""
-    from orchestrator.cli.terminal import showing
-
-    loaded = _loaded(config, overrides)
-    with showing(verbose=verbose, to_stderr=as_json) as terminal:
+    loaded = loaded_config(config, overrides) if config else None
+    with running(verbose=verbose, as_json=as_json) as terminal:
         from orchestrator.cli.display.diagnosis import show_examination
         from orchestrator.diagnosis.doctor import examine
 
-        with stdout_reserved(as_json):
-            found = examine(loaded, wait_minutes)
-        if as_json:
-            print_json(found)
-        else:
-            show_examination(found, terminal)
-        if found["problems"]:
-            raise RunFailed("\n".join(found["problems"]))
+        found = examine(loaded, wait_minutes)
+    if as_json:
+        print_json(found)
+    else:
+        show_examination(found, terminal)
+    if found["problems"]:
+        raise RunFailed("\n".join(found["problems"]))
 
 
 def netbench(
+    context: typer.Context,
     config: OptionalConfig = None,
     overrides: Overrides = None,
     workers: Annotated[
@@ -74,38 +63,28 @@ def netbench(
     verbose: Verbose = False,
 ) -> None:
     """Measure all-reduce and all-to-all, within nodes and across them."""
-    from orchestrator.cli.terminal import showing
-
-    loaded = _loaded(config, overrides)
-    with showing(verbose=verbose, to_stderr=as_json) as terminal:
-        networks = [
-            name.strip() for name in (network or (loaded.network if loaded else "auto")).split(",")
-        ]
-        counts = [count.strip() for count in workers.split(",")] if workers else []
-        if not set(networks) <= set(transport.SETTINGS):
-            raise InputError(
-                f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
-            )
-        if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
-            raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
-        if train and loaded is None:
-            raise InputError("--train times a config. Name one.")
-        from orchestrator.cli.display import diagnosis as display
+    loaded = loaded_config(config, overrides) if config else None
+    network = network or (loaded.network if loaded else "auto")
+    networks = [name.strip() for name in network.split(",")]
+    counts = [count.strip() for count in workers.split(",")] if workers else []
+    if not set(networks) <= set(transport.SETTINGS):
+        raise InputError(
+            f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
+        )
+    if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
+        raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
+    if train and loaded is None:
+        raise InputError("--train times a config. Name one.")
+    sizes = [int(count) for count in counts]
+    with running(verbose=verbose, as_json=as_json) as terminal:
+        from orchestrator.cli.display.diagnosis import show_links, show_scaling
         from orchestrator.workflows.netbench import measure_links, measure_training
 
-        sizes = [int(count) for count in counts]
-        with stdout_reserved(as_json):
-            if train and loaded:
-                lines = measure_training(loaded, sizes, networks)
-            else:
-                lines = measure_links(loaded, sizes, networks, largest)
-        if as_json:
-            print_json(
-                {"training" if train else "collectives": lines, "warnings": terminal.warnings}
-            )
+        if train and loaded:
+            lines = measure_training(loaded, sizes, networks, pool_of(context))
         else:
-            (display.show_scaling if train else display.show_links)(lines, terminal)
-
-
-def _loaded(config: Path | None, overrides: list[str] | None) -> "Config | None":
-    return None if config is None else loaded_config(config, overrides)
+            lines = measure_links(loaded, sizes, networks, largest)
+    if as_json:
+        print_json({"training" if train else "collectives": lines, "warnings": terminal.warnings})
+    else:
+        (show_scaling if train else show_links)(lines, terminal)

@@ -15,9 +15,7 @@ from pathlib import Path
 
 from orchestrator.config.loading import load
 from orchestrator.errors import InputError, RunFailed
-from orchestrator.runs.names import (
-    MARKERS,
-)
+from orchestrator.runs.names import MARKERS
 from orchestrator.submitting.fetching import READY
 
 # For a laptop that goes away without stopping the job. A download that has begun can still finish.
@@ -58,16 +56,15 @@ def whole_run(location: Path | str, scratch: Path) -> Path:
 def _hand_over(config_file: str) -> None:
     import ray
 
-    from orchestrator.runs.output import lasting_output
+    from orchestrator.runs.output import lasting_output, run_location
 
     config = load(config_file)
-    output = lasting_output(config)
+    location = run_location(config.model_copy(update={"output": lasting_output(config)}))
     with ray.init(logging_level=logging.CRITICAL, log_to_driver=False) as context:
         logs = Path(context.address_info["session_dir"], "logs")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with tempfile.TemporaryDirectory(prefix="raysft-fetch-", dir=logs) as scratch:
         archive = Path(scratch, "run.tar")
-        location = f"{output}/{config.name}" if isinstance(output, str) else output / config.name
         pack_run(whole_run(location, Path(scratch)), archive)
         offer = {"file": str(archive.relative_to(logs)), "bytes": archive.stat().st_size}
         print(READY + json.dumps(offer), flush=True)

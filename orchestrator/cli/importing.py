@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli.terminal import showing
+
 
 def import_config(
     file: Annotated[
@@ -19,7 +21,6 @@ def import_config(
     ] = None,
 ) -> None:
     """Print the config for a job of LLaMA-Factory or ms-swift. Nothing in it is run."""
-    from orchestrator.cli.terminal import showing
     from orchestrator.importers.translation import import_job
 
     with showing(to_stderr=True) as terminal:

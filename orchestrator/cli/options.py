@@ -1,10 +1,6 @@
 """Arguments that several commands take."""
 
 import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +8,7 @@ import typer
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
+    from orchestrator.pool.protocol import NewPool
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config.")]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
@@ -29,20 +26,11 @@ def loaded_config(file: Path, overrides: list[str] | None) -> "Config":
     return load(file, overrides or ())
 
 
-@contextmanager
-def stdout_reserved(as_json: bool) -> Iterator[None]:
-    """With --json, what Ray, a user's code or its child processes print within goes to stderr."""
-    if not as_json:
-        yield
-        return
-    stdout = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+def pool_of(context: typer.Context) -> "NewPool":
+    """Ray's, unless whoever called `main` has brought another."""
+    from orchestrator.pool.pool import Pool
+
+    return context.obj or Pool
 
 
 def print_json(document: Any) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli.terminal import showing
+
 
 def report(
     runs: Annotated[
@@ -20,7 +22,6 @@ def report(
     ] = False,
 ) -> None:
     """Draw a run or a sweep as one HTML file, or compare runs."""
-    from orchestrator.cli.terminal import showing
     from orchestrator.runs.copies import local_run, place_here
     from orchestrator.workflows.report import make_report
 

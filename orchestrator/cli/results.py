@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import AsJson, RunPath, print_json
+from orchestrator.cli.terminal import showing
 from orchestrator.runs.names import TRAIN_TOKENS
 
 BaseOverrides = Annotated[
@@ -26,8 +27,6 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In an answer.")] = 512,
 ) -> None:
     """Talk to a run's result. When piped, each line is a prompt."""
-    from orchestrator.cli.terminal import showing
-
     with showing(to_stderr=True) as terminal:
         from orchestrator.cli.chat import chat_with_run
         from orchestrator.runs.copies import local_run
@@ -51,8 +50,6 @@ def export(
     ] = None,
 ) -> None:
     """Write the adapter, or a merged model, with tokenizer, template and model card."""
-    from orchestrator.cli.terminal import showing
-
     with showing():
         from orchestrator.runs.copies import local_run, place_here
         from orchestrator.workflows.export import export_run
@@ -69,7 +66,6 @@ def runs(
 ) -> None:
     """List runs and sweeps, with status, best loss and blind score."""
     from orchestrator.cli.display.runs import show_runs
-    from orchestrator.cli.terminal import showing
     from orchestrator.runs.copies import local_records
     from orchestrator.runs.listing import list_runs
 

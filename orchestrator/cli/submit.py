@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from orchestrator.cli.options import ConfigFile, Overrides
+from orchestrator.cli.terminal import showing
 
 
 def submit(
@@ -37,7 +38,6 @@ def submit(
     ] = None,
 ) -> None:
     """Run on a cluster, with this raysft and the files that the config names."""
-    from orchestrator.cli.terminal import showing
     from orchestrator.workflows.submit import submit_config
 
     with showing():

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli.command import running
 from orchestrator.cli.options import (
     AsJson,
     ConfigFile,
@@ -13,12 +14,13 @@ from orchestrator.cli.options import (
     RunPath,
     Verbose,
     loaded_config,
+    pool_of,
     print_json,
-    stdout_reserved,
 )
 
 
 def train(
+    context: typer.Context,
     config: ConfigFile,
     overrides: Overrides = None,
     rehearse: Annotated[
@@ -27,26 +29,21 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train, or resume, and blind-test the best step."""
-    from orchestrator.cli.display.training import RunView
-    from orchestrator.cli.terminal import showing
-
     loaded = loaded_config(config, overrides)
-    with showing(RunView, verbose=verbose):
+    with running(verbose=verbose):
         from orchestrator.workflows import rehearse as rehearsal
         from orchestrator.workflows.train import train_run
 
-        (rehearsal.rehearse if rehearse else train_run)(loaded)
+        (rehearsal.rehearse if rehearse else train_run)(loaded, pool_of(context))
 
 
 def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
     """Search sweep.space for the best adapter, and blind-test it."""
     from orchestrator.cli.display.sweep import SweepView
-    from orchestrator.cli.display.training import RunView
-    from orchestrator.cli.terminal import showing
     from orchestrator.tuning.space import Space
 
     space = Space(loaded := loaded_config(config, overrides))
-    with showing(RunView, SweepView, verbose=verbose):
+    with running(SweepView, verbose=verbose):
         from orchestrator.workflows.sweep import run_sweep
 
         run_sweep(loaded, space)
@@ -68,23 +65,20 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show ranks, memory, rough times and what would fit, from the model's config.json alone."""
-    from orchestrator.cli.terminal import showing
-
     loaded = loaded_config(config, overrides)
-    with showing(to_stderr=as_json) as terminal:
+    with running(as_json=as_json) as terminal:
         from orchestrator.cli.display.plan import show_plan
         from orchestrator.workflows.plan import describe_hardware, plan_config
 
-        hardware = describe_hardware(cluster, gpu_memory, gpus_per_node)
-        with stdout_reserved(as_json):
-            planned = plan_config(loaded, hardware, gpus)
-        if as_json:
-            print_json(planned.summary())
-        else:
-            show_plan(planned, terminal)
+        planned = plan_config(loaded, describe_hardware(cluster, gpu_memory, gpus_per_node), gpus)
+    if as_json:
+        print_json(planned.summary())
+    else:
+        show_plan(planned, terminal)
 
 
 def evaluate(
+    context: typer.Context,
     run: RunPath,
     overrides: Overrides = None,
     test: Annotated[str | None, typer.Option("--data", help="Another test file.")] = None,
@@ -92,14 +86,10 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Blind-test a run again: base against adapter."""
-    from orchestrator.cli.display.training import RunView
-    from orchestrator.cli.terminal import showing
-
-    with showing(RunView, verbose=verbose, to_stderr=as_json):
+    chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
+    with running(verbose=verbose, as_json=as_json):
         from orchestrator.workflows.evaluate import evaluate_run
 
-        chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
-        with stdout_reserved(as_json):
-            scores = evaluate_run(run, [*(overrides or ()), *chosen])
-        if as_json:
-            print_json(scores.document())
+        scores = evaluate_run(run, [*(overrides or ()), *chosen], pool_of(context))
+    if as_json:
+        print_json(scores.document())

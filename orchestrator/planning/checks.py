@@ -68,13 +68,6 @@ def refuse_missing(missing: list[str]) -> None:
         raise InputError("\n".join(missing))
 
 
-def has_local_gpus(config: Config) -> bool:
-    """A head without GPUs may lack their libraries by design; there, the workers check their own."""
-    import torch
-
-    return config.parallel.device != "cpu" and torch.cuda.device_count() > 0
-
-
 def check_nodes(layout: Layout, node_size: int) -> None:
     if layout.block(node_size) > node_size:
         raise InputError(

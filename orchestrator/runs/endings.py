@@ -1,6 +1,7 @@
 """What to tell the user about a run that ended badly."""
 
 import traceback
+from pathlib import Path
 
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError, RunFailed, first_line
@@ -9,6 +10,7 @@ from trainers.events import Outcome
 from trainers.storage.stores import StoreDown, StoreRefused
 
 MOST_ROWS_NAMED = 16
+GOES_ON = "The same command goes on from the last checkpoint."
 NOTHING_LEARNT = (
     "No step lowered the validation loss, so the result is the unchanged model. Check train.lr."
 )
@@ -35,6 +37,15 @@ def explain_divergence(outcome: Outcome, train: Split) -> str:
     else:
         remedy = "Under another name, try a lower train.lr, a longer train.warmup, or another model.dtype."
     return f"The {what} is NaN or infinite at step {outcome.step}.{named} {remedy}"
+
+
+def explain_what_is_left(record: Record, result: Path) -> list[str]:
+    """Of a run that has failed."""
+    step = record.best_step
+    lines = [f"The best so far, step {step}, is in {result}."] if step else []
+    if record.best and (step or not record.ending) and record.ending != "diverged":
+        lines.append(GOES_ON)
+    return lines
 
 
 def explain_error(error: Exception) -> tuple[str, str | None]:

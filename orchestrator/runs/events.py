@@ -3,18 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.events import Warned
 from orchestrator.runs.record import Record
 from orchestrator.runs.scores import Scores
 
 
 @dataclass(frozen=True)
 class RunStarted:
+    """Once for a command, when the folder has been rewound to the step that it goes on from."""
+
     record: Record
 
 
 @dataclass(frozen=True)
 class WorkersReady:
     record: Record
+
+
+class SetupWarned(Warned):
+    """Of how the workers have to run this architecture, whatever its size and its data."""
 
 
 @dataclass(frozen=True)

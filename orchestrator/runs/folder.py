@@ -11,11 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import InputError
-from orchestrator.runs.names import (
-    METRICS_FILE,
-    RECORD_FILE,
-    SWEEP_FILE,
-)
+from orchestrator.runs.names import METRICS_FILE, RECORD_FILE, SWEEP_FILE
 from orchestrator.runs.record import Metrics, Record
 
 SET_ASIDE = "set-aside"
@@ -29,6 +25,7 @@ class RunFolder:
         self.marker = self.record_file
         """A folder that holds files but not this one is not ours to write."""
         self.metrics_file = path / METRICS_FILE
+        self.error_log = path / "error.log"
         self.tokenizer = path / "tokenizer"
         self.checkpoints = path / "checkpoints"
         self._locked = False
@@ -40,6 +37,11 @@ class RunFolder:
 
     def write_record(self, record: Record) -> None:
         record.write(self.record_file)
+
+    def write_progress(self, record: Record) -> None:
+        """The record of a run under way, brought up to date with the curve."""
+        record.note_progress(self.read_metrics())
+        self.write_record(record)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

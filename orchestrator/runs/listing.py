@@ -6,11 +6,7 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError
-from orchestrator.runs.names import (
-    MARKERS,
-    RECORD_FILE,
-    SWEEP_FILE,
-)
+from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
 from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord
 

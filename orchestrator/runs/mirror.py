@@ -15,12 +15,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.runs.lease import Lease
-from orchestrator.runs.names import (
-    MARKERS,
-    METRICS_FILE,
-    RECORD_FILE,
-    SWEEP_FILE,
-)
+from orchestrator.runs.names import MARKERS, METRICS_FILE, RECORD_FILE, SWEEP_FILE
 from trainers.checkpoints.state import STATE_FILE
 from trainers.storage.outages import Patience
 from trainers.storage.stores import Store, StoreDown, StoreRefused
@@ -95,11 +90,7 @@ class Mirror:
                 events.warn(
                     f"{self.store.uri} did not answer for a while; uploads were tried again."
                 )
-            except (
-                StoreRefused,
-                RunFailed,
-                OSError,
-            ) as error:  # `flush` raises it in the run's thread.
+            except (StoreRefused, RunFailed, OSError) as error:  # `flush` raises it for the run.
                 events.warn(f"An upload failed: {error}")
 
     def _push(self, note: Callable[[str], None] = lambda _: None) -> None:

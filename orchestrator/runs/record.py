@@ -3,7 +3,7 @@
 import statistics
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -88,6 +88,7 @@ class Record(Document):
     checksums: Checksums | None = None
 
     _attempt_began: float = PrivateAttr(0.0)
+    _heard: Sequence[str] = PrivateAttr(())
 
     @property
     def full(self) -> bool:
@@ -116,6 +117,13 @@ class Record(Document):
         for name in (*CARRIED_OVER, *(previous.model_extra or ())):
             setattr(self, name, getattr(previous, name))
         self.ending = previous.ending if previous.trained_to_end else None
+
+    def join_sweep(self, origin: TrialOrigin) -> None:
+        self.trial = origin
+
+    def follow_warnings(self, heard: Sequence[str]) -> None:
+        """`heard` is a listener that began with the command, before there was a record."""
+        self._heard = heard
 
     def begin_attempt(self) -> None:
         self._attempt_began = time.monotonic()
@@ -150,9 +158,33 @@ class Record(Document):
         self.hardware = [Worker.model_validate(worker) for worker in workers]
         self.attempts[-1].workers = len(self.hardware)
 
-    def note_progress(self, metrics: Metrics, warnings: Iterable[str]) -> None:
-        """Useful time is that of the steps and validations in the curve as it stands."""
+    def note_plan(self, summary: dict[str, Any], peak_bytes: float) -> None:
+        self.plan = RecordedPlan.model_validate(summary)
+        self.performance.predicted_memory_gib = peak_bytes / 2**30
+
+    def note_setup(self, chosen: dict[str, Any]) -> Setup:
+        assert self.plan is not None
+        self.setup = Setup(**chosen, recompute=self.plan.recompute)
+        return self.setup
+
+    def note_step(self, step: int) -> None:
+        self.last_step = step
+
+    def note_peak_memory(self, peak_bytes: int) -> None:
+        self.performance.peak_memory_gib = peak_bytes / 2**30
+
+    def note_shortfalls(self, met: Iterable[RecordedShortfall]) -> None:
+        self.out_of_memory = [*self.out_of_memory, *met]
+
+    def note_warnings(self, warnings: Iterable[str]) -> None:
         self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def note_blind_test(self, scores: Scores) -> None:
+        self.blind_test = scores
+
+    def note_progress(self, metrics: Metrics) -> None:
+        """Useful time is that of the steps and validations in the curve as it stands."""
+        self.note_warnings(self._heard)
         if steps := [line for line in metrics if "step_seconds" in line]:
             seconds = [line["step_seconds"] for line in steps]
             self.performance.step_seconds = statistics.median(seconds)
@@ -169,6 +201,9 @@ class Record(Document):
     def lose_result(self) -> None:
         """Its steps have to be taken again."""
         self.best = self.checksums = self.ending = None
+
+    def end_training(self, ending: RunEnding) -> None:
+        self.ending = ending
 
     def end_attempt(self, status: AttemptStatus, cause: str | None = None) -> None:
         attempt = self.attempts[-1]

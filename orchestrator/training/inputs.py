@@ -1,31 +1,26 @@
 """Everything about a run that can be checked without a worker."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from orchestrator import events
 from orchestrator.config.schema import Config
-from orchestrator.data.preparation import PreparedData, prepare_data
+from orchestrator.data.preparation import PreparedData, prepare_data, reasons_not_to_train
+from orchestrator.errors import InputError
+from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.checks import (
-    check_layout,
-    has_local_gpus,
-    missing_software,
-    refuse_missing,
-)
-from orchestrator.planning.fitting import best_runnable
+from orchestrator.planning.checks import check_layout, missing_software, refuse_missing
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.length import cost_of_cut
-from orchestrator.planning.parallel_keys import LAYOUT_KEYS, flow_style, with_layout
+from orchestrator.planning.length import Cost, cost_of_cut
+from orchestrator.planning.megatron_rules import check_mtp
+from orchestrator.planning.parallel_keys import LAYOUT_KEYS, with_layout
 from orchestrator.planning.shape import ModelShape, shape_of
-from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.identity import as_it_began
+from orchestrator.runs.parts import TrainingAnswers
 from orchestrator.runs.record import Record
-from orchestrator.runs.tokens import resumed_data
-from orchestrator.training.jobs import check_model, check_new_run
+from orchestrator.runs.tokens import SeenTokens, resumed_data
 from trainers.job import LoraSpec
 
 
@@ -38,33 +33,45 @@ class Inputs:
     layout: Layout
     data: PreparedData
 
+    @property
+    def cost_of_cut(self) -> Cost:
+        splits = (self.data.train, self.data.validation)
+        return partial(cost_of_cut, splits, self.config.data.overlong)
+
+    def new_evaluator(self) -> Evaluator | None:
+        """None if there is no test set."""
+        if not (data := self.data).test:
+            return None
+        seen = SeenTokens(data.train.tokens, data.validation.tokens)
+        return Evaluator(self.config, self.model, data.test, TrainingAnswers.of(data.train), seen)
+
 
 class Checker:
     """Remembers what it has opened, so that configs which share a model or data pay for it once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, rehearsing: bool = False) -> None:
+        """A rehearsal needs neither the weights nor what only GPUs need."""
+        self._rehearsing = rehearsing
         self._models: dict[str, Model] = {}
         self._adapters: dict[str, tuple[LoraSpec | None, ModelShape]] = {}
         self._data: dict[str, PreparedData] = {}
         self._begun: set[str] = set()
         self._sound: set[tuple[str, str]] = set()
 
-    def model(self, config: Config, previous: Record | None) -> Model:
-        """The first checks, which need no torch."""
-        refuse_missing(missing_software(config))
-        if (source := _source(config)) not in self._models:
-            same_source = previous and previous.model.path == config.model.path
-            commit = previous.model.revision if previous and same_source else None
-            self._models[source] = open_model(config, commit)
-        return self._models[source]
-
     def check(self, config: Config, previous: Record | None, folder: RunFolder) -> Inputs:
         """`previous` is the record of the run that this config goes on with."""
         config = as_it_began(config, previous.config) if previous else config
-        source, model = _source(config), self.model(config, previous)
-        if (
-            adapter := source + _key(config, "lora") + str(config.train.router)
-        ) not in self._adapters:
+        refuse_missing(missing_software(config))
+        source = _key(config, "model") + str(config.parallel.engine == "megatron")
+        if source not in self._models:
+            same_source = previous and previous.model.path == config.model.path
+            commit = previous.model.revision if previous and same_source else None
+            self._models[source] = open_model(config, commit)
+        model, adapter = (
+            self._models[source],
+            source + _key(config, "lora") + str(config.train.router),
+        )
+        if adapter not in self._adapters:
             lora = lora_spec(config, model)
             self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
         lora, shape = self._adapters[adapter]
@@ -72,7 +79,8 @@ class Checker:
             config = with_layout(
                 config, {key: getattr(previous.config.parallel, key) for key in LAYOUT_KEYS}
             )
-        layout, missing = check_layout(config, model, shape, on_gpu=has_local_gpus(config))
+        on_gpu = not self._rehearsing and _has_local_gpus(config)
+        layout, missing = check_layout(config, model, shape, on_gpu=on_gpu)
         refuse_missing(missing)
         if (rows := source + _key(config, "data", "seed")) not in self._data:
             if previous:
@@ -80,35 +88,45 @@ class Checker:
                 self._begun.add(rows)
             else:
                 data = prepare_data(config, model)
-            check_model(config, model, data)
+            _check_model(config, model, data)
             self._data[rows] = data
         if rows not in self._begun and (adapter, rows) not in self._sound:
-            check_new_run(config, model, shape, self._data[rows])
+            self._check_new_run(config, model, shape, self._data[rows])
             self._sound.add((adapter, rows))
         return Inputs(config, model, lora, shape, layout, self._data[rows])
 
+    def _check_new_run(
+        self, config: Config, model: Model, shape: ModelShape, data: PreparedData
+    ) -> None:
+        """A run that has begun goes on to its own curve, whatever has been learnt since."""
+        reasons = reasons_not_to_train(config, model, data)
+        doubt = check_mtp(config.parallel.mtp, shape, model.spec.folder)
+        if doubt and not self._rehearsing:
+            reasons.append(doubt)
+        if reasons:
+            raise InputError("\n".join(reasons))
 
-def with_chosen_layout(inputs: Inputs, pool: WorkerPool) -> Inputs:
-    """Settles `parallel: auto`, which needs the cluster."""
-    if inputs.config.parallel.engine != "auto":
-        return inputs
-    hardware = pool.survey()
-    if hardware is None or hardware.memory_gib is None:  # Then only a worker can tell.
-        pool.start(Layout(1))
-        seen = pool.hardware
-        hardware = (
-            replace(hardware, memory_gib=seen.memory_gib, on_gpu=seen.on_gpu) if hardware else seen
+
+def _check_model(config: Config, model: Model, data: PreparedData) -> None:
+    vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
+    if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
+        raise InputError(
+            f"model.path: the tokenizer gives token {highest}, and the model has only {vocabulary} "
+            "embeddings. Check that they belong together."
         )
-    data = inputs.data
-    cost = partial(cost_of_cut, (data.train, data.validation), inputs.config.data.overlong)
-    config = best_runnable(inputs.config, inputs.shape, hardware, data.longest, cost)
-    events.say(f"Chose parallel: {flow_style(config)}")
-    layout, _ = check_layout(config, inputs.model, inputs.shape)
-    return replace(inputs, config=config, layout=layout)
+    method = (model.settings.get("quantization_config") or {}).get("quant_method")
+    if method is not None and (method != "fp8" or config.model.quantize):
+        raise InputError(
+            f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
+            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it."
+        )
 
 
-def _source(config: Config) -> str:
-    return _key(config, "model") + str(config.parallel.engine == "megatron")
+def _has_local_gpus(config: Config) -> bool:
+    """A head without GPUs may lack their libraries by design; there, the workers check their own."""
+    import torch
+
+    return config.parallel.device != "cpu" and torch.cuda.device_count() > 0
 
 
 def _key(config: Config, *sections: str) -> str:

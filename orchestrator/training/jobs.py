@@ -1,20 +1,18 @@
-"""Turns a config into the job that the workers get, refusing what the model cannot do."""
+"""Turns a config into the job that the workers get."""
 
 import math
 
 from orchestrator import events
 from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config, TrainSection
-from orchestrator.data.preparation import PreparedData, reasons_not_to_train
 from orchestrator.errors import InputError
-from orchestrator.models.model import Model
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.megatron_rules import check_mtp, megatron_targets
+from orchestrator.planning.megatron_rules import megatron_targets
 from orchestrator.planning.pipeline import format_stages
-from orchestrator.planning.shape import ModelShape
 from orchestrator.runs.folder import RunFolder
+from orchestrator.training.inputs import Inputs
 from trainers.batching.order import steps_per_epoch
-from trainers.job import EngineSpec, LoraSpec, MegatronSpec, OptimizerSpec, TrainJob
+from trainers.job import EngineSpec, MegatronSpec, OptimizerSpec, TrainJob
 
 DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
 
@@ -48,16 +46,10 @@ def total_steps(train: TrainSection, rows: int) -> int:
     return steps
 
 
-def train_job(
-    config: Config,
-    model: Model,
-    data: PreparedData,
-    lora: LoraSpec | None,
-    layout: Layout,
-    folder: RunFolder,
-) -> TrainJob:
+def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
     """Its micro-batch and recompute are filled in once the workers' memory is known."""
-    train, rows = config.train, data.train.counts.kept
+    config = inputs.config
+    train, rows = config.train, inputs.data.train.counts.kept
     steps = total_steps(train, rows)
     warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
     if steps == 1 and train.warmup < 1:
@@ -69,9 +61,9 @@ def train_job(
             f"train.global_batch is {train.global_batch}, but a step can hold only the {rows} rows."
         )
     return TrainJob(
-        model=model.spec,
-        engine=engine_spec(config, layout),
-        lora=lora,
+        model=inputs.model.spec,
+        engine=engine_spec(config, inputs.layout),
+        lora=inputs.lora,
         optimizer=OptimizerSpec(
             train.lr,
             train.schedule,
@@ -95,30 +87,6 @@ def train_job(
         router_balance=train.router_balance,
         label=config.name,
     )
-
-
-def check_model(config: Config, model: Model, data: PreparedData) -> None:
-    vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
-    if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
-        raise InputError(
-            f"model.path: the tokenizer gives token {highest}, and the model has only {vocabulary} "
-            "embeddings. Check that they belong together."
-        )
-    method = (model.settings.get("quantization_config") or {}).get("quant_method")
-    if method is not None and (method != "fp8" or config.model.quantize):
-        raise InputError(
-            f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
-            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it."
-        )
-
-
-def check_new_run(config: Config, model: Model, shape: ModelShape, data: PreparedData) -> None:
-    """A run that has begun goes on to its own curve, whatever has been learnt since."""
-    reasons = reasons_not_to_train(config, model, data)
-    if doubt := check_mtp(config.parallel.mtp, shape, model.spec.folder):
-        reasons.append(doubt)
-    if reasons:
-        raise InputError("\n".join(reasons))
 
 
 def _ceiling(value: float) -> int:

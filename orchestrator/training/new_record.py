@@ -1,15 +1,9 @@
 """The record with which a run begins: its inputs, and the software that it runs on."""
 
 import hashlib
-import platform
 import subprocess
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
-from orchestrator.config.schema import Config
-from orchestrator.data.preparation import PreparedData
-from orchestrator.models.model import Model
 from orchestrator.runs.parts import (
     GitState,
     Performance,
@@ -21,14 +15,13 @@ from orchestrator.runs.parts import (
 )
 from orchestrator.runs.record import Record
 from orchestrator.runs.recorded_config import RecordedConfig
+from orchestrator.training.inputs import Inputs
+from orchestrator.versions import versions
 from trainers.job import TrainJob
 
-LIBRARIES = (
-    "raysft", "torch", "transformers", "tokenizers", "peft", "ray", "deepspeed", "bitsandbytes",
-)  # fmt: skip
 
-
-def new_record(config: Config, model: Model, data: PreparedData, job: TrainJob) -> Record:
+def new_record(inputs: Inputs, job: TrainJob) -> Record:
+    config, model, data = inputs.config, inputs.model, inputs.data
     template = model.template
     return Record(
         format=Record.FORMAT,
@@ -63,14 +56,6 @@ def new_record(config: Config, model: Model, data: PreparedData, job: TrainJob) 
         steps_lost=0,
         useful_share=0.0,
     )
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
 
 
 def git_state(folder: Path) -> GitState | None:

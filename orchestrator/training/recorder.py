@@ -1,17 +1,18 @@
-"""Writes a training job's events into the run folder as they arrive, and shows them."""
+"""Writes an attempt into the run folder: its job's events as they arrive, and how it ends."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from orchestrator import events
-from orchestrator.config.schema import Config
+from orchestrator.files.atomic import write_atomically
 from orchestrator.runs.checkpoints import publish_checkpoint
 from orchestrator.runs.delivery import deliver, is_as_delivered, result_of
-from orchestrator.runs.events import Validated, WorkersReady
+from orchestrator.runs.endings import explain_error, explain_what_is_left
+from orchestrator.runs.events import SetupWarned, Validated, WorkersReady
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.parts import Best, Setup
-from orchestrator.runs.record import Record
+from orchestrator.runs.parts import Best, Setup, Stage
+from orchestrator.runs.record import AttemptStatus, Metrics, Record, RunEnding, Status
 from trainers.events import Event, Measured, Notice, Ready, Saved
 from trainers.schedule import Progress
 
@@ -20,40 +21,83 @@ SAME_LOSS = 1e-4
 
 
 class Recorder:
-    def __init__(
-        self, config: Config, folder: RunFolder, record: Record, warnings: list[str]
-    ) -> None:
-        self._config, self._folder, self._record = config, folder, record
-        self._warnings, self._bar = warnings, ExitStack()
+    def __init__(self, folder: RunFolder, record: Record) -> None:
+        self._folder, self._record = folder, record
+        self.bar = ExitStack()
+        """Enter it around a job, whose progress bar it holds."""
         self._advance: events.Advance | None = None
         self._progress: Progress | None = None
         self._delivered: object = None
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            (events.warn if event.warning else events.say)(event.text)
-        elif isinstance(event, Ready):
-            assert self._record.plan is not None
-            setup = Setup(**event.setup, recompute=self._record.plan.recompute)
-            self._record.setup = setup
-            events.emit(WorkersReady(self._record))
-            _warn_of_experts(setup)
-            self._start_bar()
+        match event:
+            case Notice(text, warning):
+                events.emit(SetupWarned(text) if warning else events.Said(text))
+            case Ready(chosen):
+                setup = self._record.note_setup(chosen)
+                events.emit(WorkersReady(self._record))
+                _warn_of_experts(setup)
+                self._start_bar()
+                self.write()
+            case Measured(metrics):
+                self._measured(metrics)
+            case Saved(step, draft):
+                keep = self._record.config.train.keep_checkpoints
+                self._progress = progress = publish_checkpoint(self._folder, draft, keep).progress
+                if progress.best_step == step or Best.of(progress) != self._record.best:
+                    self._deliver(progress, last=False)
+                self.write()
+
+    def begin(self) -> None:
+        # Kept even from a run that took no step, since that is where memory most often runs out.
+        stored = self._folder.read_record()
+        self._record.note_shortfalls(stored.out_of_memory if stored else [])
+        self._record.begin_attempt()
+
+    def resume(self, progress: Progress | None, curve: Metrics) -> None:
+        """`curve` is as the last attempt left it, before it was rewound to `progress`."""
+        self._record.resume(progress.step if progress else 0, curve)
+        self._progress = progress
+        if progress and Best.of(progress) != self._record.best:
+            self._deliver(progress, last=False)
+        self.write()
+
+    def restart(self, status: AttemptStatus, cause: str, details: str | None = None) -> None:
+        self._record.end_attempt(status, cause)
+        with suppress(OSError):  # The disk may be the cause.
             self.write()
-        elif isinstance(event, Measured):
-            self._measured(event.metrics)
-        elif isinstance(event, Saved):
-            keep = self._config.train.keep_checkpoints
-            self._progress = progress = publish_checkpoint(
-                self._folder, event.folder, keep
-            ).progress
-            if progress.best_step == event.step or Best.of(progress) != self._record.best:
-                self._deliver(progress, last=False)
-            self.write()
+            if details:
+                write_atomically(self._folder.error_log, details)
+        self._record.begin_attempt()
+
+    def end_training(self, ending: RunEnding) -> None:
+        if self._progress and Best.of(self._progress) != self._record.best:
+            self._deliver(self._progress, last=True)
+        self._record.end_training(ending)
+
+    def end(self, status: Status) -> None:
+        self._record.end(status)
+        self.write()
+
+    def fail(self, stage: Stage, error: Exception) -> str:
+        """Gives what to tell the user."""
+        folder, record = self._folder, self._record
+        message, details = explain_error(error)
+        record.fail(stage, message)
+        lines = [message]
+        with suppress(OSError):  # The disk may be the cause.
+            self.end("failed")
+            if details:
+                write_atomically(folder.error_log, details)
+                lines.append(f"Details: {folder.error_log}")
+        return "\n".join(lines + explain_what_is_left(record, result_of(folder, record)))
+
+    def write(self) -> None:
+        self._folder.write_progress(self._record)
 
     def _measured(self, metrics: dict[str, Any]) -> None:
         self._folder.append_metrics(metrics)
-        self._record.last_step = metrics["step"]
+        self._record.note_step(metrics["step"])
         if "val_loss" in metrics:
             events.emit(Validated(metrics))
             if metrics["step"] == 0:
@@ -62,21 +106,9 @@ class Recorder:
             self._advance(metrics["step"], f"loss {metrics['loss']:.4f}")
 
     def _start_bar(self) -> None:
-        self.close_bar()
+        self.bar.close()
         bar = events.progress("step", self._record.schedule.steps, self._record.last_step)
-        self._advance = self._bar.enter_context(bar)
-
-    def close_bar(self) -> None:
-        self._bar.close()
-
-    def resume(self, progress: Progress | None) -> None:
-        self._progress = progress
-        if progress and Best.of(progress) != self._record.best:
-            self._deliver(progress, last=False)
-
-    def end_training(self) -> None:
-        if self._progress and Best.of(self._progress) != self._record.best:
-            self._deliver(self._progress, last=True)
+        self._advance = self.bar.enter_context(bar)
 
     def _deliver(self, progress: Progress, *, last: bool) -> None:
         """After a fall back to an earlier step, the result stays until the run has got as far."""
@@ -99,17 +131,14 @@ class Recorder:
         deliver(folder, record, best)
         self._delivered = _stamps(result)
 
-    def write(self) -> None:
-        self._record.note_progress(self._folder.read_metrics(), self._warnings)
-        self._folder.write_record(self._record)
-
 
 def _warn_of_experts(setup: Setup) -> None:
     if setup.quantized_parameters and (experts := setup.expert_parameters):
-        events.warn(
+        text = (
             f"NF4 does not shrink fused experts, which are {experts / setup.base_parameters:.0%} "
             "of this model. If memory is short, shard them: parallel.engine=fsdp."
         )
+        events.emit(SetupWarned(text))
 
 
 def _stamps(folder: Path) -> dict[Path, int]:

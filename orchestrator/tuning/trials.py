@@ -12,22 +12,17 @@ from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.files.atomic import copy_file, link_or_copy
 from orchestrator.planning.fallback import Shortfall
 from orchestrator.pool.pool import Pool
-from orchestrator.runs.endings import NOTHING_LEARNT
 from orchestrator.runs.identity import begun_run, refuse_changes
 from orchestrator.runs.parts import TrialOrigin
 from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished
 from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import is_whole, store_tokens
-from orchestrator.training.attempt import (
-    Attempt,
-    changed_inputs,
-    new_attempt,
-    shortfalls_in,
-    take_over,
-)
+from orchestrator.training.attempt import Attempt, new_attempt
 from orchestrator.training.inputs import Checker, Inputs
+from orchestrator.training.micro_batch import shortfalls_in
 from orchestrator.training.retries import Retries
+from orchestrator.training.takeover import changed_inputs, take_over
 from orchestrator.tuning.rungs import rescaled, rung_steps
 from orchestrator.tuning.slots import NoWorkers, Slots
 from orchestrator.tuning.space import Space, described
@@ -161,7 +156,8 @@ class Trials:
             try:
                 # `advance` tries again, on whichever workers are free.
                 with events.muted(), events.listening(warnings):
-                    attempt.run(pool, until, restarts=False, warnings=warnings)
+                    attempt.record.follow_warnings(warnings)
+                    attempt.run(pool, until, restarts=False)
             finally:  # Before these workers take the next trial.
                 self._note_base_validation(attempt)
                 self._shortfalls[trial.number] = shortfalls_in(attempt.record)
@@ -183,8 +179,7 @@ class Trials:
             finally:
                 self._note_progress(trial)
         for warning in warnings:
-            if warning != NOTHING_LEARNT:
-                events.warn(warning)
+            events.warn(warning)
         record = self._records[trial.number]
         if record.status == "finished" or trial.steps >= until:
             validations = [line for line in folder.read_metrics() if 0 < line["step"] <= until]
@@ -206,7 +201,7 @@ class Trials:
         """So that the sweep holds one copy, and not one for each trial."""
         if not attempt.folder.record_file.exists():
             attempt.folder.write_record(attempt.record)
-        for split in (attempt.data.train, attempt.data.validation):
+        for split in (attempt.inputs.data.train, attempt.inputs.data.validation):
             with self._checking:
                 shared = self._ledger.folder.tokens(split.key)
                 if not is_whole(shared, split.name, attempt.record):
@@ -233,4 +228,4 @@ def _fault_of(error: Exception) -> BaseException | None:
 def _base_of(attempt: Attempt) -> tuple[Any, ...]:
     """All that decides step 0's validation: an untrained adapter changes nothing."""
     job = attempt.job
-    return job.model, attempt.data.validation.key, job.lora is None, repr(job.engine)
+    return job.model, attempt.inputs.data.validation.key, job.lora is None, repr(job.engine)

@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import uuid
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ from orchestrator.config.schema import Config
 from orchestrator.diagnosis.collectives import time_collectives
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.placement import selected_labels
+from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.copies import local_run
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.output import lasting_output, run_location
+from orchestrator.workflows.train import train_run
 from trainers.distributed import transport
 from trainers.storage.stores import Store
 
@@ -28,28 +32,22 @@ def measure_links(
 ) -> list[dict[str, Any]]:
     labels, env = (selected_labels(config.parallel), config.env) if config else ({}, {})
     largest = largest_mib * 2**20
-    sizes = [size for n in range(8) if (size := SMALLEST_BYTES * SIZE_FACTOR**n) < largest] + [
-        largest
-    ]
+    smaller = (SMALLEST_BYTES * SIZE_FACTOR**n for n in range(8))
+    sizes = [*(size for size in smaller if size < largest), largest]
     lines = []
     with connected(verbose=events.verbose.get()):
         for count, network in product(workers or [0], networks):
             found = time_collectives(
                 labels, transport.SETTINGS[network] | env, sizes, COLLECTIVE_ROUNDS, count or None
             )
-            across = next((line for line in found if line["scope"] == "across"), None)
-            if (
-                network == "rdma"
-                and across
-                and (lack := transport.lack_of_rdma(across["transports"]))
-            ):
-                events.warn(lack)
+            if across := next((line for line in found if line["scope"] == "across"), None):
+                _warn_without_rdma(network, across["transports"])
             lines += [{"network": network, **line} for line in found]
     return lines
 
 
 def measure_training(
-    config: Config, workers: list[int], networks: list[str]
+    config: Config, workers: list[int], networks: list[str], new_pool: NewPool = Pool
 ) -> list[dict[str, Any]]:
     """The settings take turns, so that a slow spell of the cluster falls on all of them."""
     steps = WARM_UP_STEPS + TIMED_STEPS
@@ -63,9 +61,9 @@ def measure_training(
         load(config, {**short, "parallel.workers": n, "network": net}) for n, net in settings
     ]
     timed: list[list[tuple[float, list[str]]]] = [[] for _ in configs]
-    with connected(verbose=events.verbose.get()):
+    with connected(verbose=events.verbose.get()) if new_pool is Pool else nullcontext():
         for number, (index, (count, network)) in product(range(1, ROUNDS + 1), enumerate(settings)):
-            timed[index].append(_time_step(configs[index]))
+            timed[index].append(_time_step(configs[index], new_pool))
             events.say(
                 f"Round {number}, {count} workers, {network}: {timed[index][-1][0]:.3f} s a step"
             )
@@ -83,21 +81,24 @@ def measure_training(
     ]
 
 
-def _time_step(config: Config) -> tuple[float, list[str]]:
-    from orchestrator.workflows.train import train_run
-
+def _time_step(config: Config, new_pool: NewPool) -> tuple[float, list[str]]:
     config = load(config, {"name": f".netbench-{uuid.uuid4().hex[:12]}"})
     location = run_location(config)
     # A run that fails stays, for its error.log.
-    with events.muted() as warnings:
-        record = train_run(config, must_learn=False)
+    with events.muted():
+        record = train_run(config, new_pool, must_learn=False, report=None)
     metrics = RunFolder(copy := local_run(location)).read_metrics()
     shutil.rmtree(copy)
     if not isinstance(location, Path):
         Store(location).delete_folder("")
-    for warning in warnings:
-        if warning in (transport.ON_SOCKETS, transport.RDMA_UNSEEN):
-            events.warn(warning)
     seconds = [line["step_seconds"] for line in metrics if "step_seconds" in line][WARM_UP_STEPS:]
     assert record.hardware
-    return statistics.median(seconds), record.hardware[0].transports
+    transports = record.hardware[0].transports
+    if len({worker.node for worker in record.hardware}) > 1:
+        _warn_without_rdma(config.network, transports)
+    return statistics.median(seconds), transports
+
+
+def _warn_without_rdma(network: str, transports: list[str]) -> None:
+    if network == "rdma" and (lack := transport.lack_of_rdma(transports)):
+        events.warn(lack)

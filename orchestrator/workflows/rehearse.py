@@ -1,188 +1,98 @@
 """`raysft train --rehearse`: the user's own config, data and template, on a shrunken model."""
 
-import json
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from orchestrator import events
-from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
-from orchestrator.data.preparation import prepare_data, reasons_not_to_train
-from orchestrator.data.schemas.layout import AUTO, Layout
-from orchestrator.data.tokens.splits import Split
-from orchestrator.errors import InputError, RunFailed, first_line
-from orchestrator.evaluation.evaluator import Evaluator
-from orchestrator.models.model import open_model
-from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.checks import check_layout, refuse_missing
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.parallel_keys import flow_style, with_layout
-from orchestrator.planning.shape import shape_of
 from orchestrator.pool.cluster import connected
-from orchestrator.runs.parts import TrainingAnswers
+from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import NewPool
+from orchestrator.runs.events import SetupWarned
+from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.record import Record
-from orchestrator.runs.tokens import SeenTokens
 from orchestrator.tracking import check_tracking
-from orchestrator.training.jobs import check_model
-from orchestrator.training.shrinking import small_layout, write_small_model
+from orchestrator.training.inputs import Checker, Inputs
+from orchestrator.training.shrinking import small_layout
+from orchestrator.training.small_config import PAUSE_AT, STEPS, small_config
 from orchestrator.workflows.train import train_run
-from trainers.batching.tokens import TokenFile
-
-STEPS, PAUSE_AT, BATCH = 4, 2, 4
-SAMPLE_ROWS = {"train": 8, "validation": 3, "test": 3}
-# Generation is rehearsed on this where the user has no test row that training never saw.
-STAND_IN = {"prompt": "This is a rehearsal. Say anything."}
 
 
-def rehearse(config: Config) -> dict[str, Any]:
+def rehearse(config: Config, new_pool: NewPool = Pool) -> dict[str, Any]:
     """Needs no weights, and writes nothing into `output`. Gives what it proved, and what not."""
-    with events.gathering_warnings() as warnings:
-        return {**_rehearse(config), "warnings": warnings}
-
-
-def _rehearse(config: Config) -> dict[str, Any]:
     unproved = ["memory, speed and what the model learns: its weights were small and random"]
     if config.parallel.engine == "auto":
         config = with_layout(config, {"engine": "ddp", "workers": config.parallel.workers})
         unproved.append("the layout that `parallel: auto` will choose on the cluster")
-    check_tracking(config)
-    model = open_model(config)
-    data = prepare_data(config, model)
-    check_model(config, model, data)
-    if reasons := reasons_not_to_train(config, model, data):
-        raise InputError("\n".join(reasons))
-    shape = shape_of(model.skeleton, lora_spec(config, model))
-    layout, missing = check_layout(config, model, shape)
-    refuse_missing(missing)
-    parallel, lost = small_layout(config, layout)
-    unseen: list[int] = []
-    if data.test:
-        seen, answers = (
-            SeenTokens(data.train.tokens, data.validation.tokens),
-            TrainingAnswers.of(data.train),
-        )
-        unseen = Evaluator(config, model, data.test, answers, seen).unseen_rows
+    with (
+        events.gathering_warnings() as warnings,
+        tempfile.TemporaryDirectory(prefix="raysft-rehearsal-") as scratch,
+    ):
+        check_tracking(config)
+        inputs = Checker(rehearsing=True).check(config, None, RunFolder(Path(scratch)))
+        evaluator = inputs.new_evaluator()
+        unseen = evaluator.unseen_rows if evaluator else []
+        parallel, lost = small_layout(config, inputs.layout)
+        small = small_config(inputs, parallel, unseen, Path(scratch))
+        with (
+            connected(verbose=events.verbose.get(), local=True)
+            if new_pool is Pool
+            else nullcontext()
+        ):
+            events.say(f"Training to step {PAUSE_AT} ...")
+            _train_quietly(small, new_pool, PAUSE_AT)
+            events.say("Resuming in new workers, then answering ...")
+            record = _train_quietly(small, new_pool, None)
 
-    with tempfile.TemporaryDirectory(prefix="raysft-rehearsal-") as name:
-        scratch = Path(name)
-        try:
-            layers = write_small_model(
-                model, scratch / "model", max(2, parallel["pp"] * (parallel["interleave"] or 1))
-            )
-        except Exception as error:  # Each architecture has rules of its own between its sizes.
-            raise RunFailed(
-                f"A small {shape.kind} could not be built, so it cannot be rehearsed: {first_line(error)}"
-            ) from error
-        samples = {
-            f"data.{split.name}": _sample(split, _first_and_longest(split), scratch)
-            for split in (data.train, data.validation)
-        }
-        if data.test and unseen:
-            samples["data.test"] = _sample(
-                data.test, _first_and_longest(data.test, unseen), scratch
-            )
-        else:
-            samples["data.test"] = [_source(STAND_IN, scratch / "test.jsonl", AUTO)]
-        small = load(
-            config,
-            {
-                "output": scratch,
-                "name": "rehearsal",
-                "model.path": scratch / "model",
-                "model.revision": None,
-                "model.dtype": "float32",
-                "model.check_end_of_turn": False,  # That was checked on the real one.
-                **samples,
-                "data.group_by": None,
-                "tracking": {},
-                "sweep": None,
-                "parallel": parallel,
-                "train.steps": STEPS,
-                "train.global_batch": BATCH,
-                "train.micro_batch": 1,
-                "train.warmup": 0,
-                "train.eval_every": PAUSE_AT,
-                "train.patience": None,
-                "blind_test.max_new_tokens": 4,
-                # They were checked above, and so few training rows may lack their fields.
-                "blind_test.fields": {},
-                "blind_test.scorer": config.blind_test.scorer if unseen else None,
-                "blind_test.workers": min(parallel["workers"], 2),
-            },
-        )
-        events.say(
-            f"Rehearsing on a random {shape.kind} of {layers} layers, with parallel: {flow_style(small)}",
-            "strong",
-        )
-        record = _run_twice(small)
-
-    method = "all weights" if config.lora is None else "QLoRA" if config.model.quantize else "LoRA"
-    rows = sum(split.counts.rows for split in data.splits)
-    resumed = record.attempts[-1].from_step
-    proved = [
-        f"the config, and its layout of {layout.world} against the full model's shapes",
-        f"all {rows:,} rows, through the chat template",
-        f"loading a {shape.kind}, and training {method} on it with {flow_style(small)}",
-        f"{STEPS} steps, the longest row among them; validation; saving; resuming at step {resumed}",
-        f"generation by base and {'model' if config.lora is None else 'adapter'}"
-        + (", and the scoring" if unseen else ""),
-    ]
+    proved = _proved(inputs, small, record, scored=bool(unseen))
     unproved += [
         "GPU kernels, half precision, NCCL, and placement on the cluster",
         "the real weight files",
-        *["a blind test whose layers are spread over several workers"] * (layout.world > 1),
+        *["a blind test whose layers are spread over several workers"] * (inputs.layout.world > 1),
         *lost,
     ]
     for heading, lines in (("Proved:", proved), ("Not proved:", unproved)):
         events.say(heading, "strong")
         for line in lines:
             events.say(f"  - {line}")
-    return {"proved": proved, "not_proved": unproved}
+    return {"proved": proved, "not_proved": unproved, "warnings": list(warnings)}
 
 
-def _run_twice(config: Config) -> Record:
-    """Scores of a random model mean nothing, so only warnings are passed on."""
-    quiet = events.gathering_warnings if events.verbose.get() else events.muted
-    with connected(verbose=events.verbose.get(), local=True):
-        try:
-            events.say(f"Training to step {PAUSE_AT} ...")
-            with quiet() as first:
-                train_run(config, until_step=PAUSE_AT, must_learn=False)
-            events.say("Resuming in new workers, then answering ...")
-            with quiet() as second:
-                record = train_run(config, must_learn=False)
-        except (RunFailed, InputError) as error:
-            log = Path(config.output, config.name, "error.log")
-            details = (
-                f"\n{log.read_text(encoding='utf-8')}"
-                if events.verbose.get() and log.exists()
-                else " --verbose shows more."
+def _train_quietly(config: Config, new_pool: NewPool, until_step: int | None) -> Record:
+    """Scores of a random model mean nothing. Only what holds for the real one is passed on."""
+    verbose = events.verbose.get()
+    heard: list[object] = []
+    try:
+        with nullcontext() if verbose else events.muted(), events.listening(heard.append):
+            record = train_run(
+                config, new_pool, until_step=until_step, must_learn=False, report=None
             )
-            raise type(error)(
-                f"The rehearsal failed: {str(error).splitlines()[0]}{details}"
-            ) from error
-    for warning in (*first, *second):
-        if warning.startswith(("Rows are padded", "NF4")):
-            events.warn(warning)
+    except (RunFailed, InputError) as error:
+        log = RunFolder(Path(config.output, config.name)).error_log
+        details = " --verbose shows more."
+        if verbose and log.exists():
+            details = f"\n{log.read_text(encoding='utf-8')}"
+        raise type(error)(f"The rehearsal failed: {str(error).splitlines()[0]}{details}") from error
+    for event in heard:
+        if isinstance(event, SetupWarned):
+            events.emit(event)
     return record
 
 
-def _first_and_longest(split: Split, among: list[int] | None = None) -> list[int]:
-    tokens = TokenFile(split.tokens)
-    lengths = np.maximum.reduceat(tokens.lengths, np.flatnonzero(tokens.starts_row))
-    rows = np.arange(tokens.rows) if among is None else np.array(among)
-    return [*rows[: SAMPLE_ROWS[split.name] - 1].tolist(), int(rows[lengths[rows].argmax()])]
-
-
-def _sample(split: Split, rows: list[int], folder: Path) -> list[dict[str, Any]]:
+def _proved(inputs: Inputs, small: Config, record: Record, *, scored: bool) -> list[str]:
+    config = inputs.config
+    method = "all weights" if config.lora is None else "QLoRA" if config.model.quantize else "LoRA"
+    rows = sum(split.counts.rows for split in inputs.data.splits)
+    resumed = record.attempts[-1].from_step
     return [
-        _source(record.value(), folder / f"{split.name}-{number}.jsonl", file.layout)
-        for number, (file, record) in enumerate(split.records(rows))
+        f"the config, and its layout of {inputs.layout.world} against the full model's shapes",
+        f"all {rows:,} rows, through the chat template",
+        f"loading a {inputs.shape.kind}, and training {method} on it with {flow_style(small)}",
+        f"{STEPS} steps, the longest row among them; validation; saving; resuming at step {resumed}",
+        f"generation by base and {'model' if config.lora is None else 'adapter'}"
+        + ", and the scoring" * scored,
     ]
-
-
-def _source(row: Any, path: Path, layout: Layout) -> dict[str, Any]:
-    path.write_text(json.dumps(row, default=str))
-    return {"path": path, "format": layout.format, "columns": layout.columns, "encoding": "utf-8"}

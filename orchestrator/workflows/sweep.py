@@ -26,7 +26,8 @@ from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord, Trial
 from orchestrator.tracking import check_tracking, tracked
 from orchestrator.training.attempt import new_attempt
-from orchestrator.training.inputs import Inputs, with_chosen_layout
+from orchestrator.training.inputs import Inputs
+from orchestrator.training.placement import with_chosen_layout
 from orchestrator.tuning.events import SearchEnded, SweepChanged, SweepFinished, SweepStarted
 from orchestrator.tuning.slots import Demand, Slots
 from orchestrator.tuning.space import Space, described

@@ -1,52 +1,74 @@
 """`raysft train`: checks everything that can be checked without a worker, then makes an attempt."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.pool.pool import Pool
+from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.delivery import result_of
 from orchestrator.runs.endings import explain_nothing_learnt
-from orchestrator.runs.events import RunFinished
+from orchestrator.runs.events import RunFinished, RunStarted
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import (
-    begun_run,
-    warn_of_changed_test,
-)
+from orchestrator.runs.identity import begun_run, warn_of_changed_test
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, place_of, run_location
 from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished, refuse_to_start_again
 from orchestrator.runs.tokens import store_tokens
 from orchestrator.tracking import tracked
-from orchestrator.training.attempt import (
-    Attempt,
-    new_attempt,
-    take_over,
-)
-from orchestrator.training.inputs import Checker, with_chosen_layout
+from orchestrator.training.attempt import Attempt, new_attempt
+from orchestrator.training.inputs import Checker
+from orchestrator.training.placement import with_chosen_layout
+from orchestrator.training.takeover import take_over
 from orchestrator.workflows.report import write_report
 
 
-def train_run(config: Config, until_step: int | None = None, *, must_learn: bool = True) -> Record:
-    with events.gathering_warnings() as warnings:
-        config = config.model_copy(update={"output": lasting_output(config)})
-        with opened(run_location(config), config.parallel.wait_minutes) as (path, mirror):
-            return _train(config, RunFolder(path), mirror, until_step, must_learn, warnings)
-
-
-def _train(
+def train_run(
     config: Config,
-    folder: RunFolder,
-    mirror: Mirror | None,
-    until_step: int | None,
-    must_learn: bool,
-    warnings: list[str],
+    new_pool: NewPool = Pool,
+    *,
+    until_step: int | None = None,
+    must_learn: bool = True,
+    report: Callable[[Path], None] | None = write_report,
 ) -> Record:
+    """Trains or resumes. `report` gets the folder of a run that has ended, well or badly."""
+    with events.gathering_warnings() as warnings, ExitStack() as held:
+        config = config.model_copy(update={"output": lasting_output(config)})
+        location = run_location(config)
+        path, mirror = held.enter_context(opened(location, config.parallel.wait_minutes))
+        _check_command(config, folder := RunFolder(path))
+        inputs = Checker().check(config, begun_run(folder, config), folder)
+
+        pool = held.enter_context(new_pool(inputs.config, inputs.model, mirror=mirror))
+        inputs = with_chosen_layout(inputs, pool)
+        attempt = replace(new_attempt(inputs, folder), must_learn=must_learn)
+        record = attempt.record
+        record.follow_warnings(warnings)
+
+        held.enter_context(folder.locked())
+        if finished := take_over(attempt):
+            _keep_finished(finished, attempt)
+            record = finished
+        else:
+            refuse_to_start_again(folder, record, attempt.cadence, inputs.model.save_tokenizer)
+            with _published(attempt, report):
+                attempt.run(pool, until_step)
+        if record.status == "finished":
+            emit_result(record, folder, mirror)
+        return record
+
+
+def emit_result(record: Record, folder: RunFolder, mirror: Mirror | None) -> None:
+    events.emit(RunFinished(record, place_of(result_of(folder, record), mirror)))
+
+
+def _check_command(config: Config, folder: RunFolder) -> None:
     if folder.sweep_file.exists():
         raise InputError(
             f"{folder.path} holds a sweep. `raysft sweep` goes on with it; to train, choose another name."
@@ -55,47 +77,33 @@ def _train(
         events.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
     for warning in idle_key_warnings(config):
         events.warn(warning)
-    checker, previous = Checker(), begun_run(folder, config)
-    with Pool(config, checker.model(config, previous), mirror=mirror) as pool:
-        inputs = with_chosen_layout(checker.check(config, previous, folder), pool)
-        attempt = replace(new_attempt(inputs, folder), must_learn=must_learn)
-        with folder.locked():
-            save_tokenizer = attempt.model.save_tokenizer
-            if finished := take_over(attempt):
-                if must_learn and finished.best_step == 0:
-                    raise RunFailed(explain_nothing_learnt(finished))
-                mend_finished(folder, finished, save_tokenizer)
-                store_tokens(attempt.data, folder, finished)
-                _show_finished(finished, attempt.record, folder, mirror)
-                return finished
-            refuse_to_start_again(folder, attempt.record, attempt.cadence, save_tokenizer)
-            _run_tracked(attempt, pool, until_step, warnings)
-        if attempt.record.status == "finished":
-            emit_result(attempt.record, folder, mirror)
-    return attempt.record
 
 
-def _run_tracked(attempt: Attempt, pool: Pool, until_step: int | None, warnings: list[str]) -> None:
-    path, trackers = attempt.folder.path, ExitStack()
-    # Not before the metrics are rewound: a tracker cannot take a step back.
-    track = cache(lambda: trackers.enter_context(tracked(attempt.config, path)))
+def _keep_finished(finished: Record, attempt: Attempt) -> None:
+    """Nothing is trained or tested again. What is missing or damaged in the folder is mended."""
+    folder = attempt.folder
+    if attempt.must_learn and finished.best_step == 0:
+        raise RunFailed(explain_nothing_learnt(finished))
+    mend_finished(folder, finished, attempt.inputs.model.save_tokenizer)
+    store_tokens(attempt.inputs.data, folder, finished)
+    events.say(f"{folder.path} has already finished. To train again, choose another name.")
+    warn_of_changed_test(finished, attempt.record)
+
+
+@contextmanager
+def _published(attempt: Attempt, report: Callable[[Path], None] | None) -> Iterator[None]:
+    """The trackers follow the run within, and its report is drawn however it ends."""
+    folder, record, trackers = attempt.folder, attempt.record, ExitStack()
+
+    def track(event: object) -> None:
+        if isinstance(event, RunStarted):  # Its curve is rewound by then: a tracker cannot go back.
+            trackers.enter_context(tracked(attempt.inputs.config, folder.path))
+
     try:
-        with trackers:
-            attempt.run(pool, until_step, restarts=True, warnings=warnings, on_rewound=track)
+        with trackers, events.listening(track):
+            yield
     finally:
         with suppress(OSError):
-            attempt.write_record()  # With what the trackers said as they ended.
-        if attempt.record.status != "paused":
-            write_report(path)
-
-
-def _show_finished(
-    previous: Record, wanted: Record, folder: RunFolder, mirror: Mirror | None
-) -> None:
-    events.say(f"{folder.path} has already finished. To train again, choose another name.")
-    warn_of_changed_test(previous, wanted)
-    emit_result(previous, folder, mirror)
-
-
-def emit_result(record: Record, folder: RunFolder, mirror: Mirror | None) -> None:
-    events.emit(RunFinished(record, place_of(result_of(folder, record), mirror)))
+            folder.write_progress(record)  # With what the trackers said as they ended.
+        if report and record.status != "paused":
+            report(folder.path)

@@ -5,11 +5,10 @@ import shutil
 
 import pytest
 
-from orchestrator import InputError, evaluate, inspect_data, load_config, sweep
+from orchestrator import InputError, inspect_data, load_config, sweep
 from tests.support.cli import raysft
-from tests.support.gloo import GlooPool
 from tests.support.releases import SWEEP, unpack_release
-from tests.support.runs import Run, assert_same_curves
+from tests.support.runs import Run, assert_same_curves, evaluate_on_gloo
 from tests.support.tiny import chat
 
 
@@ -66,10 +65,9 @@ def test_a_finished_run_and_sweep_keep_their_results(stored, train_on_gloo, caps
 
 
 @pytest.mark.parametrize("name", ["finished", "finished-sweep"])
-def test_every_command_opens_them(stored, name, capsys, monkeypatch):
+def test_every_command_opens_them(stored, name, capsys):
     folder = stored / "runs" / name
-    monkeypatch.setattr("orchestrator.workflows.evaluate.Pool", GlooPool)
-    scores = evaluate(folder)
+    scores = evaluate_on_gloo(folder)
     assert (scores["rows"], scores["seen_rows"]) == (1, 1)
     for command in (["export"], ["export", "--merge"], ["report"]):
         assert raysft(capsys, *command, folder).status == 0

@@ -1,13 +1,12 @@
 """The `raysft` command, called in this process."""
 
 import signal
-import sys
 from dataclasses import dataclass
-from unittest import mock
 
 import yaml
 
 from orchestrator.cli import main
+from tests.support.gloo import GlooPool
 
 
 @dataclass
@@ -17,12 +16,12 @@ class Result:
     err: str
 
 
-def raysft(capsys, *arguments):
+def raysft(capsys, *arguments, new_pool=GlooPool):
+    """With `new_pool=None`, its workers are Ray's."""
     capsys.readouterr()
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with mock.patch.object(sys, "argv", ["raysft", *map(str, arguments)]):
-            main()
+        main([*map(str, arguments)], new_pool)
     except SystemExit as ending:
         return Result(ending.code, *capsys.readouterr())
     finally:

@@ -1,9 +1,11 @@
-"""Reading and comparing finished runs."""
+"""Reading, comparing and blind-testing finished runs."""
 
 import json
 
 import pytest
 
+from orchestrator.workflows.evaluate import evaluate_run
+from tests.support.gloo import GlooPool
 from tests.support.tiny import read_jsonl
 
 CURVES = ("loss", "grad_norm", "lr", "val_loss")
@@ -25,6 +27,11 @@ class Run:
     @property
     def predictions(self):
         return read_jsonl(self.folder / "predictions.jsonl")
+
+
+def evaluate_on_gloo(folder, overrides=(), new_pool=GlooPool):
+    """`orchestrator.evaluate` with all its real parts but Ray."""
+    return evaluate_run(folder, overrides, new_pool).document()
 
 
 def assert_same_curves(found, expected, tolerance=1e-4):

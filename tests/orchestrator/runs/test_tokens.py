@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from orchestrator import InputError, evaluate
+from orchestrator import InputError
 from orchestrator.data.tokens.writer import token_sha256
-from tests.support.runs import assert_same_curves
+from tests.support.runs import assert_same_curves, evaluate_on_gloo
 from tests.support.tiny import CHATML
 from trainers.batching.tokens import TokenFile
 
@@ -30,7 +30,7 @@ def test_damaged_tokens_are_made_again(make_config, train_on_gloo, data_files):
     assert (train.read_bytes(), run.record["data"]) == (whole, unbroken.record["data"])
 
     shutil.rmtree(tokens)
-    assert evaluate(run.folder, [f"data.test={data_files['train']}"])["seen_rows"] == 17
+    assert evaluate_on_gloo(run.folder, [f"data.test={data_files['train']}"])["seen_rows"] == 17
     train_on_gloo(config)
     assert train.read_bytes() == whole
 

@@ -1,14 +1,14 @@
 import json
 import shutil
-from contextlib import nullcontext
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from orchestrator import load_config, rehearse
+from orchestrator import load_config
 from orchestrator.models.model import open_model
 from orchestrator.planning.layout import Layout
 from orchestrator.training.shrinking import small_layout, write_small_model
+from orchestrator.workflows.rehearse import rehearse
 from tests.support.cli import raysft, write_config
 from tests.support.gloo import GlooPool
 from tests.support.tiny import chat, make_tokenizer
@@ -16,11 +16,8 @@ from tests.support.tiny import chat, make_tokenizer
 BASE = {"model": {"path": "org/model"}, "data": {"train": "train.jsonl"}}
 
 
-def test_a_wide_layout_is_rehearsed_without_weights(
-    make_config, tiny_model, tmp_path, capsys, monkeypatch
-):
+def test_a_wide_layout_is_rehearsed_without_weights(make_config, tiny_model, tmp_path, capsys):
     pytest.importorskip("swift")
-    monkeypatch.setattr("orchestrator.workflows.train.Pool", GlooPool)
     large = tiny_model("qwen3_moe", num_hidden_layers=6, num_experts=16)
     folder = shutil.copytree(
         large, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
@@ -37,11 +34,7 @@ def test_a_wide_layout_is_rehearsed_without_weights(
     assert not config.output.exists()
 
 
-def test_a_rehearsal_scores_unseen_rows_of_any_encoding_and_need_not_learn(
-    make_config, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("orchestrator.workflows.train.Pool", GlooPool)
-    monkeypatch.setattr("orchestrator.workflows.rehearse.connected", lambda **_: nullcontext())
+def test_a_rehearsal_scores_unseen_rows_of_any_encoding_and_need_not_learn(make_config, tmp_path):
     rows = [json.dumps(chat(f"pod {number}", "red")) for number in range(14)]
     (train := tmp_path / "a.jsonl").write_text("\n".join(rows[:12]), "utf-16-be")
     (test := tmp_path / "b.jsonl").write_text("\n".join(rows[8:]), "utf-16-be")
@@ -49,7 +42,7 @@ def test_a_rehearsal_scores_unseen_rows_of_any_encoding_and_need_not_learn(
         f"def f(answer, row): print(row['messages'][0]['content'], file=open('{tmp_path}/log', 'a'))"
     )
     data = f"data={{train: {train}, validation: null, test: {test}, encoding: utf-16-be}}"
-    found = rehearse(make_config(data, f"blind_test.scorer={scorer}:f", "train.lr=1e-30"))
+    found = rehearse(make_config(data, f"blind_test.scorer={scorer}:f", "train.lr=1e-30"), GlooPool)
     assert any("4 of 6 rows have a prompt" in warning for warning in found["warnings"])
     assert set((tmp_path / "log").read_text().splitlines()) == {"pod 12", "pod 13"}
 

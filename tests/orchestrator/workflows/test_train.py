@@ -6,11 +6,11 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from orchestrator import InputError, RunFailed, evaluate
+from orchestrator import InputError, RunFailed
 from orchestrator.runs.folder import RunFolder
 from tests.support import plain
 from tests.support.cli import raysft
-from tests.support.runs import Run, assert_same_curves
+from tests.support.runs import Run, assert_same_curves, evaluate_on_gloo
 from tests.support.tiny import chat, make_model, read_jsonl, uneven_rows, write_jsonl
 
 OVERFITS = ["train.lr=0.1", "train.steps=40", "train.eval_every=1", "train.schedule=constant"]
@@ -204,7 +204,7 @@ def test_eval_tests_again_on_another_file(make_config, train_on_gloo, tmp_path, 
     assert Run(run.folder).record == run.record
     assert raysft(capsys, "eval", run.folder).status == 2
     with pytest.raises(InputError, match="not the base"):
-        evaluate(run.folder, {"data.test": other, "model.path": tiny_model("mistral")})
+        evaluate_on_gloo(run.folder, {"data.test": other, "model.path": tiny_model("mistral")})
 
 
 def test_what_a_scorer_prints_stays_out_of_the_json(
