@@ -34,7 +34,7 @@ from benchmarks.watching import watch
 from orchestrator import load_config
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
-from trainers.kernels.matmul import product as linear_product
+from trainers.kernels.matmul import linear
 from trainers.modeling.loading import skeleton
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -159,7 +159,7 @@ def product_rate():
     """The machine's best of ten with each library, on square matrices."""
     size = 8192 if ON_GPU else 2048
     matrix, seconds = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
-    for multiply in [torch.matmul, linear_product] * 10:
+    for multiply in [torch.matmul, linear] * 10:
         started = time.perf_counter()
         multiply(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)

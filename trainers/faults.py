@@ -1,12 +1,10 @@
 """Tells the machine's faults, which another try may escape, from the job's. No torch."""
 
-import errno
 import os
 import re
 
-from trainers.storage.stores import StoreDown
+from trainers.storage.outages import DISK_ERRORS, StoreDown
 
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 # By text, as safetensors, gloo, NCCL and CUDA each raise kinds of their own.
 SIGNS = re.compile(
     "|".join(os.strerror(code) for code in DISK_ERRORS)

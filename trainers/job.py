@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trainers.batching.order import MicroBatchLimit
-
 Schedule = Literal["cosine", "linear", "constant"]
 Offload = Literal["cpu", "nvme"]
 
@@ -89,6 +87,22 @@ class OptimizerSpec:
 
 
 @dataclass(frozen=True)
+class ObjectiveSpec:
+    name: str = "sft"
+    """A module of `trainers.objectives`."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The arguments of that module's `OBJECTIVE`."""
+
+
+@dataclass(frozen=True)
+class MicroBatchLimit:
+    """Either bound may be None. What cannot be divided always fits: a sequence, or a whole row."""
+
+    sequences: int | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class TrainJob:
     model: ModelSpec
     engine: EngineSpec
@@ -115,6 +129,7 @@ class TrainJob:
     """Step 0's line of metrics, if another job has measured it on the same base and rows."""
     label: str = ""
     """The run's name, for monitoring."""
+    objective: ObjectiveSpec = field(default_factory=ObjectiveSpec)
 
 
 @dataclass(frozen=True)

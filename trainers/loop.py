@@ -1,73 +1,31 @@
-"""The one training loop, for every engine: it steps, validates, saves and stops."""
+"""The one training loop, for every engine and objective: it steps, validates, saves and stops."""
 
 import math
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from trainers.batching.order import rows_of_step, steps_per_epoch
 from trainers.batching.tokens import TokenFile
-from trainers.distributed.ranks import Ranks
 from trainers.events import Ending, Measured, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
 from trainers.memory_use import peak_bytes
 from trainers.out_of_memory import explained
-from trainers.schedule import Cadence, Progress, learning_rate
+from trainers.schedule import Cadence, learning_rate
+from trainers.stepper import Step, Stepper
 
 VALIDATION_WINDOW = 4096
-
-
-@dataclass(frozen=True)
-class Step:
-    file: TokenFile
-    indices: list[int]
-    """The sequences of the global batch."""
-    lr: float
-    seed: int
-    """Of this step on this rank, for dropout."""
-
-    @property
-    def labelled(self) -> int:
-        return int(self.file.labelled_counts[self.indices].sum())
-
-    @property
-    def tokens(self) -> int:
-        return int(self.file.lengths[self.indices].sum())
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """Over all ranks."""
-
-    loss_sum: float
-    correct: float
-    grad_norm: float
-    extra: dict[str, Any] = field(default_factory=dict)
-
-
-class Stepper(Protocol):
-    """A model that is ready to train. Every method is a collective."""
-
-    def step(self, step: Step) -> StepResult: ...
-
-    def score(self, file: TokenFile, indices: range) -> torch.Tensor:
-        """This rank's part of: summed loss, right tokens, rows, labelled tokens."""
-
-    def save(self, progress: Progress) -> Callable[[], Path]:
-        """Gives the rest of the saving, which may run beside the next steps."""
-
-    def restore(self, folder: Path) -> Progress: ...
+"""Rows are balanced over the ranks this many at a time."""
 
 
 class Loop:
-    def __init__(self, job: TrainJob, ranks: Ranks, stepper: Stepper, report: Report) -> None:
-        self._job, self._ranks, self._stepper, self._report = job, ranks, stepper, report
+    def __init__(self, job: TrainJob, stepper: Stepper, report: Report) -> None:
+        self._job, self._stepper, self._report = job, stepper, report
+        self._ranks, self._objective = stepper.ranks, stepper.objective
         self._train = TokenFile(job.train_tokens)
         self._validation = TokenFile(job.validation_tokens)
         self._cadence = Cadence(job.steps, job.eval_every, job.patience, job.until_step)
@@ -77,36 +35,49 @@ class Loop:
 
     def run(self, pause_asked: PauseAsked) -> Outcome:
         with explained(self._job, self._ranks.device, "training"):
-            return self._run(pause_asked)
+            outcome = self.begin()
+            while outcome is None:
+                outcome = self.advance(pause_asked)
+            return outcome
 
-    def _run(self, pause_asked: PauseAsked) -> Outcome:
-        job = self._job
-        if job.from_checkpoint is not None:
-            progress = self._stepper.restore(job.from_checkpoint)
-        elif not self._validate_and_save(progress := Progress()):
-            return self._outcome("diverged", 0)
-        while (ending := self._cadence.ending(progress)) is None:
-            progress.step += 1
-            rows = rows_of_step(progress.step, self._train.rows, job.global_batch, job.seed)
-            metrics = self._step(progress.step, rows)
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                return self._outcome("diverged", progress.step, tuple(rows))
-            self._report(Measured(metrics))
-            overdue = time.monotonic() - self._saved_at > (job.save_seconds or math.inf)
-            pausing, overdue = self._ranks.any(pause_asked(), overdue)
-            if pausing:
-                self._cadence = replace(self._cadence, until_step=progress.step)
-            if not self._validate_and_save(progress, overdue):
-                return self._outcome("diverged", progress.step)
-        return self._outcome(ending, progress.step)
+    def begin(self) -> Outcome | None:
+        """Restores the job, or validates its step 0. Like `advance`, it gives the outcome at the end."""
+        if self._job.from_checkpoint is not None:
+            self._stepper.restore(self._job.from_checkpoint)
+        elif not self._validate_and_save():
+            return self._outcome("diverged")
+        return self._outcome_if_ended()
 
-    def _outcome(self, ending: Ending, step: int, rows: tuple[int, ...] = ()) -> Outcome:
+    def advance(self, pause_asked: PauseAsked) -> Outcome | None:
+        """One step, with the validation and the checkpoint that are due after it."""
+        job, progress = self._job, self._stepper.progress
+        progress.step += 1
+        rows = rows_of_step(progress.step, self._train.rows, job.global_batch, job.seed)
+        metrics = self._step(progress.step, rows)
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            return self._outcome("diverged", tuple(rows))
+        self._report(Measured(metrics))
+        overdue = time.monotonic() - self._saved_at > (job.save_seconds or math.inf)
+        pausing, overdue = self._ranks.any(pause_asked(), overdue)
+        if pausing:
+            self._cadence = replace(self._cadence, until_step=progress.step)
+        if not self._validate_and_save(overdue):
+            return self._outcome("diverged")
+        return self._outcome_if_ended()
+
+    def _outcome_if_ended(self) -> Outcome | None:
+        ending = self._cadence.ending(self._stepper.progress)
+        return None if ending is None else self._outcome(ending)
+
+    def _outcome(self, ending: Ending, rows: tuple[int, ...] = ()) -> Outcome:
         self._wait_for_save()
         self._writer.shutdown()
-        return Outcome(ending, step, max(self._ranks.gather(peak_bytes(self._ranks.device))), rows)
+        peak = max(self._ranks.gather(peak_bytes(self._ranks.device)))
+        return Outcome(ending, self._stepper.progress.step, peak, rows)
 
-    def _validate_and_save(self, progress: Progress, overdue: bool = False) -> bool:
+    def _validate_and_save(self, overdue: bool = False) -> bool:
         """False if the validation loss isn't finite."""
+        progress = self._stepper.progress
         if self._cadence.validates(progress.step):
             known = self._job.base_validation if progress.step == 0 else None
             metrics = {**known, "val_seconds": 0.0} if known else self._validate(progress.step)
@@ -116,7 +87,7 @@ class Loop:
             self._report(Measured(metrics))
         if overdue or self._cadence.saves(progress.step):
             self._wait_for_save()
-            step, finish = progress.step, self._stepper.save(progress)
+            step, finish = progress.step, self._stepper.save()
             self._writing = self._writer.submit(lambda: self._report(Saved(step, finish())))
             self._saved_at = time.monotonic()
         elif self._writing and self._writing.done():
@@ -133,18 +104,17 @@ class Loop:
         started = time.perf_counter()
         job, train = self._job, self._train
         seed = np.random.SeedSequence([job.seed, number, self._ranks.rank]).generate_state(1)[0]
-        indices = [index for row in rows for index in train.sequences_of(row)]
-        step = Step(train, indices, learning_rate(number, job.steps, job.optimizer), int(seed))
+        lr = learning_rate(number, job.steps, job.optimizer)
+        step = Step(train, rows, self._objective.denominator(train, rows), lr, int(seed))
         result = self._stepper.step(step)
         return {
             "step": number,
-            "loss": result.loss_sum / step.labelled,
+            **self._objective.means(result.sums, step.denominator),
             "grad_norm": result.grad_norm,
-            "lr": step.lr,
-            "token_accuracy": result.correct / step.labelled,
+            "lr": lr,
             "epoch": number / steps_per_epoch(train.rows, job.global_batch),
             "tokens": step.tokens,
-            "labelled_tokens": step.labelled,
+            "labelled_tokens": train.labelled_in(rows),
             **result.extra,
             "memory_gib": peak_bytes(self._ranks.device) / 2**30,
             "step_seconds": time.perf_counter() - started,
@@ -153,17 +123,17 @@ class Loop:
     @torch.no_grad()
     def _validate(self, step: int) -> dict[str, Any]:
         started = time.perf_counter()
-        everything = range(len(self._validation.lengths))
+        file, everything = self._validation, range(self._validation.rows)
         with explained(self._job, self._ranks.device, "validating"):
             parts = [
-                self._stepper.score(self._validation, everything[first : first + VALIDATION_WINDOW])
+                self._stepper.score(file, everything[first : first + VALIDATION_WINDOW])
                 for first in everything[::VALIDATION_WINDOW]
             ]
-        loss_sum, correct, rows, labelled = self._ranks.sum(torch.stack(parts).sum(0)).tolist()
+        *sums, rows = self._ranks.dp.sum(torch.stack(parts).sum(0)).tolist()
+        means = self._objective.means(sums, self._objective.denominator(file, everything))
         return {
             "step": step,
-            "val_loss": loss_sum / labelled,
-            "val_token_accuracy": correct / labelled,
+            **{f"val_{name}": mean for name, mean in means.items()},
             "val_samples": int(rows),
             "val_seconds": time.perf_counter() - started,
         }

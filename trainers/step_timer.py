@@ -15,7 +15,7 @@ from torch import nn
 from trainers.memory_use import peak_bytes
 
 
-class OwnWork:
+class StepTimer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._started: Any = None

@@ -12,8 +12,8 @@ import torch
 
 from trainers import out_of_memory
 from trainers.distributed.ranks import Ranks
-from trainers.engines.base import Engine
 from trainers.engines.factory import create_engine
+from trainers.engines.stepper import Base, EngineStepper
 from trainers.events import (
     Event,
     Loaded,
@@ -29,12 +29,11 @@ from trainers.faults import is_machine_fault
 from trainers.generation.answering import answer_prompts
 from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, TrainJob
 from trainers.loop import Loop
-from trainers.megatron.training import train_with_megatron
+from trainers.megatron.training import megatron_stepper
 from trainers.modeling.adapter import read_spec
 from trainers.modeling.loading import compute_dtype
-from trainers.modeling.module_map import anatomy_of
-from trainers.step_timer import OwnWork
-from trainers.stepper import EngineStepper, Probed
+from trainers.step_timer import StepTimer
+from trainers.stepper import Stepper
 from trainers.storage.model_files import folder_with_weights
 
 
@@ -43,7 +42,7 @@ class Worker:
 
     def __init__(self, ranks: Ranks, monitor: Monitor = lambda _label, _metrics: None) -> None:
         self._ranks, self._monitor = ranks, monitor
-        self._engine: Engine | None = None
+        self._base: Base | None = None
         self._loaded: object = None
         self.downloading: ModelSpec | None = None
         """For the thread that watches this one."""
@@ -56,66 +55,66 @@ class Worker:
         on_saved: Callable[[Saved], None] | None = None,
     ) -> Outcome:
         """Only rank 0 calls `report`. If there is `on_saved`, every rank's checkpoints go there instead."""
-        work = OwnWork(self._ranks.device)
-        report = partial(self._tell, job, work, report, on_saved)
+        timer = StepTimer(self._ranks.device)
+        report = partial(self._tell, job, timer, report, on_saved)
         _check_reachable(job)
         self._ranks.wait_for_all()  # No rank loads a model unless all can go on.
         explained = partial(out_of_memory.explained, job, self._ranks.device)
         with explained("loading the model"):
-            if isinstance(job, TrainJob) and job.engine.megatron:
-                here = replace(job, model=self._downloaded(job.model))
-                return train_with_megatron(here, self._ranks, report, pause_asked)
-            engine = self._engine_for(job)
-            self._ranks.wait_for_all()  # Another node's disk may be slower.
-            report(Loaded())
-            # Not a `with`: undoing is collective, and would hang after one rank's exception.
-            cleanup = ExitStack()
+            # Closing is collective, and would hang after one rank's exception: so no `with`.
             if isinstance(job, AnswerJob):
+                engine, cleanup = self.load(job, report).engine, ExitStack()
                 with explained("answering"):
                     outcome = answer_prompts(job, engine, report, cleanup)
+                cleanup.close()
             else:
-                stepper = EngineStepper(
-                    job, engine, self._anatomy, self._probed, report, work, cleanup
-                )
-                outcome = Loop(job, self._ranks, stepper, report).run(pause_asked)
-            cleanup.close()
+                stepper = self._stepper_for(job, report, timer)
+                outcome = Loop(job, stepper, report).run(pause_asked)
+                stepper.close()
         return outcome
+
+    def _stepper_for(self, job: TrainJob, report: Report, timer: StepTimer) -> Stepper:
+        if job.engine.megatron:
+            here = replace(job, model=self._downloaded(job.model))
+            return megatron_stepper(here, self._ranks, report)
+        return EngineStepper(job, self.load(job, report), report, timer)
 
     def _tell(
         self,
         job: Job,
-        work: OwnWork,
+        timer: StepTimer,
         report: Report,
         on_saved: Callable[[Saved], None] | None,
         event: Event,
     ) -> None:
         if isinstance(event, Measured) and isinstance(job, TrainJob):
-            self._monitor(job.label, event.metrics | work.take())
+            self._monitor(job.label, event.metrics | timer.take())
         if on_saved and isinstance(event, Saved):
             on_saved(event)
         elif self._ranks.rank == 0:
             report(event)
 
-    def _engine_for(self, job: Job) -> Engine:
+    def load(self, job: Job, report: Report) -> Base:
+        """The job's base, which is the last job's if that fits and was left frozen."""
         full = isinstance(job, TrainJob) and job.lora is None
         lora = _lora_of(job)
         unquantized = lora.saved_modules if lora and job.model.quantize else ()
         wanted = (job.model, job.engine, unquantized)
         if full or wanted != self._loaded:
-            self._engine = self._loaded = None
+            self._base = self._loaded = None
         gc.collect()  # The last job's optimizer, or its whole model, hangs in cycles of hooks.
         if self._ranks.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        if self._engine is None:
+        if self._base is None:
             model = self._downloaded(job.model)
             dtype = compute_dtype(job.model.dtype, self._ranks.device)
-            self._engine = create_engine(job.engine, self._ranks, dtype, full=full)
-            self._engine.load(model, unquantized)
-            self._anatomy = anatomy_of(self._engine.model)
-            self._probed: Probed = {}
-            self._loaded = None if full else wanted
-        return self._engine
+            engine = create_engine(job.engine, self._ranks, dtype, full=full)
+            engine.load(model, unquantized)
+            self._base, self._loaded = Base(engine), None if full else wanted
+        self._ranks.wait_for_all()  # Another node's disk may be slower.
+        report(Loaded())
+        return self._base
 
     def _downloaded(self, model: ModelSpec) -> ModelSpec:
         """With this node's folder, once every node has one: sharded engines load in collectives."""

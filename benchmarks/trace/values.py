@@ -12,8 +12,8 @@ import pyarrow as pa
 import torch
 import transformers.modeling_utils
 
+import trainers.engines.stepper
 import trainers.generation.stored_adapter
-import trainers.stepper
 from benchmarks.trace.tensors import FakeTensors, aten
 from orchestrator.models.model import Model
 from trainers.batching.tokens import SCHEMA
@@ -34,8 +34,8 @@ def install(fake: FakeTensors) -> None:
         return values, indices
 
     fake.stand_ins[aten.topk.default] = even_choice
-    trainers.stepper.choose_mode = lambda model, *_, **__: (probed_mode(model.config), None)
-    trainers.stepper.EngineStepper.save = skip_saving
+    trainers.engines.stepper.choose_mode = lambda model, *_, **__: (probed_mode(model.config), None)
+    trainers.engines.stepper.EngineStepper.save = skip_saving
 
 
 def probed_mode(config: Any) -> StepMode:
@@ -46,7 +46,7 @@ def probed_mode(config: Any) -> StepMode:
     return StepMode(packed, chunked_logits=True, shared_prefixes=packed)
 
 
-def skip_saving(_stepper: Any, _progress: Any) -> Any:
+def skip_saving(_stepper: Any) -> Any:
     return Path
 
 

@@ -1,8 +1,9 @@
 """Turns sequences into the tensors of one micro-batch, packed or padded."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -10,23 +11,25 @@ import torch
 from trainers.batching.load_balancing import (
     Batches,
     Costs,
-    deal,
+    Group,
+    balance,
     fewest_packed_batches,
     fewest_padded_batches,
     packed_batches,
     padded_batches,
 )
-from trainers.batching.order import MicroBatchLimit
 from trainers.batching.prefixes import PrefixTree
 from trainers.batching.tokens import TokenFile, TokenSequence
 from trainers.distributed.ranks import Ranks
+from trainers.job import MicroBatchLimit
 
 
 # Not a dataclass: DDP and FSDP walk into those and copy them.
 class Batch:
     """Packed: one row that holds runs of tokens end to end. Padded: a row each, padded at its end.
 
-    A run is a whole sequence; or, if `shared`, a piece of one, which stands once for all that share it.
+    A run is a whole sequence. Given `adapters`, the number of the adapter that computes each sequence,
+    a run is a piece of one, and stands once for all the sequences of that adapter that share it.
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class Batch:
         device: torch.device,
         *,
         packed: bool,
-        shared: bool = False,
+        adapters: Sequence[int] | None = None,
         filler: bool = False,
         least_width: int = 0,
     ) -> None:
@@ -43,7 +46,7 @@ class Batch:
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
-        tree = _tree(sequences, shared)
+        tree = _tree(sequences, adapters)
         longest = max(least_width, *self.lengths)
         edges = np.cumsum([0, *(len(run) if packed else longest for run in tree.runs)])
         self.runs, self.edges = tree.runs, edges.tolist()
@@ -80,12 +83,30 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Dealer:
+class MicroBatch:
+    batch: Batch
+    file: TokenFile
+    indices: list[int]
+    """Of the batch's sequences in the file."""
+    last: bool
+
+    @property
+    def rows(self) -> int:
+        """Those that begin here."""
+        return int(self.file.starts_row[self.indices].sum())
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes one adapter's micro-batches. Each row goes to one data-parallel rank."""
+
     ranks: Ranks
     limit: MicroBatchLimit
     packed: bool
     lockstep: bool
     """Every forward is a collective, so all ranks must run equally many."""
+    whole_rows: bool = False
+    """A row's sequences stand together in one micro-batch, even if they exceed the limit."""
     multiple: int = 1
     """An interleaved pipeline takes its batches in rounds of this many."""
     least_width: int = 0
@@ -97,52 +118,55 @@ class Dealer:
     fewest_passes: bool = False
     """A pass costs more than any padding or sharing that it could save."""
 
-    def batches(self, file: TokenFile, indices: Sequence[int]) -> Iterator["DealtBatch"]:
-        """This rank's share of these sequences: at least one batch, a filler if need be."""
+    def batches(self, file: TokenFile, rows: Sequence[int]) -> Iterator[MicroBatch]:
+        """This rank's share of these rows: at least one batch, a filler if need be."""
+        indices = file.sequences_in(rows)
         sequences = [file.sequence(index).head(file.lengths[index]) for index in indices]
-        hands = self._hands(sequences, file.labelled_counts[list(indices)].tolist())
-        mine = hands[self.ranks.rank]
-        count = max(1, *map(len, hands if self.lockstep else [mine]))
+        edges = accumulate((len(file.sequences_of(row)) for row in rows), initial=0)
+        places = [range(*bounds) for bounds in pairwise(edges)]
+        shares = self._shares(places, sequences, file.labelled_counts[indices].tolist())
+        mine = shares[self.ranks.dp.rank]
+        count = max(1, *map(len, shares if self.lockstep else [mine]))
         count += -count % self.multiple
         for turn in range(count):
             chosen = mine[turn] if turn < len(mine) else []
+            members = [sequences[i] for i in chosen] or [_filler(file)]
             batch = Batch(
-                [sequences[i] for i in chosen] or [_filler(file)],
+                members,
                 self.ranks.device,
                 packed=self.packed,
-                shared=self.shared,
+                adapters=self._adapters(members),
                 filler=not chosen,
                 least_width=self.least_width,
             )
-            rows = int(file.starts_row[[indices[i] for i in chosen]].sum())
-            yield DealtBatch(batch, rows, turn == count - 1)
+            yield MicroBatch(batch, file, [indices[i] for i in chosen], turn == count - 1)
 
-    def _hands(self, sequences: list[TokenSequence], labelled: list[int]) -> list[Batches]:
+    def _adapters(self, sequences: list[TokenSequence]) -> list[int] | None:
+        return [0] * len(sequences) if self.shared else None
+
+    def _shares(
+        self, rows: list[range], sequences: list[TokenSequence], labelled: list[int]
+    ) -> list[Batches]:
         """Every rank's batches."""
-        widths = [max(len(sequence), self.least_width) for sequence in sequences]
-        long = {i for i, row in enumerate(sequences) if len(row) > (self.long_from or len(row))}
-        if self.fewest_passes and not self.packed:
-            return fewest_padded_batches(widths, long, self.ranks.size, self.limit)
-        tree = _tree(sequences, self.shared)
-
-        def batches_of(hand: list[int]) -> Batches:
-            if self.packed:
-                return packed_batches(hand, tree, self.limit)
-            return padded_batches(hand, widths, self.limit)
-
-        hands = [
-            batches_of([i for i in hand if i in long])
-            + batches_of([i for i in hand if i not in long])
-            for hand in deal(tree, labelled, self.ranks.size, self.costs)
+        tree, limit, costs = _tree(sequences, self._adapters(sequences)), self.limit, self.costs
+        group_of = partial(Group.of, tree, least_width=self.least_width, long_from=self.long_from)
+        groups = [
+            [group_of(row)] if self.whole_rows else [group_of([i]) for i in row] for row in rows
         ]
-        return fewest_packed_batches(hands, long, tree, self.limit) if self.fewest_passes else hands
-
-
-@dataclass(frozen=True)
-class DealtBatch:
-    batch: Batch
-    rows: int
-    last: bool
+        divided = any(len(parts) > 1 for parts in groups)
+        if self.fewest_passes and divided and limit.sequences:
+            # The number of a rank's sequences then decides its passes, so it outweighs their length.
+            costs = replace(costs, sequence=sum(map(len, sequences)))
+        shares = [
+            [group for row in share for group in groups[row]]
+            for share in balance(rows, tree, labelled, self.ranks.dp.size, costs)
+        ]
+        if not self.fewest_passes:
+            fill = packed_batches if self.packed else padded_batches
+            return [fill(share, limit) for share in shares]
+        fewest = fewest_packed_batches if self.packed else fewest_padded_batches
+        # Given several shares it moves groups between them, which would tear a divided row.
+        return [fewest([share], limit)[0] for share in shares] if divided else fewest(shares, limit)
 
 
 def _put(device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
@@ -150,9 +174,9 @@ def _put(device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.lon
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def _tree(sequences: Sequence[TokenSequence], shared: bool) -> PrefixTree:
-    if shared:
-        return PrefixTree.of([sequence.input_ids for sequence in sequences])
+def _tree(sequences: Sequence[TokenSequence], adapters: Sequence[int] | None) -> PrefixTree:
+    if adapters is not None:
+        return PrefixTree.of([sequence.input_ids for sequence in sequences], adapters)
     return PrefixTree.unshared([len(sequence) for sequence in sequences])
 
 

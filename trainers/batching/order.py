@@ -1,18 +1,11 @@
 """Which rows form a step. Pure functions."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class MicroBatchLimit:
-    """Either bound may be None. One sequence always fits."""
-
-    sequences: int | None = None
-    tokens: int | None = None
+from trainers.job import MicroBatchLimit as MicroBatchLimit
 
 
 def steps_per_epoch(rows: int, global_batch: int) -> int:

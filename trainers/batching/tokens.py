@@ -3,6 +3,7 @@
 A row is one sequence, unless its template rewrites earlier turns; then it is several, in order.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,12 @@ class TokenFile:
 
     def sequences_of(self, row: int) -> range:
         return range(self._row_bounds[row], self._row_bounds[row + 1])
+
+    def sequences_in(self, rows: Iterable[int]) -> list[int]:
+        return [index for row in rows for index in self.sequences_of(row)]
+
+    def labelled_in(self, rows: Iterable[int]) -> int:
+        return int(self.labelled_counts[self.sequences_in(rows)].sum())
 
     def sequence(self, index: int) -> TokenSequence:
         return TokenSequence(

@@ -1,1 +1,1 @@
-"""What is trained, stored whole and by name."""
+"""A checkpoint's files: tensors, whole and by name, and the state that seals them."""

@@ -7,7 +7,7 @@ are the data position, the schedule's state and the random state.
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class CheckpointState:
         sizes = {name: size for name, size in file_sizes(folder).items() if name != STATE_FILE}
         checksums = {**known, **checksums_of(folder, sizes.keys() - known.keys())}
         state = replace(self, file_sizes=sizes, checksums=checksums)
-        fields = asdict(state)
+        fields = state._stored()
         text = json.dumps({**fields, "sha256": _digest(fields)}, indent=2, sort_keys=True)
         (folder / STATE_FILE).write_text(text)
         return state
@@ -51,9 +51,43 @@ class CheckpointState:
                 raise NewerCheckpoint
             if fields["format"] != 1 and fields.pop("sha256") != _digest(fields):
                 raise ValueError(f"{folder / STATE_FILE} does not match its checksum")
-            return cls(**{**fields, "progress": Progress(**fields["progress"])})
+            return cls._from_stored(fields)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{folder / STATE_FILE} is not a checkpoint's state") from error
+
+    # The keys below are the file's format. They stay as they are when a field is renamed.
+
+    def _stored(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "progress": {
+                "step": self.progress.step,
+                "best_step": self.progress.best_step,
+                "best_val_loss": self.progress.best_val_loss,
+                "validations_since_best": self.progress.validations_since_best,
+            },
+            "seed": self.seed,
+            "loss_scale": self.loss_scale,
+            "file_sizes": self.file_sizes,
+            "checksums": self.checksums,
+        }
+
+    @classmethod
+    def _from_stored(cls, stored: dict[str, Any]) -> "CheckpointState":
+        progress = stored["progress"]
+        return cls(
+            format=stored["format"],
+            progress=Progress(
+                step=progress["step"],
+                best_step=progress["best_step"],
+                best_val_loss=progress["best_val_loss"],
+                validations_since_best=progress["validations_since_best"],
+            ),
+            seed=stored["seed"],
+            loss_scale=stored["loss_scale"],
+            file_sizes=stored["file_sizes"],
+            checksums=stored.get("checksums", {}),
+        )
 
 
 def _digest(fields: dict[str, Any]) -> str:

@@ -1,13 +1,17 @@
-"""This process's place in its group, and the few collectives that the loop needs."""
+"""This process's place in its group and on the mesh, and the few collectives that the loop needs."""
 
 import os
 import socket
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from trainers.distributed.mesh import Axis
 
 T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -20,17 +24,35 @@ class Ranks:
     size: int
     local_size: int
     device: torch.device
+    axes: Mapping[str, Axis] = field(default_factory=dict, compare=False)
+    """The mesh, by the axes' names. Without any, all ranks are data-parallel."""
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+    def with_axes(self, **groups: dist.ProcessGroup) -> "Ranks":
+        return replace(self, axes={name: Axis.of(group) for name, group in groups.items()})
+
+    @property
+    def dp(self) -> Axis:
+        """Ranks along it take different rows, so losses are summed and gradients averaged over it."""
+        return self.axes["dp"] if self.axes else Axis(self.rank, self.size, dist.group.WORLD)
+
+    def sharding_mesh(self, *, within_nodes: bool) -> DeviceMesh:
+        """The data-parallel axis as FSDP2 takes it: `dp_shard`, and `dp_replicate` across nodes."""
+        kind, dp = self.device.type, self.dp
+        assert dp.group is not None
+        if not within_nodes:
+            return DeviceMesh.from_group(dp.group, kind, mesh_dim_names=("dp_shard",))
+        inner = self.size // dp.size  # Other axes lie within a node, among neighbouring ranks.
+        sizes = {"dp_replicate": self.size // self.local_size, "dp_shard": self.local_size // inner}
+        sizes |= {"inner": inner} if inner > 1 else {}
+        mesh = init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return mesh["dp_replicate", "dp_shard"]
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank has it set."""
         if self.size == 1:
             return list(flags)
-        return self.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).bool().tolist()
+        dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32, device=self.device))
+        return counts.bool().tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -51,13 +51,9 @@ def _transport(kind: str, detail: str) -> str:
     if "GDRDMA" in detail:
         return "GDRDMA"
     plugin = detail.split("/")[0]
-    return (
-        "IB"
-        if plugin.startswith("IB")
-        else "EFA"
-        if plugin in ("AWS", "Libfabric", "OFI")
-        else plugin
-    )
+    if plugin.startswith("IB"):
+        return "IB"
+    return "EFA" if plugin in ("AWS", "Libfabric", "OFI") else plugin
 
 
 def lack_of_rdma(transports: list[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""What the loop asks of an engine."""
+"""An engine holds a base across the ranks, and gives each job an optimizer on it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
@@ -15,21 +15,20 @@ from trainers.modeling.forward import Scores
 
 Moment = Literal["exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")
-Objective = Callable[[Scores], torch.Tensor]
+Loss = Callable[[Scores], torch.Tensor]
 FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW = 2.0**16, 1000
 
 
 class Engine(ABC):
-    """Loads one base, then serves any number of jobs, each between `start` and `finish`.
-
-    Every method may be a collective: all ranks call them in the same order.
-    """
+    """Any method, here or of an optimizer, may be a collective: all ranks call them in one order."""
 
     model: PreTrainedModel
     lockstep: bool = False
     """Whether each forward or backward pass is a collective too."""
     costly_passes: bool = False
     """Whether each of those moves the whole model or all its gradients, so that few are best."""
+    several_optimizers: bool = True
+    """Whether another adapter's optimizer can be made before the last one is closed."""
 
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         self.spec, self.ranks, self.dtype, self.full = spec, ranks, dtype, full
@@ -38,13 +37,21 @@ class Engine(ABC):
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
         """Sets `self.model`, with every parameter frozen."""
 
-    @abstractmethod
-    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec) -> None:
-        """For training. A model that only answers is used as it was loaded."""
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A weight, or what is sharded like one: whole, and at the best precision that is held."""
+        return tensor.detach()
 
     @abstractmethod
-    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
-        """Forward and backward. Gradients are summed over batches and averaged over ranks."""
+    def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> "Optimizer":
+        """For training. A model that only answers is used as it was loaded."""
+
+
+class Optimizer(ABC):
+    """Trains one set of parameters: their gradients across the ranks, clipping, loss scale and AdamW."""
+
+    @abstractmethod
+    def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
+        """Forward and backward. Gradients are summed over batches and averaged over `ranks.dp`."""
 
     @abstractmethod
     def step(self, lr: float) -> float:
@@ -52,7 +59,7 @@ class Engine(ABC):
 
     @abstractmethod
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
-        """A parameter, at the best precision that is held, or one of its moments; whole."""
+        """A parameter, as `Engine.read` gives it, or one of its moments; whole."""
 
     @abstractmethod
     def write(
@@ -72,8 +79,8 @@ class Engine(ABC):
     def set_loss_scale(self, scale: float) -> None: ...
 
     @abstractmethod
-    def finish(self) -> None:
-        """Drops the optimizer and all else that `start` made."""
+    def close(self) -> None:
+        """Frees its state, and undoes all that it did to the model."""
 
     def _refresh(self, copies: dict[nn.Parameter, torch.Tensor]) -> None:
         """After a step; see `precision.in_float32`."""

@@ -17,7 +17,7 @@ from torch import nn
 
 from trainers.batching.batches import Batch
 from trainers.distributed.ranks import Ranks
-from trainers.engines.base import MOMENTS, Engine, Moment, Objective, adamw, set_adam_steps
+from trainers.engines.base import MOMENTS, Engine, Loss, Moment, Optimizer, adamw, set_adam_steps
 from trainers.engines.deepspeed_config import Sizes, deepspeed_config
 from trainers.events import WorkerError
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
@@ -30,28 +30,27 @@ from trainers.storage.model_files import folder_with_weights
 
 class DeepSpeedEngine(Engine):
     lockstep = True
+    several_optimizers = False  # DeepSpeed's own engine takes over the model's hooks and state.
 
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         super().__init__(spec, ranks, dtype, full=full)
-        self._sharded = spec.zero == 3
-        exchanges = ranks.size > 1 and (self._sharded or (spec.zero == 2 and full))
+        self.sharded = spec.zero == 3
+        exchanges = ranks.size > 1 and (self.sharded or (spec.zero == 2 and full))
         self.costly_passes = exchanges or spec.offload_parameters is not None
-        self._engine: Any = None
-        self._copies: dict[nn.Parameter, torch.Tensor] = {}
+        self.copies: dict[nn.Parameter, torch.Tensor] = {}
         """Whole and in float32, of the weights that must stay so: DeepSpeed holds all in one dtype."""
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise WorkerError(f"DeepSpeed has no {dtype} on this device. Set model.dtype=auto.")
         # On CPU this op would be compiled at the first start, for minutes; gloo does its work.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        if (
-            spec.nvme_path
-        ):  # Its extension is built with the ninja that was installed beside Python.
+        if spec.nvme_path:
+            # Its extension is built with the ninja that was installed beside Python.
             os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
 
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
         load = partial(load_model, model, self.dtype, self.ranks.device, unquantized=unquantized)
-        if not self._sharded:
+        if not self.sharded:
             self.model = load()
             return
         first: Any = None
@@ -63,12 +62,12 @@ class DeepSpeedEngine(Engine):
                 loaded.data.to(self.ranks.device, self.dtype, copy=True), requires_grad=False
             )
             if loaded.dtype != self.dtype:
-                self._copies[parameter] = loaded.data.to(self.ranks.device, copy=True)
+                self.copies[parameter] = loaded.data.to(self.ranks.device, copy=True)
             if first is None:
                 first = parameter
                 deepspeed.zero.Init(
                     module=nn.ParameterList([parameter]),
-                    config_dict_or_path=self._config(Sizes.of(shapes, []), None),
+                    config_dict_or_path=self.config(Sizes.of(shapes, []), None),
                     dtype=self.dtype,
                 )
             else:
@@ -81,28 +80,47 @@ class DeepSpeedEngine(Engine):
         for name in anatomy_of(self.model).layers:
             zero_state.set_z3_leaf_module(self.model.get_submodule(name), True)
 
-    def _config(self, sizes: Sizes, max_grad_norm: float | None) -> dict[str, Any]:
+    def config(self, sizes: Sizes, max_grad_norm: float | None) -> dict[str, Any]:
         return deepspeed_config(self.spec, self.dtype, self.ranks.device, sizes, max_grad_norm)
 
-    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec) -> None:
-        self._hooks = ExitStack()
+    def read(self, tensor: Any) -> torch.Tensor:
+        value: torch.Tensor
+        if tensor.requires_grad:
+            value = zero_state.safe_get_full_fp32_param(tensor)
+        elif tensor in self.copies:
+            value = self.copies[tensor].clone()
+        else:
+            with deepspeed.zero.GatheredParameters([tensor]):
+                value = tensor.detach().clone()
+        return value
+
+    def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> Optimizer:
+        return DeepSpeedOptimizer(self, trained, spec)
+
+
+class DeepSpeedOptimizer(Optimizer):
+    def __init__(
+        self, engine: DeepSpeedEngine, trained: Sequence[nn.Parameter], spec: OptimizerSpec
+    ) -> None:
+        self._engine, self._model, self._dtype = engine, engine.model, engine.dtype
+        self._sharded, self._copies, self._hooks = engine.sharded, engine.copies, ExitStack()
         unrounded = self._round_weights()
         if self._sharded:
             # A leaf's gradients are reduced when its input's arrive, so that must have some.
-            embeddings = self.model.get_input_embeddings()
+            embeddings = self._model.get_input_embeddings()
             self._hooks.enter_context(
                 embeddings.register_forward_hook(lambda _m, _in, out: out.requires_grad_())
             )
-        sizes = Sizes.of(self.model, trained)
+        sizes = Sizes.of(self._model, trained)
         # Apart, as they are read after each step, and reading from NVMe takes a whole group.
-        self._adam: Any = adamw(trained, optimizer, apart=self._copies)
-        self._attributes = [(module, set(vars(module))) for module in self.model.modules()]
+        self._adam: Any = adamw(trained, spec, apart=self._copies)
+        self._attributes = [(module, set(vars(module))) for module in self._model.modules()]
         # ZeRO-1's optimizer for bfloat16 prints the memory in use, over and over.
-        with redirect_stdout(None) if self.spec.zero == 1 else nullcontext():
-            self._engine, *_ = deepspeed.initialize(
-                model=self.model,
+        with redirect_stdout(None) if engine.spec.zero == 1 else nullcontext():
+            self._zero, *_ = deepspeed.initialize(
+                model=self._model,
                 optimizer=self._adam,
-                config=self._config(sizes, optimizer.max_grad_norm),
+                config=engine.config(sizes, spec.max_grad_norm),
                 dist_init_required=False,
             )
         if not self._sharded:
@@ -110,18 +128,18 @@ class DeepSpeedEngine(Engine):
         for parameter in trained:
             if parameter in unrounded:
                 self.write(parameter, unrounded[parameter])
-        self._hooks.enter_context(in_float32(self.model, self._copies))
+        self._hooks.enter_context(in_float32(self._model, self._copies))
 
     def _round_weights(self) -> dict[nn.Parameter, torch.Tensor]:
-        """Until `finish`. Gives the values of all that are rounded, an adapter's among them."""
+        """Until `close`. Gives the values of all that are rounded, an adapter's among them."""
         unrounded = {
             parameter: parameter.data
-            for parameter in self.model.parameters()
-            if parameter.dtype == torch.float32 != self.dtype
+            for parameter in self._model.parameters()
+            if parameter.dtype == torch.float32 != self._dtype
         }
         for parameter, value in unrounded.items():
-            parameter.data = value.to(self.dtype)
-        for parameter in float32_parameters(self.model):
+            parameter.data = value.to(self._dtype)
+        for parameter in float32_parameters(self._model):
             if parameter in unrounded:
                 self._copies[parameter] = unrounded[parameter]
                 self._hooks.callback(self._take_back, parameter)
@@ -130,13 +148,13 @@ class DeepSpeedEngine(Engine):
     def _take_back(self, parameter: nn.Parameter) -> None:
         parameter.data = self._copies.pop(parameter)
 
-    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
-        self._engine.set_gradient_accumulation_boundary(last)
+    def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
+        self._zero.set_gradient_accumulation_boundary(last)
         with self._without_pinning_weights():
-            scores = Scores(*self._engine(batch))
-        self._engine.backward(objective(scores), scale_wrt_gas=False)
+            scores = Scores(*self._zero(batch))
+        self._zero.backward(loss(scores), scale_wrt_gas=False)
         if not last:
-            self._engine.step()  # Only counts the batch.
+            self._zero.step()  # Only counts the batch.
         return scores
 
     def _without_pinning_weights(self) -> AbstractContextManager[Any]:
@@ -169,42 +187,35 @@ class DeepSpeedEngine(Engine):
         )
 
     def step(self, lr: float) -> float:
-        for group in self._engine.optimizer.param_groups:
+        for group in self._zero.optimizer.param_groups:
             group["lr"] = lr
-        if self.dtype == torch.float16:
+        if self._dtype == torch.float16:
             # It raises when it overflows at the smallest scale; the loop reports that better.
-            self._engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+            self._zero.optimizer.loss_scaler.raise_error_at_min_scale = False
         # ZeRO-1 in bfloat16 would clip without the gradients that only other ranks contributed.
-        for used in getattr(self._engine.optimizer, "fp32_groups_has_gradients", ()):
+        for used in getattr(self._zero.optimizer, "fp32_groups_has_gradients", ()):
             used[:] = [True] * len(used)
-        self._engine.step()
+        self._zero.step()
         self._refresh(self._copies)
-        norm = self._engine.get_global_grad_norm()
+        norm = self._zero.get_global_grad_norm()
         # DeepSpeed writes -1 for a norm that isn't finite.
-        return float(norm) if self._engine.was_step_applied() and norm >= 0 else math.nan
+        return float(norm) if self._zero.was_step_applied() and norm >= 0 else math.nan
 
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
-        value: torch.Tensor
-        if moment is not None:
-            value = zero_state.safe_get_full_optimizer_state(parameter, moment)
-        elif parameter.requires_grad:
-            value = zero_state.safe_get_full_fp32_param(parameter)
-        elif parameter in self._copies:
-            value = self._copies[parameter].clone()
-        else:
-            with deepspeed.zero.GatheredParameters([parameter]):
-                value = parameter.detach().clone()
+        if moment is None:
+            return self._engine.read(parameter)
+        value: torch.Tensor = zero_state.safe_get_full_optimizer_state(parameter, moment)
         return value
 
     def write(
         self, parameter: nn.Parameter, value: torch.Tensor, moment: Moment | None = None
     ) -> None:
-        value = value.to(self.ranks.device, torch.float32)
+        value = value.to(self._engine.ranks.device, torch.float32)
         if self._sharded:
             # DeepSpeed's whole-tensor setters fail on sizes that the ranks don't divide.
             sharded: Any = parameter
             size = sharded.ds_tensor.ds_numel
-            piece = value.flatten()[size * self.ranks.rank :][:size]
+            piece = value.flatten()[size * self._engine.ranks.rank :][:size]
             value = F.pad(piece, (0, size - len(piece)))
         scope = "local" if self._sharded else "full"
         if moment is None:
@@ -217,21 +228,20 @@ class DeepSpeedEngine(Engine):
 
     @property
     def loss_scale(self) -> float:
-        scaled = self.dtype == torch.float16
-        return float(self._engine.optimizer.loss_scaler.cur_scale) if scaled else 1.0
+        scaled = self._dtype == torch.float16
+        return float(self._zero.optimizer.loss_scaler.cur_scale) if scaled else 1.0
 
     def set_loss_scale(self, scale: float) -> None:
-        if self.dtype == torch.float16:
-            self._engine.optimizer.loss_scaler.cur_scale = scale
+        if self._dtype == torch.float16:
+            self._zero.optimizer.loss_scaler.cur_scale = scale
 
-    def finish(self) -> None:
-        if self._engine is not None:
-            if self._sharded:
-                self._engine.empty_partition_cache()
-            self._engine.destroy()
-            self._hooks.close()
-            self._remove_leftovers()
-        self._engine = self._adam = None
+    def close(self) -> None:
+        if self._sharded:
+            self._zero.empty_partition_cache()
+        self._zero.destroy()
+        self._hooks.close()
+        self._remove_leftovers()
+        self._zero = self._adam = None
 
     def _remove_leftovers(self) -> None:
         """`destroy` leaves backward hooks that are bound to the old engine, and the next reuses them."""
@@ -239,7 +249,7 @@ class DeepSpeedEngine(Engine):
             for name in set(vars(module)) - attributes:
                 del vars(module)[name]
             module._parameters = dict(module._parameters.items())
-        for parameter in self.model.parameters():
+        for parameter in self._model.parameters():
             vars(parameter).pop("ds_z3_leaf_module", None)
         FWD_MODULE_STACK.clear()  # What is left there would keep the shards beside the next model.
         self._attributes = []

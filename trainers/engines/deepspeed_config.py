@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from trainers.engines.base import FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW
 from trainers.job import DEEPSPEED_BUCKET, LARGE_LAYER, EngineSpec
+from trainers.modeling.coverage import element_count
 from trainers.modeling.module_map import anatomy_of
 
 
@@ -53,7 +54,7 @@ def deepspeed_config(
         },
     }
     ours: dict[str, Any] = {
-        # The loop decides where a step ends, and weighs each batch by its labelled tokens.
+        # The loop decides where a step ends, and weighs each batch by the objective's denominator.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": max_grad_norm or 0.0,
@@ -99,7 +100,7 @@ def _zero_options(spec: EngineSpec, device: torch.device, sizes: Sizes) -> dict[
 
 
 def _elements(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+    return sum(map(element_count, parameters))
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainers.batching.batches import Batch
-from trainers.engines.base import Objective
-from trainers.engines.torch_engine import TorchEngine
+from trainers.engines.base import Engine, Loss, Optimizer
+from trainers.engines.torch_optimizer import TorchOptimizer
 from trainers.events import WorkerError
 from trainers.job import ModelSpec, OptimizerSpec
 from trainers.modeling.forward import Scores
@@ -20,18 +20,18 @@ from trainers.modeling.module_map import anatomy_of
 from trainers.modeling.precision import float32_parameters, in_float32
 
 
-class FsdpEngine(TorchEngine):
+class FsdpEngine(Engine):
     lockstep = True
 
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
         device = self.ranks.device
-        self._mesh, self.costly_passes = self._make_mesh(), self.ranks.size > 1
+        mesh, self.costly_passes = self._make_mesh(), self.ranks.dp.size > 1
         self.model = load_model(
             model,
             self.dtype,
             device,
             unquantized=unquantized,
-            cut=lambda parameter: self._my_rows(parameter.data).to(device, copy=True),
+            cut=lambda parameter: _my_rows(parameter.data, mesh).to(device, copy=True),
             masters=self.full,
         )
         shards = {name: shard_of(p) for name, p in self.model.named_parameters()}
@@ -45,7 +45,7 @@ class FsdpEngine(TorchEngine):
         )
         layers = [self.model.get_submodule(name) for name in anatomy_of(self.model).layers]
         for module in [*layers, self.model]:
-            fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
 
         if self.full:  # A parameter that only some ranks used must still be reduced by all.
             self.model.set_reduce_scatter_unused_params(True)
@@ -67,55 +67,62 @@ class FsdpEngine(TorchEngine):
 
     def _make_mesh(self) -> DeviceMesh:
         ranks = self.ranks
-        if not self.spec.hybrid:
-            return init_device_mesh(ranks.device.type, (ranks.size,), mesh_dim_names=("shard",))
-        if len(sizes := set(ranks.gather(ranks.local_size))) > 1:
+        if self.spec.hybrid and len(sizes := set(ranks.gather(ranks.local_size))) > 1:
             raise WorkerError(
                 f"parallel.hybrid needs equally many workers on each node, but the nodes hold "
                 f"{sorted(sizes)}. Choose a number of workers that fills them evenly, or turn it off."
             )
-        shape = (ranks.size // ranks.local_size, ranks.local_size)
-        return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        return ranks.sharding_mesh(within_nodes=self.spec.hybrid)
 
-    def _my_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        rows = -(-len(tensor) // self._mesh.shape[-1])
-        first = rows * self._mesh.get_local_rank("shard")
-        return tensor[first : first + rows]
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        held = tensor.detach()
+        return held.full_tensor() if isinstance(held, DTensor) else held
 
-    def start(self, trained: Sequence[nn.Parameter], optimizer: OptimizerSpec) -> None:
-        super().start(trained, optimizer)
+    def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> Optimizer:
+        return FsdpOptimizer(self, trained, spec)
+
+
+class FsdpOptimizer(TorchOptimizer):
+    def __init__(
+        self, engine: Engine, trained: Sequence[nn.Parameter], spec: OptimizerSpec
+    ) -> None:
+        super().__init__(engine, trained, spec)
         self._copies: dict[nn.Parameter, torch.Tensor] = {}
-        if self.full:  # A layer is then gathered in one dtype.
-            self._copies = {p: self.read(p).clone() for p in float32_parameters(self.model)}
-            self._hooks.enter_context(in_float32(self.model, self._copies))
+        if engine.full:  # A layer is then gathered in one dtype.
+            self._copies = {p: self.read(p).clone() for p in float32_parameters(engine.model)}
+            self._hooks.enter_context(in_float32(engine.model, self._copies))
 
     def step(self, lr: float) -> float:
         norm = super().step(lr)
         self._refresh(self._copies)
         return norm
 
-    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
-        root: Any = self.model
+    def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
+        root: Any = self._engine.model
         root.set_requires_all_reduce(last)
-        scores = self._backward(root, batch, objective)
-        if last and not self.full and self.ranks.size > 1:
+        scores = self._backward(root, batch, loss)
+        if last and not self._engine.full and self._engine.ranks.dp.size > 1:
             self._average_adapter_gradients()
         return scores
 
     def _average_adapter_gradients(self) -> None:
+        dp = self._engine.ranks.dp
         pieces = [
             (torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self._trained
         ]
-        average = self.ranks.sum(torch.cat(pieces)).div_(self.ranks.size)
+        average = dp.sum(torch.cat(pieces)).div_(dp.size)
         for parameter, piece in zip(
             self._trained, average.split(list(map(len, pieces))), strict=True
         ):
             parameter.grad = piece.view_as(parameter)
 
-    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
     def _assign(self, held: torch.Tensor, value: torch.Tensor) -> None:
         if isinstance(held, DTensor):
-            held, value = held.to_local(), self._my_rows(value)
+            value, held = _my_rows(value, held.device_mesh), held.to_local()
         held.copy_(value)
+
+
+def _my_rows(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    rows = -(-len(tensor) // mesh.shape[-1])
+    first = rows * mesh.get_local_rank("dp_shard")
+    return tensor[first : first + rows]

@@ -1,24 +1,22 @@
 """For answering with a model that one rank cannot hold: each keeps a run of its layers."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from trainers.batching.batches import Batch
-from trainers.engines.base import Objective
+from trainers.engines.base import Engine, Optimizer
 from trainers.engines.pipeline_stage import Link, connect
-from trainers.engines.torch_engine import TorchEngine
-from trainers.job import ModelSpec
-from trainers.modeling.forward import Scores
+from trainers.job import ModelSpec, OptimizerSpec
 from trainers.modeling.loading import replace_parameters, shard_of, skeleton
 from trainers.modeling.partial_model import load_layers
 from trainers.storage.model_files import folder_with_weights
 
 
-class PipelineEngine(TorchEngine):
+class PipelineEngine(Engine):
     link: Link | None = None
     """None on the last ranks, where they are too few for another copy."""
 
@@ -64,5 +62,5 @@ class PipelineEngine(TorchEngine):
             layer.register_forward_pre_hook(partial(place, held, True))
             layer.register_forward_hook(partial(place, held, False))
 
-    def accumulate(self, batch: Batch, objective: Objective, *, last: bool) -> Scores:
+    def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> Optimizer:
         raise TypeError("A pipeline only answers.")

@@ -14,7 +14,7 @@ for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(cache, "96")
 
 
-def product(
+def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """As `F.linear`, which on CPU takes MKL; that leaves AVX-512 unused on AMD's processors."""

@@ -1,10 +1,17 @@
 """Attention over a prefix tree on CPU, from the two halves of torch's flash kernel, which are private."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from trainers.batching.batches import Batch
+
+class Span(NamedTuple):
+    """A run of tokens, in slots of the packed row."""
+
+    own: slice
+    readers: slice
+    """Its own slots, and those of all that continue it."""
+    has_ancestors: bool
 
 
 class TreeAttention(torch.autograd.Function):
@@ -19,18 +26,18 @@ class TreeAttention(torch.autograd.Function):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        batch: Batch,
+        spans: list[Span],
         scale: float | None,
     ) -> torch.Tensor:
         _, heads, tokens, width = query.shape
         output = query.new_empty(1, tokens, heads, width).transpose(1, 2)
         total = query.new_empty(1, tokens, heads).transpose(1, 2)
-        ctx.spans, ctx.scale = _spans(batch), scale
-        for (own, readers), run in zip(ctx.spans, batch.runs, strict=True):
+        ctx.spans, ctx.scale = spans, scale
+        for own, readers, has_ancestors in spans:
             part, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 query[:, :, readers], key[:, :, own], value[:, :, own], is_causal=True, scale=scale
             )
-            if run.ancestors:
+            if has_ancestors:
                 joined = torch.logaddexp(total[:, :, readers], weight)
                 output[:, :, readers].lerp_(part, (weight - joined).exp()[..., None])
                 total[:, :, readers] = joined
@@ -50,7 +57,7 @@ class TreeAttention(torch.autograd.Function):
             torch.empty_like(key),
             torch.empty_like(value),
         )
-        for own, readers in ctx.spans:
+        for own, readers, _ in ctx.spans:
             part, key_grad[:, :, own], value_grad[:, :, own] = (
                 torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                     *(tensor[:, :, readers] for tensor in (upstream, query)),
@@ -64,12 +71,3 @@ class TreeAttention(torch.autograd.Function):
             query_grad[:, :, readers] += part
         summed = (grad.unflatten(1, (-1, groups)).sum(2) for grad in (key_grad, value_grad))
         return query_grad, *summed, None, None
-
-
-def _spans(batch: Batch) -> list[tuple[slice, slice]]:
-    """Each run's slots, and those with its descendants'."""
-    edges, ends = batch.edges, batch.edges[1:]
-    for index, run in enumerate(batch.runs):
-        for ancestor in run.ancestors:
-            ends[ancestor] = edges[index + 1]
-    return [(slice(edges[i], edges[i + 1]), slice(edges[i], end)) for i, end in enumerate(ends)]

@@ -3,9 +3,9 @@
 The names that are private to ms-swift are used here and nowhere else.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mcore_bridge.bridge import gpt_bridge
@@ -23,7 +23,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from trainers.megatron.parameters import prepare_parameters
 
-MicroBatch = dict[str, torch.Tensor]
+
+class Feed(NamedTuple):
+    """A micro-batch for Megatron."""
+
+    inputs: dict[str, torch.Tensor]
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    """From each position's log-probability of the next label, and whether that was the likeliest."""
 
 
 def swift_model_type(settings: dict[str, Any]) -> str | None:
@@ -46,10 +52,8 @@ class Host(MegatronTrainer):
             chunk.ddp_config.check_for_nan_in_grad = False  # Our loop names the step and rows.
         self._log = _KeepLog(self)
         self.callbacks = [self._log]
-        self._sums = torch.zeros(2, dtype=torch.float64, device=torch.cuda.current_device())
-        self._correct = self._sums.new_zeros(())
         for chunk in self.unwrapped_models:
-            self._count_right_tokens(getattr(chunk, "language_model", chunk))
+            self._note_right_tokens(getattr(chunk, "language_model", chunk))
         self.token_multiple: int = get_padding_to(self.args) or 1
         self.setup_model_training()
 
@@ -58,12 +62,12 @@ class Host(MegatronTrainer):
         self.trained = prepare_parameters(models, self._seed)
         return peft_models
 
-    def _count_right_tokens(self, model: Any) -> None:
+    def _note_right_tokens(self, model: Any) -> None:
         """The model gives only losses, so its logits are met on their way there."""
         losses_of = model.compute_language_model_loss
         vocabulary = self.config.hf_config.get_text_config().vocab_size
 
-        def counted(labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        def noting(labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             first = mpu.get_tensor_model_parallel_rank() * logits.shape[-1]
             if first + logits.shape[-1] > vocabulary:
                 # Rows that only pad the vocabulary for the split would take part in the softmax.
@@ -74,34 +78,32 @@ class Host(MegatronTrainer):
                 logits = logits.masked_fill(padding, torch.finfo(logits.dtype).min)
             best, token = logits.detach().max(-1)
             token += first
-            overall = best.clone()
+            # Over the split vocabulary: the best logit, and the best that belongs to the label.
+            bests = torch.stack([best, best.where(token == labels.T, -torch.inf)])
             torch.distributed.all_reduce(
-                overall, torch.distributed.ReduceOp.MAX, mpu.get_tensor_model_parallel_group()
+                bests, torch.distributed.ReduceOp.MAX, mpu.get_tensor_model_parallel_group()
             )
             # Multi-token prediction comes here first; the last call is the model's own.
-            self._correct = ((best == overall) & (token == labels.T)).sum()
+            self._correct = (bests[0] == bests[1]).T
             losses: torch.Tensor = losses_of(labels, logits)
             return losses
 
-        model.compute_language_model_loss = counted
+        model.compute_language_model_loss = noting
 
     def loss_func(self, output_tensor: torch.Tensor, **options: Any) -> Any:
-        loss, tokens, metrics = super().loss_func(output_tensor, **options)
-        # Every tensor-parallel rank has the whole loss, and the right tokens of its own vocabulary.
-        self._sums[0] += loss.detach() * (mpu.get_tensor_model_parallel_rank() == 0)
-        self._sums[1] += self._correct
-        return loss, tokens, metrics
+        """Only the last stage calls it, for one batch after another."""
+        _, labelled, metrics = super().loss_func(output_tensor, **options)
+        loss = next(self._losses)(-output_tensor.float().flatten(), self._correct.flatten())
+        return loss, labelled, metrics
 
-    def take_step(
-        self, batches: list[MicroBatch], lr: float
-    ) -> tuple[torch.Tensor, dict[str, float]]:
-        """This rank's part of the summed loss and right tokens; and ms-swift's own log."""
+    def take_step(self, batches: list[Feed], lr: float) -> dict[str, float]:
+        """Gives ms-swift's own log. Megatron divides the gradients by the step's labelled tokens."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.run_train_step(self._feed(batches, training=True), None)
-        return self._sums.clone(), self._log.logs
+        return self._log.logs
 
-    def score(self, batches: list[MicroBatch]) -> torch.Tensor:
+    def score(self, batches: list[Feed]) -> None:
         with self.weights_in_place():
             get_forward_backward_func()(
                 forward_step_func=self.forward_step,
@@ -112,15 +114,14 @@ class Host(MegatronTrainer):
                 micro_batch_size=1,
                 forward_only=True,
             )
-        return self._sums.clone()
 
-    def _feed(self, batches: list[MicroBatch], *, training: bool) -> Any:
+    def _feed(self, batches: list[Feed], *, training: bool) -> Any:
         """Each interleaved chunk reads the batches for itself, and changes what it reads."""
-        self._sums.zero_()
+        self._losses = iter([batch.loss for batch in batches])
         self.args.num_microbatches = len(batches)
         for chunk in self.wrapped_models:
             chunk.train(training)
-        feeds = [map(dict, batches) for _ in self.wrapped_models]
+        feeds = [(dict(batch.inputs) for batch in batches) for _ in self.wrapped_models]
         return feeds if len(feeds) > 1 else feeds[0]
 
     @contextmanager
@@ -135,9 +136,8 @@ class Host(MegatronTrainer):
     def close(self) -> None:
         self.finalize_training()
         mpu.destroy_model_parallel()
-        gpt_bridge.EP_PP_GROUP = (
-            None  # Kept from this layout, it would garble the next one's export.
-        )
+        # Kept from this layout, it would garble the next one's export.
+        gpt_bridge.EP_PP_GROUP = None
 
 
 class _KeepLog(MegatronCallback):

@@ -1,7 +1,7 @@
 """Turns the LoRA factors that mcore-bridge exports into the adapter that the other engines write.
 
 The bridge names them as the published files do, each expert apart. transformers renames modules as
-it loads them and fuses the experts; its private renaming rules are used here and nowhere else.
+it loads them and fuses the experts.
 """
 
 import re
@@ -11,17 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from trainers.checkpoints.tensor_files import save_tensors
 from trainers.events import WorkerError
 from trainers.job import LoraSpec, ModelSpec
+from trainers.merging.changes import adapted_weight
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
 from trainers.modeling.coverage import coverage
 from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.stored_names import StoredNames
 from trainers.modeling.targets import shortest_suffixes
 
 FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -40,16 +40,12 @@ class PeftExport:
         exported: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
         anatomy, weights = anatomy_of(skeleton), skeleton.state_dict()
-        rules = get_model_conversion_mapping(skeleton)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        names = StoredNames(skeleton)
         adaptable = {*anatomy.expert_parameters, *(f"{name}.weight" for name in anatomy.linears)}
         self._sources: dict[str, list[str]] = defaultdict(list)
         self.left_out: list[str] = []
         for module in _factors(exported):
-            key, _ = rename_source_key(
-                f"{module}.weight", renamings, converters, skeleton.base_model_prefix, weights
-            )
+            key = names.destination(f"{module}.weight").key
             (self._sources[key] if key in adaptable else self.left_out).append(module)
 
         experts = self._sources.keys() & set(anatomy.expert_parameters)
@@ -63,7 +59,7 @@ class PeftExport:
             self._adapter = Adapter(skeleton, found, 0, torch.device("meta"), torch.Tensor.detach)
         self.coverage = coverage(skeleton, anatomy)
         self._holders = {
-            _adapted_weight(name, module): name
+            adapted_weight(name, module): name
             for name, module in skeleton.named_modules()
             if isinstance(module, LoraLayer)
         }
@@ -85,11 +81,6 @@ class PeftExport:
                 )
         save_tensors(folder / WEIGHTS_FILE, tensors)
         self._adapter.write_config(folder, model)
-
-
-def _adapted_weight(name: str, layer: LoraLayer) -> str:
-    leaf = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
-    return f"{name.replace('.base_layer', '')}.{leaf}"
 
 
 def _factors(exported: Iterable[tuple[str, torch.Tensor]]) -> Factors:

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,22 @@ import torch
 import torch.nn.functional as F
 from megatron.core import mpu, tensor_parallel
 
-from trainers.batching.batches import Batch, Dealer, DealtBatch
-from trainers.batching.order import MicroBatchLimit
+from trainers.batching.batches import Batch, Batcher, MicroBatch
 from trainers.batching.tokens import TokenFile
 from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
 from trainers.distributed.ranks import Ranks
-from trainers.events import Notice, Ready, Report
-from trainers.job import TrainJob
-from trainers.loop import Step, StepResult
+from trainers.events import Notice, Ready, Report, WorkerError
+from trainers.job import MicroBatchLimit, TrainJob
 from trainers.megatron.arguments import UNPACKED_ARCHITECTURES, swift_arguments
-from trainers.megatron.host import Host, MicroBatch, swift_model_type
+from trainers.megatron.host import Feed, Host, swift_model_type
 from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
 from trainers.modeling.coverage import coverage
 from trainers.modeling.loading import compute_dtype, skeleton
 from trainers.modeling.module_map import anatomy_of
+from trainers.objectives.base import Predictions, create_objective
 from trainers.schedule import Progress
+from trainers.stepper import Step, StepResult
 from trainers.storage.checksums import WrittenFiles
 from trainers.storage.model_files import folder_with_weights
 
@@ -36,7 +37,8 @@ IGNORED_LABEL = -100
 class MegatronStepper:
     def __init__(self, job: TrainJob, ranks: Ranks, report: Report) -> None:
         assert job.engine.megatron is not None
-        self._job, self._ranks, self._layout = job, ranks, job.engine.megatron
+        self._job, self._layout = job, job.engine.megatron
+        self.objective, self.progress = create_objective(job.objective), Progress()
         self._folder = folder_with_weights(job.model)
         self._dtype = str(compute_dtype(job.model.dtype, ranks.device)).removeprefix("torch.")
         data_parallel = ranks.size // (self._layout.tp * self._layout.pp)
@@ -52,23 +54,32 @@ class MegatronStepper:
         self._packed: bool = self._host.args.padding_free
         limit = job.micro_batch if self._packed else MicroBatchLimit(sequences=1)
         if not self._packed:
+            if not self.objective.token_sum:
+                raise WorkerError(
+                    f"The objective {job.objective.name} takes a row's sequences together, and "
+                    "Megatron cannot pack this model's. Set parallel.engine=fsdp."
+                )
             report(Notice("Megatron cannot pack these rows, so it takes them one at a time.", True))
         self._state = OptimizerState(self._host.optimizer, self._host.trained, ranks)
-        # The ranks of one model replica all read the same batches.
-        replicas = replace(ranks, rank=mpu.get_data_parallel_rank(), size=data_parallel)
-        interleaved = len(self._host.wrapped_models) > 1
-        self._dealer = Dealer(replicas, limit, True, True, self._layout.pp if interleaved else 1)
-        self._reports_rows = (
-            mpu.get_tensor_model_parallel_rank() == mpu.get_pipeline_model_parallel_rank() == 0
+        self.ranks = ranks.with_axes(
+            dp=mpu.get_data_parallel_group(), pp=mpu.get_pipeline_model_parallel_group()
+        )
+        self._batcher = Batcher(
+            self.ranks,
+            limit,
+            packed=True,
+            lockstep=True,
+            whole_rows=not self.objective.token_sum,
+            multiple=self._layout.pp if len(self._host.wrapped_models) > 1 else 1,
         )
         self._announce(report)
 
     def _announce(self, report: Report) -> None:
         job = self._job
         sizes = {(entry.name, entry.piece): entry.parameter.numel() for entry in self._host.trained}
-        trained = {key: size for share in self._ranks.gather(sizes) for key, size in share.items()}
+        trained = {key: size for share in self.ranks.gather(sizes) for key, size in share.items()}
         factors = [] if job.lora is None else list(self._exported())
-        if self._ranks.rank != 0:
+        if self.ranks.rank != 0:
             return
         shapes = skeleton(self._folder, job.model.trust_remote_code)
         if job.lora is None:
@@ -98,13 +109,24 @@ class MegatronStepper:
         )
         return exported
 
-    def _deal(
-        self, file: TokenFile, indices: Sequence[int]
-    ) -> tuple[list[DealtBatch], list[MicroBatch]]:
-        dealt = list(self._dealer.batches(file, indices))
-        return dealt, [self._micro_batch(item.batch) for item in dealt]
+    def _feeds(
+        self, file: TokenFile, rows: Sequence[int], weight: float = 1.0
+    ) -> tuple[list[Feed], torch.Tensor]:
+        """The last stage adds the objective's sums and the rows to the tensor as it runs them."""
+        size = len(self.objective.metrics) + 1
+        totals = torch.zeros(size, dtype=torch.float64, device=self.ranks.device)
 
-    def _micro_batch(self, batch: Batch) -> MicroBatch:
+        def loss(micro: MicroBatch, log_probs: torch.Tensor, correct: torch.Tensor) -> torch.Tensor:
+            scored = micro.batch.scored_slots
+            sums = self.objective.evaluate(Predictions(micro, log_probs[scored], correct[scored]))
+            totals[:-1] += sums.detach()
+            totals[-1] += micro.rows
+            return weight * sums[0]
+
+        batches = self._batcher.batches(file, rows)
+        return [Feed(self._inputs(micro.batch), partial(loss, micro)) for micro in batches], totals
+
+    def _inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Sequence parallelism cuts the row evenly, so the last sequence is lengthened to fit."""
         assert batch.position_ids is not None
         spare = -batch.input_ids.shape[1] % self._host.token_multiple
@@ -120,22 +142,22 @@ class MegatronStepper:
         if self._job.lora is not None and self._job.lora.dropout:
             torch.manual_seed(step.seed)
             tensor_parallel.model_parallel_cuda_manual_seed(step.seed)
-        sums, logs = self._host.take_step(self._deal(step.file, step.indices)[1], step.lr)
-        loss_sum, correct = self._ranks.sum(sums).tolist()
+        weight = step.file.labelled_in(step.rows) / step.denominator  # Undoes Megatron's own.
+        feeds, totals = self._feeds(step.file, step.rows, weight)
+        logs = self._host.take_step(feeds, step.lr)
+        sums = self.ranks.dp.sum(self.ranks.axes["pp"].sum(totals))[:-1].tolist()
         extra = {name: value for name, value in logs.items() if name.startswith("mtp_")}
-        return StepResult(loss_sum, correct, logs["grad_norm"], extra)
+        return StepResult(sums, logs["grad_norm"], extra)
 
-    def score(self, file: TokenFile, indices: range) -> torch.Tensor:
-        dealt, batches = self._deal(file, indices)
-        sums = self._host.score(batches)
-        real = [item for item in dealt if self._reports_rows and not item.batch.filler]
-        counts = [sum(item.rows for item in real), sum(len(item.batch.targets) for item in real)]
-        return torch.cat([sums, sums.new_tensor(counts)])
+    def score(self, file: TokenFile, rows: range) -> torch.Tensor:
+        feeds, totals = self._feeds(file, rows)
+        self._host.score(feeds)
+        return self.ranks.axes["pp"].sum(totals)
 
-    def save(self, progress: Progress) -> Callable[[], Path]:
-        job, host = self._job, self._host
+    def save(self) -> Callable[[], Path]:
+        job, host, progress = self._job, self._host, replace(self.progress)
         folder = job.staging / f"step-{progress.step}"
-        state, written = CheckpointState(replace(progress), job.seed, 1.0), WrittenFiles(folder)
+        state, written = CheckpointState(progress, job.seed, 1.0), WrittenFiles(folder)
         with host.weights_in_place():
             if job.lora is None:
                 host.bridge.save_weights(host.unwrapped_models, str(folder / WEIGHTS_FOLDER))
@@ -143,15 +165,15 @@ class MegatronStepper:
                 factors = list(self._exported())
             if progress.step:
                 self._state.save(folder / OPTIMIZER_FOLDER, written)
-        if self._ranks.rank == 0:
+        if self.ranks.rank == 0:
             if job.lora is None:
                 self._write_model_config(folder / WEIGHTS_FOLDER)
             else:
                 self._export.write(folder / WEIGHTS_FOLDER, factors, job.model)
-        checksums = written.of_all_ranks(self._ranks.gather)
+        checksums = written.of_all_ranks(self.ranks.gather)
 
         def finish() -> Path:
-            if self._ranks.rank == 0:
+            if self.ranks.rank == 0:
                 state.seal(folder, checksums)
             return folder
 
@@ -165,14 +187,13 @@ class MegatronStepper:
         for file in [*self._folder.glob("generation_config.json"), *self._folder.glob("*.py")]:
             shutil.copyfile(file, folder / file.name)
 
-    def restore(self, folder: Path) -> Progress:
-        progress = CheckpointState.read(folder).progress
-        if progress.step:
+    def restore(self, folder: Path) -> None:
+        self.progress = CheckpointState.read(folder).progress
+        if self.progress.step:
             # A step with no label and no rate, for the optimizer to make its state.
-            self._host.take_step(self._deal(TokenFile(self._job.train_tokens), [])[1], 0.0)
+            self._host.take_step(self._feeds(TokenFile(self._job.train_tokens), [])[0], 0.0)
             with self._host.weights_in_place():
-                self._state.restore(folder / OPTIMIZER_FOLDER, progress.step)
-        return progress
+                self._state.restore(folder / OPTIMIZER_FOLDER, self.progress.step)
 
     def close(self) -> None:
         self._host.close()

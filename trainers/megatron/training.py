@@ -1,25 +1,20 @@
-"""Runs a training job on Megatron, in a process that is then fit for no other engine."""
+"""Starts a training job on Megatron, in a process that is then fit for no other engine."""
 
 import os
 
 from trainers.distributed.ranks import Ranks
-from trainers.events import Outcome, PauseAsked, Report, WorkerError
+from trainers.events import Report, WorkerError
 from trainers.job import TrainJob
 from trainers.megatron.arguments import NEEDS_TRANSFORMER_ENGINE
+from trainers.stepper import Stepper
 
 
-def train_with_megatron(
-    job: TrainJob, ranks: Ranks, report: Report, pause_asked: PauseAsked
-) -> Outcome:
-    """It changes PEFT and transformers as it is imported, so this process can run no other engine."""
+def megatron_stepper(job: TrainJob, ranks: Ranks, report: Report) -> Stepper:
+    """Megatron's libraries change PEFT and transformers as they are imported, so that happens late."""
     prepare_imports(on_gpu=ranks.device.type == "cuda")
-    from trainers.loop import Loop
     from trainers.megatron.stepper import MegatronStepper
 
-    stepper = MegatronStepper(job, ranks, report)
-    outcome = Loop(job, ranks, stepper, report).run(pause_asked)
-    stepper.close()
-    return outcome
+    return MegatronStepper(job, ranks, report)
 
 
 def prepare_imports(*, on_gpu: bool) -> None:

@@ -23,7 +23,10 @@ NAME = "default"
 
 
 class Adapter:
-    """Its first values are those of stock PEFT after `torch.manual_seed(seed)`, on any engine."""
+    """Its first values are those of stock PEFT after `torch.manual_seed(seed)`, on any engine.
+
+    It is made on a model that bears no other adapter, and is then attached. Several can take turns.
+    """
 
     def __init__(
         self,
@@ -34,8 +37,8 @@ class Adapter:
         whole: Callable[[nn.Parameter], torch.Tensor],
     ) -> None:
         self._model, self._spec = model, spec
-        dtype = model.get_input_embeddings().weight.dtype
-        self._base_tree = [(module, dict(module.named_children())) for module in model.modules()]
+        self._dtype = model.get_input_embeddings().weight.dtype
+        tree = [(module, dict(module.named_children())) for module in model.modules()]
         saved = [name for name, _ in model.named_modules() if name.endswith(spec.saved_modules)]
         # PEFT rewrites the targets of MoE models that it recognises; a bare holder hides the model.
         holder = nn.ModuleDict({"model": model})
@@ -45,8 +48,13 @@ class Adapter:
         for module in model.modules():
             if isinstance(module, LoraLayer) and spec.dropout:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
-        use_factored_forward(model, NAME)
         use_fused_forward(model, NAME)
+        self._wrapped = [
+            (parent, name, child, wrapper)
+            for parent, children in tree
+            for name, child in children.items()
+            if (wrapper := getattr(parent, name)) is not child
+        ]
 
         self.parameters = {
             _file_key(name): parameter
@@ -61,16 +69,23 @@ class Adapter:
         for parameter in self.parameters.values():
             parameter.data = parameter.data.to(device, torch.float32)
             parameter.requires_grad_(True)
+        self.attach()
+
+    def attach(self) -> None:
+        for parent, name, _, wrapper in self._wrapped:
+            setattr(parent, name, wrapper)
+        model = self._model
+        self._undo = use_factored_forward(model, NAME)
         # The layers whose forward is ours cast their weights themselves.
         ours = [m for m in model.modules() if isinstance(m, LoraLayer) and "forward" in vars(m)]
         masters = set(self.parameters.values()) - {p for m in ours for p in m.parameters()}
-        self._casts = in_half(model, masters, dtype)
+        self._undo.enter_context(in_half(model, masters, self._dtype))
 
     def remove(self) -> None:
-        self._casts.close()
-        for module, children in self._base_tree:
-            for name, child in children.items():
-                setattr(module, name, child)
+        """It keeps its values, and can be attached again."""
+        self._undo.close()
+        for parent, name, child, _ in self._wrapped:
+            setattr(parent, name, child)
 
     def write_config(self, folder: Path, base: ModelSpec) -> None:
         # Stock PEFT takes a dense or shared MLP's projections for the experts' of the same name.

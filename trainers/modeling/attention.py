@@ -10,7 +10,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from trainers.batching.batches import Batch
-from trainers.kernels.tree_attention import TreeAttention
+from trainers.kernels.tree_attention import Span, TreeAttention
 
 PACKED_ATTENTION = "raysft_packed"
 WINDOWS_SEEN = "_raysft_window"
@@ -44,7 +44,8 @@ def packed_attention(
     if sliding_window is not None and sliding_window >= max(packing.lengths):
         sliding_window = None
     if fused and query.is_cpu and query.dtype == torch.float32 and sliding_window is None:
-        return TreeAttention.apply(query, key, value, packing, scaling).transpose(1, 2), None
+        output = TreeAttention.apply(query, key, value, _spans(packing), scaling)
+        return output.transpose(1, 2), None
     if packing.key_slots is not None:
         # Through float32, in which the copies' gradients are then summed.
         key, value = (
@@ -74,6 +75,17 @@ def packed_attention(
             output = _capped_or_sunk(q, k, v, mask, dropout, scaling, softcap, s_aux)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1), None
+
+
+def _spans(packing: Batch) -> list[Span]:
+    edges, ends = packing.edges, packing.edges[1:]
+    for index, run in enumerate(packing.runs):
+        for ancestor in run.ancestors:
+            ends[ancestor] = edges[index + 1]
+    return [
+        Span(slice(edges[i], edges[i + 1]), slice(edges[i], ends[i]), bool(run.ancestors))
+        for i, run in enumerate(packing.runs)
+    ]
 
 
 @cache

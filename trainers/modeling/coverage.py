@@ -4,13 +4,18 @@ import math
 from collections import Counter
 from typing import Any
 
+import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
-from trainers.checkpoints.saving import element_count
 from trainers.modeling.module_map import Anatomy
 from trainers.modeling.quantization import nf4_layers
+
+
+def element_count(parameter: torch.Tensor) -> int:
+    """Of the whole parameter, also where ZeRO-3 has emptied it."""
+    return math.prod(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def coverage(model: PreTrainedModel, anatomy: Anatomy) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The forward pass of a micro-batch, from tokens to loss."""
+"""The forward pass of a micro-batch, from tokens to log-probabilities."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from trainers.batching.batches import Batch
 from trainers.kernels.fused_layers import forward_replaced, fused_layers
-from trainers.kernels.head_loss import HeadLoss, LogitShaping
+from trainers.kernels.log_probs import LogitShaping, head_log_probs
 from trainers.modeling.attention import PACKED_ATTENTION
 from trainers.modeling.routing import RouterWatch
 
@@ -25,20 +25,26 @@ class StepMode:
 
 
 class Scores(NamedTuple):
-    loss_sum: torch.Tensor
-    token_losses: torch.Tensor
+    log_probs: torch.Tensor
+    """Of each labelled token."""
     correct: torch.Tensor
+    """For each, whether the model found it the likeliest."""
     balance_sum: torch.Tensor
     """The routers' balancing loss of each sequence, times its length."""
 
 
 @contextmanager
 def scoring(
-    model: PreTrainedModel, mode: StepMode, dtype: torch.dtype, routers: RouterWatch | None = None
+    model: PreTrainedModel,
+    mode: StepMode,
+    dtype: torch.dtype,
+    routers: RouterWatch | None = None,
+    *,
+    summed: bool = True,
 ) -> Iterator[None]:
-    """Within this, `model(batch)` gives `Scores`.
+    """Within this, `model(batch)` gives `Scores`. For `summed`, see `head_log_probs`.
 
-    Engines hang their hooks on the model's call, so the loss has to be computed inside it.
+    Engines hang their hooks on the model's call, so the head has to run inside it.
     """
     plain_forward = model.forward
     shaping = LogitShaping.of(model.config)
@@ -51,35 +57,28 @@ def scoring(
         head = live_head(model)
         assert head is not None
 
-        def head_loss(states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            return HeadLoss.apply(
-                states,
-                head.weight,
-                head.bias,
-                batch.targets,
-                shaping,
-                torch.promote_types(dtype, head.weight.dtype),  # Some heads stay float32.
-                torch.is_grad_enabled(),
+        def log_probs(states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            precise = torch.promote_types(dtype, head.weight.dtype)  # Some heads stay float32.
+            return head_log_probs(
+                states, head.weight, head.bias, batch.targets, shaping, precise, summed=summed
             )
 
         # One call of the head, whatever the number of chunks: ZeRO-3 gathers at each call.
-        with forward_replaced(head, head_loss):
+        with forward_replaced(head, log_probs):
             return head(hidden.flatten(0, 1)[batch.scored_slots])
 
     def whole(batch: Batch) -> tuple[torch.Tensor, ...]:
         logits = plain_forward(input_ids=batch.input_ids, use_cache=False).logits
         logits = logits.flatten(0, 1)[batch.scored_slots].float()
         losses = F.cross_entropy(logits, batch.targets, reduction="none")
-        return losses.sum(), losses.detach(), (logits.argmax(1) == batch.targets).sum()
+        return -losses, logits.argmax(1) == batch.targets
 
     def score(batch: Batch) -> Scores:
         if routers is not None and model.training:
             routers.begin(batch)
-        loss_sum, losses, correct = chunked(batch) if mode.chunked_logits else whole(batch)
+        log_probs, correct = chunked(batch) if mode.chunked_logits else whole(batch)
         balance = routers.end() if routers is not None and model.training else None
-        return Scores(
-            loss_sum, losses, correct, losses.new_zeros(()) if balance is None else balance
-        )
+        return Scores(log_probs, correct, log_probs.new_zeros(()) if balance is None else balance)
 
     plain_attention = model.config._attn_implementation
     if mode.packed:

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
-from trainers.kernels.matmul import product
+from trainers.kernels.matmul import linear
 
 
 def use_fused_forward(model: nn.Module, adapter: str) -> None:
@@ -45,19 +45,19 @@ class _Fused(torch.autograd.Function):
     ) -> torch.Tensor:
         dtype = inputs.dtype
         down, up = down.to(dtype), up.to(dtype)
-        thin = product(inputs, down).mul_(scale)
+        thin = linear(inputs, down).mul_(scale)
         # A sharded engine empties its parameters now and fills them again, so no view of one is kept.
         ctx.save_for_backward(inputs, thin, weight, down, up)
         ctx.scale = scale
-        outputs = product(inputs, weight.to(dtype), bias if bias is None else bias.to(dtype))
+        outputs = linear(inputs, weight.to(dtype), bias if bias is None else bias.to(dtype))
         # On CPU this takes half the time if `up` is laid out as `down` is.
         return outputs.addmm_(thin, up.T.contiguous() if up.is_cpu else up.T)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, thin, weight, down, up = ctx.saved_tensors
-        inputs_grad, thin_grad = None, product(upstream, up.T).mul_(ctx.scale)
+        inputs_grad, thin_grad = None, linear(upstream, up.T).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
-            inputs_grad = product(upstream, weight.to(inputs.dtype).T).addmm_(thin_grad, down)
-        down_grad, up_grad = product(thin_grad.T, inputs.T), product(thin.T, upstream.T).T
+            inputs_grad = linear(upstream, weight.to(inputs.dtype).T).addmm_(thin_grad, down)
+        down_grad, up_grad = linear(thin_grad.T, inputs.T), linear(thin.T, upstream.T).T
         return inputs_grad, None, None, down_grad, up_grad, None

@@ -33,12 +33,13 @@ def choose_mode(
     expected = torch.cat([_plain_losses(model, s, ranks.device) for s in sequences[1:]])
 
     def agrees(mode: StepMode) -> bool:
-        batch = Batch(sequences, ranks.device, packed=mode.packed, shared=mode.shared_prefixes)
+        adapters = [0] * len(sequences) if mode.shared_prefixes else None
+        batch = Batch(sequences, ranks.device, packed=mode.packed, adapters=adapters)
         poison = (
             _poisoned(model, batch.real_slots[: PROBE_LENGTHS[0]]) if mode.packed else nullcontext()
         )
         with scoring(model, mode, dtype), poison:
-            losses = model(batch).token_losses[-len(expected) :]
+            losses = -model(batch).log_probs[-len(expected) :]
         return all(ranks.gather(bool((losses - expected).abs().mean() <= tolerance_of(dtype))))
 
     if live_head(model) is not None:

@@ -80,7 +80,7 @@ class RouterWatch:
 
     def take_load(self) -> dict[str, float]:
         """Over all ranks since the last call: the busiest expert against an even share."""
-        load = self._ranks.sum(self._load.clone())
+        load = self._ranks.dp.sum(self._load.clone())
         self._load.zero_()
         return {
             "expert_load_max": (load.amax(1) / load.mean(1).clamp(min=1e-9)).max().item(),

@@ -1,7 +1,8 @@
-"""Shared prefixes: finding them, dealing them, and computing them once with exact gradients."""
+"""Shared prefixes: finding them, balancing them, and computing them once with exact gradients."""
 
 import copy
 from functools import cache
+from itertools import combinations
 from unittest import mock
 
 import numpy as np
@@ -19,15 +20,15 @@ from trainers.batching.batches import Batch
 from trainers.batching.load_balancing import (
     MOST_PADDING,
     Costs,
-    deal,
+    Group,
+    balance,
     packed_batches,
     padded_batches,
 )
-from trainers.batching.order import MicroBatchLimit
 from trainers.batching.prefixes import LEAST_SHARED, PrefixTree, common_length
 from trainers.batching.tokens import TokenSequence
-from trainers.job import LoraSpec
-from trainers.kernels import matmul as products
+from trainers.job import LoraSpec, MicroBatchLimit
+from trainers.kernels import matmul
 from trainers.modeling.adapter import Adapter
 from trainers.modeling.forward import StepMode, scoring
 
@@ -50,7 +51,7 @@ def forests(draw):
 
 @given(forests())
 def test_the_runs_spell_each_row_and_hold_long_prefixes_once(rows):
-    tree = PrefixTree.of(rows)
+    tree = PrefixTree.of(rows, [0] * len(rows))
     for row, path in zip(rows, tree.paths, strict=True):
         runs = [tree.runs[index] for index in path]
         assert np.array_equal(
@@ -62,26 +63,39 @@ def test_the_runs_spell_each_row_and_hold_long_prefixes_once(rows):
             assert 0 <= common_length(row, other) - together < LEAST_SHARED
 
 
+@given(forests(), st.data())
+def test_runs_are_shared_within_an_adapter_and_never_across_two(rows, data):
+    adapters = [data.draw(st.integers(0, 2)) for _ in rows]
+    tree = PrefixTree.of(rows, adapters)
+    for one, other in combinations(range(len(rows)), 2):
+        together = sum(len(tree.runs[run]) for run in {*tree.paths[one]} & {*tree.paths[other]})
+        if adapters[one] == adapters[other]:
+            assert 0 <= common_length(rows[one], rows[other]) - together < LEAST_SHARED
+        else:
+            assert together == 0
+
+
 @given(forests(), st.integers(1, 5), LIMITS, st.booleans())
-def test_dealing_gives_each_row_once_evenly_and_within_the_limits(rows, ranks, limit, shared):
+def test_balancing_gives_each_row_once_evenly_and_within_the_limits(rows, ranks, limit, shared):
     lengths, costs = [len(row) for row in rows], Costs(0.01, 0.5)
-    tree = PrefixTree.of(rows) if shared else PrefixTree.unshared(lengths)
+    tree = PrefixTree.of(rows, [0] * len(rows)) if shared else PrefixTree.unshared(lengths)
     labelled = [length // 2 for length in lengths]
 
-    def cost(hand):
-        runs = {run for index in hand for run in tree.paths[index]}
+    def cost(share):
+        runs = {run for index in share for run in tree.paths[index]}
         return (
-            sum(costs.of_run(tree.runs[run]) for run in runs) + sum(labelled[i] for i in hand) / 2
+            sum(costs.of_run(tree.runs[run]) for run in runs) + sum(labelled[i] for i in share) / 2
         )
 
-    hands = deal(tree, labelled, ranks, costs)
-    assert sorted(index for hand in hands for index in hand) == list(range(len(rows)))
-    loads = [cost(hand) for hand in hands]
+    shares = balance([[i] for i in range(len(rows))], tree, labelled, ranks, costs)
+    assert sorted(index for share in shares for index in share) == list(range(len(rows)))
+    loads = [cost(share) for share in shares]
     assert max(loads) - min(loads) <= max(cost([index]) for index in range(len(rows))) + 1e-9
-    for hand in hands:
-        packed, padded = packed_batches(hand, tree, limit), padded_batches(hand, lengths, limit)
+    for share in shares:
+        groups = [Group.of(tree, [index]) for index in share]
+        packed, padded = packed_batches(groups, limit), padded_batches(groups, limit)
         for batches in (packed, padded):
-            assert sorted(index for batch in batches for index in batch) == sorted(hand)
+            assert sorted(index for batch in batches for index in batch) == sorted(share)
             assert all(len(batch) <= (limit.sequences or 99) for batch in batches)
         for batch in packed:
             tokens = sum(len(tree.runs[run]) for run in {r for i in batch for r in tree.paths[i]})
@@ -129,14 +143,14 @@ def test_gradients_over_any_prefix_tree_equal_the_plain_loops(tiny_model, kind, 
         row.where(torch.tensor(s.labelled), -100) for row, s in zip(ids, sequences, strict=True)
     ]
     expected = plain.mean_loss(theirs, list(zip(ids, labels, strict=True)))
-    batch = Batch(sequences, CPU, packed=True, shared=True)
+    batch = Batch(sequences, CPU, packed=True, adapters=[0] * len(rows))
     own, other = zip(*pairs, strict=True)
     with (
         scoring(ours, StepMode(True, True, True), torch.float32),
         # Every other time, with the products of a model of real size.
-        mock.patch.multiple(products, LEAST_ROWS=1, LEAST_MULTIPLICATIONS=seed % 2 * 2**60),
+        mock.patch.multiple(matmul, LEAST_ROWS=1, LEAST_MULTIPLICATIONS=seed % 2 * 2**60),
     ):
-        loss = ours(batch).loss_sum / len(batch.targets)
+        loss = -ours(batch).log_probs.mean()
         found = (loss, *torch.autograd.grad(loss, own))
     torch.testing.assert_close(
         found, (expected, *torch.autograd.grad(expected, other)), rtol=0, atol=1e-5

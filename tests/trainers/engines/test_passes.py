@@ -10,19 +10,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.engines import SPECS, Collectives, loaded, random_batch, training
+from tests.support.engines import SPECS, Collectives, loaded, random_batch, summed_loss, training
 from tests.support.gloo import GlooPool, run_on
 from tests.support.tiny import chat, write_jsonl
 from trainers.batching.load_balancing import (
     Costs,
-    deal,
+    Group,
+    balance,
     fewest_packed_batches,
     fewest_padded_batches,
     packed_batches,
 )
-from trainers.batching.order import MicroBatchLimit
 from trainers.batching.prefixes import PrefixTree
-from trainers.job import LoraSpec
+from trainers.job import LoraSpec, MicroBatchLimit
 
 LIMITS = st.builds(MicroBatchLimit, st.none() | st.integers(1, 4), st.none() | st.integers(1, 90))
 LENGTHS = st.lists(st.integers(1, 40), max_size=7)
@@ -36,6 +36,15 @@ def partitions(items):
         yield [[items[0]], *rest]
         for place, group in enumerate(rest):
             yield [*rest[:place], [items[0], *group], *rest[place + 1 :]]
+
+
+def balanced(tree, long_from, ranks):
+    """Each rank's groups, where every row is one sequence."""
+    rows = [[index] for index in range(len(tree.paths))]
+    return [
+        [Group.of(tree, [i], long_from=long_from) for i in share]
+        for share in balance(rows, tree, [0] * len(rows), ranks, Costs())
+    ]
 
 
 def allowed(batch, size, long, limit):
@@ -55,8 +64,8 @@ def test_no_split_of_padded_rows_has_fewer_passes_or_a_smaller_largest_batch(
     def rating(batches):
         return math.ceil(len(batches) / ranks), max(map(slots, batches), default=0)
 
-    hands = fewest_padded_batches(lengths, long, ranks, limit)
-    batches = [batch for hand in hands for batch in hand]
+    shares = fewest_padded_batches(balanced(PrefixTree.unshared(lengths), long_from, ranks), limit)
+    batches = [batch for share in shares for batch in share]
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     assert all(allowed(batch, slots(batch), long, limit) for batch in batches)
     best = min(
@@ -64,32 +73,31 @@ def test_no_split_of_padded_rows_has_fewer_passes_or_a_smaller_largest_batch(
         for split in partitions(list(range(len(lengths))))
         if all(allowed(batch, slots(batch), long, limit) for batch in split)
     )
-    assert (max(map(len, hands)), rating(batches)[1]) == best
+    assert (max(map(len, shares)), rating(batches)[1]) == best
 
 
-def packed_hands(tree, long, ranks, limit):
-    return [
-        packed_batches([i for i in hand if i in long], tree, limit)
-        + packed_batches([i for i in hand if i not in long], tree, limit)
-        for hand in deal(tree, [0] * len(tree.paths), ranks, Costs())
-    ]
+def packed_and_fewest(tree, long_from, ranks, limit):
+    shares = balanced(tree, long_from, ranks)
+    own = [packed_batches(share, limit) for share in shares]
+    return own, fewest_packed_batches(shares, limit)
 
 
 @given(LENGTHS, st.integers(1, 3), LIMITS, st.integers(20, 40), st.booleans())
-def test_packed_rows_are_dealt_anew_only_to_save_a_pass(lengths, ranks, limit, long_from, shared):
+def test_packed_rows_are_balanced_anew_only_to_save_a_pass(
+    lengths, ranks, limit, long_from, shared
+):
     long = {index for index, length in enumerate(lengths) if length > long_from}
     rows = [
         np.r_[: min(length, 9), np.full(max(length - 9, 0), i)] for i, length in enumerate(lengths)
     ]
-    tree = PrefixTree.of(rows) if shared else PrefixTree.unshared(lengths)
-    before = packed_hands(tree, long, ranks, limit)
-    hands = fewest_packed_batches(before, long, tree, limit)
-    batches = [batch for hand in hands for batch in hand]
+    tree = PrefixTree.of(rows, [0] * len(rows)) if shared else PrefixTree.unshared(lengths)
+    before, shares = packed_and_fewest(tree, long_from, ranks, limit)
+    batches = [batch for share in shares for batch in share]
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))
     for batch in batches:
         tokens = sum(len(tree.runs[run]) for run in {r for i in batch for r in tree.paths[i]})
         assert allowed(batch, tokens, long, limit)
-    assert hands == before or max(map(len, hands)) < max(map(len, before))
+    assert shares == before or max(map(len, shares)) < max(map(len, before))
 
 
 @pytest.mark.parametrize(
@@ -100,9 +108,8 @@ def test_packed_rows_are_dealt_anew_only_to_save_a_pass(lengths, ranks, limit, l
     ],
 )
 def test_packed_rows_that_fit_two_passes_take_two(lengths, ranks, limit):
-    before = packed_hands(tree := PrefixTree.unshared(lengths), (), ranks, limit)
-    after = fewest_packed_batches(before, (), tree, limit)
-    assert [max(map(len, hands)) for hands in (before, after)] == [3, 2]
+    before, after = packed_and_fewest(PrefixTree.unshared(lengths), None, ranks, limit)
+    assert [max(map(len, shares)) for shares in (before, after)] == [3, 2]
 
 
 def passes_of_a_run(job, worker, _ranks):
@@ -159,7 +166,7 @@ def fetched_ahead(folder, lora, recompute, _worker, ranks):
             note()
             output.register_hook(note)
 
-    engine._config = as_on_a_gpu
+    engine.config = as_on_a_gpu
     for layer in layers:
         layer.mlp.register_forward_hook(in_forward)
     if recompute:
@@ -168,14 +175,12 @@ def fetched_ahead(folder, lora, recompute, _worker, ranks):
         )
         engine.model.disable_input_require_grads()
     gathered = []
-    with training(engine, lora):
+    with training(engine, lora) as (optimizer, _):
         for step in range(4):  # DeepSpeed first records the order of the modules.
             shares.clear()
             with Collectives() as collectives:
-                engine.accumulate(
-                    random_batch(step, 9, ranks.device), lambda s: s.loss_sum, last=True
-                )
-            engine.step(1e-3)
+                optimizer.accumulate(random_batch(step, 9, ranks.device), summed_loss, last=True)
+            optimizer.step(1e-3)
             gathered.append(sum(size for name, _, size in collectives.seen if "gather" in name))
     return shares, gathered
 

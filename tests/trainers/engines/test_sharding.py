@@ -28,7 +28,7 @@ def _peak_while_loading(folder, spec, worker, ranks):
     from trainers.engines.factory import create_engine
     from trainers.modeling.adapter import Adapter
 
-    worker._engine = worker._loaded = None
+    worker._base = worker._loaded = None
     gc.collect()
     gc.freeze()  # Hides the libraries' objects, of which there are millions.
     readings = []
@@ -51,9 +51,9 @@ def _peak_while_loading(folder, spec, worker, ranks):
             ranks.device,
             engine.read,
         )
-        engine.start(list(adapter.parameters.values()), OptimizerSpec(1e-3))
+        optimizer = engine.optimizer(list(adapter.parameters.values()), OptimizerSpec(1e-3))
         readings.append(_held_bytes())
-        engine.finish()
+        optimizer.close()
     return len(readings), max(ranks.gather(max(readings)))
 
 

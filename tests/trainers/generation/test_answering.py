@@ -86,7 +86,9 @@ def test_in_half_precision_a_pipeline_answers_as_one_rank_does(tiny_model, tmp_p
 
 def held_after(job, worker, ranks):
     worker.run(job, lambda _: None)
-    return ranks.gather(sum(p.numel() for p in worker._engine.model.parameters() if not p.is_meta))
+    return ranks.gather(
+        sum(p.numel() for p in worker._base.engine.model.parameters() if not p.is_meta)
+    )
 
 
 def test_a_rank_holds_only_its_own_layers(tiny_model, prompts):

@@ -10,11 +10,11 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.support.engines import random_batch
 from trainers.distributed.ranks import Ranks
+from trainers.engines.stepper import _warn_of_missing_kernels
 from trainers.job import ModelSpec
 from trainers.kernels.linear_attention import missing_kernels
 from trainers.modeling.forward import StepMode, scoring
 from trainers.modeling.loading import load_model
-from trainers.stepper import _warn_of_missing_kernels
 
 CPU = torch.device("cpu")
 # In the model's source: the name in its package, and that package.
@@ -74,7 +74,7 @@ def loss_and_answer(model):
     batch = random_batch(0, 20, CPU)
     answer = model.generate(batch.input_ids, max_new_tokens=3, do_sample=False).tolist()
     with scoring(model, StepMode(False, True), torch.float32):
-        return model(batch).loss_sum.item(), answer
+        return model(batch).log_probs.sum().item(), answer
 
 
 def test_installed_kernels_run_on_a_device_and_change_nothing_on_the_cpu(

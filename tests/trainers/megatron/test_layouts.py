@@ -1,6 +1,7 @@
 """ms-swift's real Megatron trainer on gloo: every layout gives one rank's curve."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from orchestrator import InputError
 from orchestrator.planning.megatron_rules import ARCHITECTURES
 from orchestrator.planning.megatron_software import core_version
-from tests.support import plain
+from tests.support import pairs, plain
+from tests.support.engines import assert_curves_agree, train_job
 from tests.support.gloo import end_groups, run_on
 from tests.support.runs import assert_same_curves
 from tests.support.tiny import make_model
+from trainers.job import EngineSpec, MegatronSpec, MicroBatchLimit, ObjectiveSpec
 
 pytest.importorskip("swift")
 FULL = ["lora=null", "train.eps=1e-6", "train.weight_decay=0.1"]
@@ -129,6 +132,20 @@ def test_lora_equals_the_plain_loop_where_their_shapes_agree(megatron, train_on_
     run = train_on_gloo(config)
     assert_same_curves(run.curves, expected)
     assert run.record["setup"]["lora_modules"] == {"o_proj": 4, "down_proj": 4}
+
+
+def test_an_objective_of_whole_rows_equals_plain_autograd(tiny_model, tmp_path):
+    layout = MegatronSpec(tp=1, pp=2, ep=1, etp=1, stages="Et|tL", mtp=0, targets=(), options={})
+    job = train_job(
+        tiny_model(),
+        tmp_path,
+        None,
+        engine=EngineSpec("megatron", megatron=layout),
+        objective=ObjectiveSpec("pairs", {"beta": 0.1}),
+        micro_batch=MicroBatchLimit(sequences=1),
+    )
+    found = run_on(4, partial(pairs.curves_with_pairs, job), megatron=True)
+    assert_curves_agree(found, pairs.plain_curves(job))
 
 
 def test_token_accuracy_is_counted_over_a_split_vocabulary(megatron, make_config, train_on_gloo):

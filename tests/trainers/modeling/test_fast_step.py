@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.engines import summed_loss
 from tests.support.tiny import SIZES, make_model
 from trainers.batching.batches import Batch
 from trainers.batching.tokens import TokenSequence
 from trainers.distributed.ranks import Ranks
-from trainers.kernels import head_loss
-from trainers.kernels.head_loss import HeadLoss, LogitShaping
+from trainers.kernels import log_probs
+from trainers.kernels.log_probs import LogitShaping, head_log_probs
 from trainers.modeling import attention
 from trainers.modeling.forward import StepMode, scoring
 from trainers.modeling.probe import choose_mode
@@ -35,20 +36,25 @@ def branching():
 
 
 @pytest.mark.parametrize("shaping", [LogitShaping(), LogitShaping(0.25), LogitShaping(2.0, 1.5)])
-def test_chunked_loss_and_gradients_equal_autograd(monkeypatch, shaping):
-    monkeypatch.setattr(head_loss, "LOGITS_PER_CHUNK", 4 * 13)
+@pytest.mark.parametrize("summed", [True, False])
+@pytest.mark.parametrize(
+    "loss",
+    [lambda x: -3 * x.sum(), lambda x: x[:4].sum().sin() * x[4:].sum()],
+    ids=["sum", "other"],
+)
+def test_chunked_log_probs_and_gradients_equal_autograd(monkeypatch, shaping, summed, loss):
+    """Whether or not the head was told the truth about the loss."""
+    monkeypatch.setattr(log_probs, "LOGITS_PER_CHUNK", 4 * 13)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in [(10, 6), (13, 6), (13,)]]
     targets = torch.randint(13, (10,))
     logits = F.linear(*inputs) * shaping.scale
     logits = torch.tanh(logits / shaping.cap) * shaping.cap if shaping.cap else logits
-    expected = F.cross_entropy(logits, targets, reduction="sum")
-    loss, _, correct = HeadLoss.apply(*inputs, targets, shaping, torch.float32, True)
-    torch.testing.assert_close(loss, expected)
-    assert correct == (logits.argmax(1) == targets).sum()
-    torch.testing.assert_close(
-        torch.autograd.grad(3 * loss, inputs), torch.autograd.grad(3 * expected, inputs)
-    )
+    expected = -F.cross_entropy(logits, targets, reduction="none")
+    found, correct = head_log_probs(*inputs, targets, shaping, torch.float32, summed=summed)
+    torch.testing.assert_close((found, correct), (expected, logits.argmax(1) == targets))
+    gradients = [torch.autograd.grad(loss(each), inputs) for each in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
 def test_capped_attention_equals_transformers_eager(tmp_path):
@@ -60,7 +66,7 @@ def test_capped_attention_equals_transformers_eager(tmp_path):
         for row in rows
     )
     with scoring(model, StepMode(True, True), torch.float32):
-        torch.testing.assert_close(model(Batch(rows, CPU, packed=True)).loss_sum, expected)
+        torch.testing.assert_close(summed_loss(model(Batch(rows, CPU, packed=True))), expected)
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -89,7 +95,7 @@ def test_the_varlen_kernel_is_called_as_flash_attention_defines_it(monkeypatch, 
     torch.manual_seed(0)
     tensors = [torch.randn(1, heads, 19, 8, dtype=torch.float64) for heads in (4, 2, 2)]
     options = {
-        "packing": Batch(branching(), CPU, packed=True, shared=True),
+        "packing": Batch(branching(), CPU, packed=True, adapters=[0] * 3),
         "scaling": 0.3,
         "sliding_window": window,
     }
@@ -106,7 +112,7 @@ def test_the_real_varlen_kernel_accepts_our_arguments():
         torch.empty(1, heads, tokens, 8, device="meta", dtype=torch.bfloat16)
         for heads, tokens in [(4, 19), (2, 37), (2, 37)]
     ]
-    batch = Batch(branching(), torch.device("meta"), packed=True, shared=True)
+    batch = Batch(branching(), torch.device("meta"), packed=True, adapters=[0] * 3)
     assert attention._varlen(*tensors, batch, 0.3, 5).shape == (1, 19, 4, 8)
 
 
@@ -158,7 +164,9 @@ def test_logits_treated_in_an_unknown_way_fall_back_to_the_plain_forward(tiny_mo
         for row in rows
     ]
     with scoring(model, mode, torch.float32):
-        torch.testing.assert_close(model(Batch(rows, CPU, packed=False)).loss_sum, sum(expected))
+        torch.testing.assert_close(
+            summed_loss(model(Batch(rows, CPU, packed=False))), sum(expected)
+        )
 
 
 @pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])

@@ -1,6 +1,7 @@
 """In half precision, gradients are summed in float32, and what a model keeps in float32 stays so."""
 
 import json
+import math
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,7 +14,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from orchestrator import InputError
-from tests.support.engines import OPTIMIZER, SPECS, Collectives, loaded, random_batch, training
+from tests.support.engines import (
+    OPTIMIZER,
+    SPECS,
+    Collectives,
+    loaded,
+    random_batch,
+    summed_loss,
+    training,
+)
 from tests.support.gloo import run_on
 from tests.support.tiny import ARCHITECTURES, make_model
 from trainers.job import LoraSpec, ModelSpec
@@ -31,8 +40,8 @@ def summed_gradients(folder, spec, dtype, lora, _worker, ranks):
     def note(name, gradient):
         sums[name] = sums.get(name, 0) + gradient.double()
 
-    with training(engine, lora) as trained:
-        engine.set_loss_scale(64.0 if dtype == FP16 else 1.0)
+    with training(engine, lora) as (optimizer, trained):
+        optimizer.set_loss_scale(64.0 if dtype == FP16 else 1.0)
         watched = [name for name in trained if ".v_proj." in name and "lora_A" not in name]
         hooks = {}
 
@@ -49,13 +58,13 @@ def summed_gradients(folder, spec, dtype, lora, _worker, ranks):
         with Collectives() as collectives:
             for turn in range(4):
                 batch = random_batch(10 * ranks.rank + turn, 6, ranks.device)
-                engine.accumulate(batch, lambda scores: scores.loss_sum, last=turn == 3)
-        scale = engine.loss_scale
-        engine.step(0.0)
+                optimizer.accumulate(batch, summed_loss, last=turn == 3)
+        scale = optimizer.loss_scale
+        optimizer.step(0.0)
         errors = []
         for name in watched:
-            expected = ranks.sum(sums[name]) / ranks.size / scale
-            found = engine.read(trained[name], "exp_avg").to(expected)
+            expected = ranks.dp.sum(sums[name]) / ranks.size / scale
+            found = optimizer.read(trained[name], "exp_avg").to(expected)
             errors.append(((found - expected).norm() / expected.norm()).item())
     reduced = {
         dtype for name, dtype, _ in collectives.seen if "reduce" in name and dtype.is_floating_point
@@ -105,14 +114,37 @@ def norms_when_one_rank_skips_a_block(folder, _worker, ranks):
     engine = loaded(folder, SPECS["zero1"], BF16, ranks, full=True)
     if ranks.rank == 1:
         engine.model.model.layers[0].mlp.forward = torch.zeros_like
-    with training(engine, None):
-        engine.accumulate(random_batch(0, 6, ranks.device), lambda s: s.loss_sum, last=True)
-        return ranks.gather(engine.step(0.0))
+    with training(engine, None) as (optimizer, _):
+        optimizer.accumulate(random_batch(0, 6, ranks.device), summed_loss, last=True)
+        return ranks.gather(optimizer.step(0.0))
 
 
 def test_ranks_clip_alike_when_one_leaves_a_weight_unused(tiny_model):
     """As with an expert of a model's own code that no token of that rank chose."""
     assert len(set(run_on(3, partial(norms_when_one_rank_skips_a_block, tiny_model())))) == 1
+
+
+def after_an_overflow_on_one_rank(folder, spec, lora, _worker, ranks):
+    engine = loaded(folder, spec, FP16, ranks, full=lora is None)
+    batch, found = random_batch(ranks.rank, 6, ranks.device), []
+    with training(engine, lora) as (optimizer, trained):
+        optimizer.set_loss_scale(2.0)
+        for weight in (1e9, 1e9, 1):
+            before = [optimizer.read(p).clone() for p in trained.values()]
+            mine = weight if ranks.rank else 1
+            optimizer.accumulate(batch, lambda s, w=mine: w * summed_loss(s), last=True)
+            finite = math.isfinite(optimizer.step(OPTIMIZER.lr))
+            same = list(map(torch.equal, before, map(optimizer.read, trained.values())))
+            found.append((finite, all(same), optimizer.loss_scale))
+    return ranks.gather(found)
+
+
+@pytest.mark.parametrize(("engine", "lora"), [("ddp", LORA), ("fsdp", None)], ids=["ddp", "fsdp"])
+def test_an_overflow_skips_the_step_on_all_ranks_and_halves_the_scale_down_to_1(
+    tiny_model, engine, lora
+):
+    found = run_on(2, partial(after_an_overflow_on_one_rank, tiny_model(), SPECS[engine], lora))
+    assert found == 2 * [[(False, True, 1), (False, True, 1), (True, False, 1)]]
 
 
 # Each does some product in float32. The first two also hold weights in it.
@@ -171,11 +203,11 @@ def outputs_of_each_use(folder, spec, dtype, lora, _worker, ranks):
         patch.setattr(
             "trainers.modeling.forward.fused_layers", nullcontext
         )  # They round otherwise.
-        with training(engine, lora):
-            losses = [engine.accumulate(batch, lambda s: s.loss_sum, last=True).token_losses]
-            engine.step(0.0)
+        with training(engine, lora) as (optimizer, _):
+            losses = [-optimizer.accumulate(batch, summed_loss, last=True).log_probs.detach()]
+            optimizer.step(0.0)
             with torch.no_grad():
-                losses.append(engine.model.eval()(batch).token_losses)
+                losses.append(-engine.model.eval()(batch).log_probs)
     if lora is None or spec.zero == 3 or spec.name == "fsdp":  # Those do not answer.
         return [each.numpy() for each in losses], None
     with torch.no_grad():
@@ -218,14 +250,14 @@ def stepped_twice(folder, spec, _worker, ranks):
         {"use_reentrant": False, "determinism_check": "none"}
     )
     engine.model.disable_input_require_grads()
-    with training(engine, None) as trained:
+    with training(engine, None) as (optimizer, trained):
         for step in range(2):
-            weights = {name: engine.read(p).clone().numpy() for name, p in trained.items()}
+            weights = {name: optimizer.read(p).clone().numpy() for name, p in trained.items()}
             batch = random_batch(step, LENGTH, CPU)
-            scores = engine.accumulate(batch, lambda s: s.loss_sum, last=True)
-            engine.step(OPTIMIZER.lr)
-        gradients = {name: engine.read(p, "exp_avg").numpy() for name, p in trained.items()}
-    return weights, scores.token_losses.numpy(), gradients
+            scores = optimizer.accumulate(batch, summed_loss, last=True)
+            optimizer.step(OPTIMIZER.lr)
+        gradients = {name: optimizer.read(p, "exp_avg").numpy() for name, p in trained.items()}
+    return weights, -scores.log_probs.detach().numpy(), gradients
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Saves and restores what is trained, whole and by name, so any engine and world size can go on."""
 
 import copy
-import math
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,23 +20,22 @@ from trainers.checkpoints.tensor_files import (
     write_shards,
 )
 from trainers.engines.base import MOMENTS, Engine, Moment
+from trainers.engines.train_state import TrainState
 from trainers.job import TrainJob
-from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
+from trainers.modeling.adapter import WEIGHTS_FILE
+from trainers.modeling.coverage import element_count
 from trainers.modeling.precision import float32_parameters
-from trainers.schedule import Progress
 from trainers.storage.checksums import WrittenFiles
 from trainers.storage.model_files import folder_with_weights
 
 MASTER = "master"
 
 
-def element_count(parameter: torch.Tensor) -> int:
-    return math.prod(getattr(parameter, "ds_shape", parameter.shape))
-
-
 class Checkpoints:
-    def __init__(self, job: TrainJob, engine: Engine, adapter: Adapter | None) -> None:
-        self._job, self._engine, self._adapter = job, engine, adapter
+    def __init__(self, job: TrainJob, engine: Engine, trained: TrainState) -> None:
+        self._job, self._engine, self._state = job, engine, trained
+        self._optimizer = trained.optimizer
+        self._adapter = adapter = trained.adapter
         if adapter is None:
             self._parameters = dict(engine.model.named_parameters())
             state = engine.model.state_dict(keep_vars=True)
@@ -47,10 +45,11 @@ class Checkpoints:
         self._trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._weight_dtype = engine.dtype if adapter is None else torch.float32
 
-    def save(self, progress: Progress) -> Callable[[], Path]:
+    def save(self) -> Callable[[], Path]:
         """Gives what is left to do, which needs neither the model nor the other ranks."""
-        ranks, folder = self._engine.ranks, self._job.staging / f"step-{progress.step}"
-        state = CheckpointState(replace(progress), self._job.seed, self._engine.loss_scale)
+        ranks, progress = self._engine.ranks, replace(self._state.progress)
+        folder = self._job.staging / f"step-{progress.step}"
+        state = CheckpointState(progress, self._job.seed, self._optimizer.loss_scale)
         written, checksums = WrittenFiles(folder), {}
         kept = float32_parameters(self._engine.model)
         weights = {
@@ -85,24 +84,24 @@ class Checkpoints:
 
         return finish
 
-    def restore(self, folder: Path, idle_step: Callable[[], None]) -> Progress:
+    def restore(self, folder: Path, idle_step: Callable[[], None]) -> None:
         """`idle_step` takes a step with no gradient and no rate: optimizers make their state then."""
         state = CheckpointState.read(folder)
+        self._state.progress = state.progress
         if state.progress.step == 0:
-            return state.progress
+            return
         with (
             read_folder(folder / WEIGHTS_FOLDER) as weights,
-            read_folder(folder / OPTIMIZER_FOLDER) as optimizer,
+            read_folder(folder / OPTIMIZER_FOLDER) as stored,
         ):
             for name, parameter in self._trained.items():
-                self._engine.write(parameter, optimizer.get(f"{name}.{MASTER}", weights[name])())
+                self._optimizer.write(parameter, stored.get(f"{name}.{MASTER}", weights[name])())
             idle_step()
             for name, parameter in self._trained.items():
                 for moment in MOMENTS:
-                    self._engine.write(parameter, optimizer[f"{name}.{moment}"](), moment)
-        self._engine.set_step_count(state.progress.step)
-        self._engine.set_loss_scale(state.loss_scale)
-        return state.progress
+                    self._optimizer.write(parameter, stored[f"{name}.{moment}"](), moment)
+        self._optimizer.set_step_count(state.progress.step)
+        self._optimizer.set_loss_scale(state.loss_scale)
 
     def _optimizer_tensors(self) -> dict[str, Pending]:
         kinds: dict[str, Moment | None] = {moment: moment for moment in MOMENTS}
@@ -117,7 +116,7 @@ class Checkpoints:
     def _pending(
         self, parameter: nn.Parameter, moment: Moment | None, dtype: torch.dtype
     ) -> Pending:
-        read = partial(self._engine.read, parameter, moment)
+        read = partial(self._optimizer.read, parameter, moment)
         return Pending(element_count(parameter) * dtype.itemsize, lambda: read().to(dtype))
 
     def _write_model_config(self, folder: Path) -> None:

@@ -1,0 +1,64 @@
+"""An objective turns log-probabilities into a loss and metrics, for training and validation alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from trainers.batching.batches import MicroBatch
+from trainers.batching.tokens import TokenFile
+from trainers.job import ObjectiveSpec
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What the model makes of a micro-batch's labelled tokens, one sequence after another."""
+
+    micro_batch: MicroBatch
+    log_probs: torch.Tensor
+    """Of each token, in float32. Gradients flow through them."""
+    correct: torch.Tensor
+    """For each token, whether the model found it the likeliest."""
+
+    def by_row(self) -> tuple[torch.Tensor, ...]:
+        """For each row, the summed log-probability of each of its sequences, in the file's order."""
+        file, indices = self.micro_batch.file, self.micro_batch.indices
+        sequences = self.log_probs.split(file.labelled_counts[indices].tolist())
+        later_rows = file.starts_row[indices].nonzero()[0][1:].tolist()
+        return torch.stack([tokens.sum() for tokens in sequences]).tensor_split(later_rows)
+
+
+class Objective(ABC):
+    """Its sums are added over micro-batches and ranks before they are divided, so neither matters."""
+
+    metrics: tuple[str, ...] = ("loss",)
+    """Their names in metrics.jsonl, the loss first. Validation's get the prefix `val_`."""
+    token_sum: bool = False
+    """Whether the loss is a plain sum of log-probabilities. A row may then be spread over several
+    micro-batches, and a trained head need not compute its logits twice. Otherwise rows come whole."""
+
+    @abstractmethod
+    def sums(self, predictions: Predictions) -> dict[str, torch.Tensor]:
+        """Each of `metrics`, summed over the micro-batch."""
+
+    @abstractmethod
+    def denominator(self, file: TokenFile, rows: Sequence[int]) -> int:
+        """What the sums over these rows are divided by."""
+
+    def evaluate(self, predictions: Predictions) -> torch.Tensor:
+        """The sums in the order of `metrics`. A filler's are zeros that backward can start from."""
+        if predictions.micro_batch.batch.filler:
+            return (0 * predictions.log_probs.sum()).expand(len(self.metrics))
+        sums = self.sums(predictions)
+        others = [sums[name].detach().float() for name in self.metrics[1:]]
+        return torch.stack([sums["loss"], *others])
+
+    def means(self, sums: Sequence[float], denominator: int) -> dict[str, float]:
+        return {name: total / denominator for name, total in zip(self.metrics, sums, strict=True)}
+
+
+def create_objective(spec: ObjectiveSpec) -> Objective:
+    objective: Objective = import_module(f"{__package__}.{spec.name}").OBJECTIVE(**spec.options)
+    return objective
