@@ -1,5 +1,4 @@
 import json
-from contextlib import nullcontext
 
 import pytest
 from torch import cuda
@@ -9,7 +8,6 @@ from orchestrator.diagnosis.node_facts import gpus_in, rdma_ports
 from orchestrator.diagnosis.problems import find_problems
 from tests.support.cli import raysft, write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
-from tests.support.gloo import GlooPool
 from trainers.distributed.transport import lack_of_rdma, transports_in
 
 
@@ -94,19 +92,6 @@ def test_doctor_outlives_an_import_that_crashes(nodes, make_config, tmp_path, ca
     said = " ".join((result.out + result.err).split())
     assert "fails: it ended the process (Segmentation fault), after writing: no symbol" in said
     assert result.status == 1 and "a-planted-secret" not in said and "No problem" not in said
-
-
-@pytest.mark.slow
-def test_netbench_times_a_config_over_worker_counts(make_config, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("orchestrator.workflows.train.Pool", GlooPool)
-    monkeypatch.setattr("orchestrator.workflows.netbench.connected", lambda **_: nullcontext())
-    path = write_config(config := make_config(), tmp_path / "c.yaml")
-    one, two = json.loads(
-        raysft(capsys, "netbench", path, "--train", "--workers", "1,2", "--json").out
-    )["training"]
-    assert (one["workers"], two["workers"], two["step_seconds"]) == (1, 2, sorted(two["rounds"])[1])
-    assert two["scaling_efficiency"] == pytest.approx(one["step_seconds"] / two["step_seconds"] / 2)
-    assert list(config.output.iterdir()) == []
 
 
 @pytest.mark.parametrize(

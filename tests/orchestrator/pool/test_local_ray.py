@@ -106,5 +106,7 @@ def test_an_address_that_cannot_be_joined_is_refused(
     make_config, tmp_path, capsys, monkeypatch, address
 ):
     monkeypatch.setenv("RAY_ADDRESS", address)
-    result = raysft(capsys, "train", write_config(make_config(), tmp_path / "c.yaml"))
+    result = raysft(
+        capsys, "train", write_config(make_config(), tmp_path / "c.yaml"), new_pool=None
+    )
     assert (result.status, "RAY_ADDRESS" in result.err) == (2, True)

@@ -64,13 +64,12 @@ def test_expert_groups_land_whole_on_uneven_nodes_and_leave_nothing(cluster, mak
 
 @pytest.mark.slow
 def test_a_killed_megatron_run_resumes_and_is_blind_tested(
-    cluster, make_config, tiny_model, train_on_gloo, monkeypatch, data_files, tmp_path
+    cluster, make_config, tiny_model, train_on_gloo, data_files, tmp_path
 ):
     pytest.importorskip("swift")
     model = f"model.path={tiny_model('qwen3_moe', num_hidden_layers=4)}"
     job = [model, "train.steps=40", "train.patience=null", "train.eval_every=4", "train.lr=1e-3"]
     expected = train_on_gloo(make_config(*job, "name=one", "parallel.engine=megatron")).curves
-    monkeypatch.undo()  # From here on, the real pool.
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
     config = make_config(*job, *blind, "parallel={engine: megatron, ep: 2}")
     folder = config.output / "run"

@@ -1,7 +1,6 @@
 """Against a real S3 server."""
 
 import json
-import time
 from pathlib import Path
 
 import psutil
@@ -17,7 +16,9 @@ from tests.support import plain, s3
 from tests.support.chaos import Victim
 from tests.support.cli import raysft
 from tests.support.clusters import assert_nothing_left, ray_cluster
+from tests.support.faulty import Answer, faulty_server, passing_on
 from tests.support.runs import Run, assert_same_curves
+from tests.support.waiting import wait_for
 from trainers.storage.stores import Store, StoreDown
 
 
@@ -155,17 +156,16 @@ def test_a_partial_checkpoint_is_dropped_but_never_a_strangers(server, short_lea
     assert not [name for name in store.listing() if "000002" in name]
 
 
-def test_an_outage_is_waited_out(server, short_lease):
-    with events.gathering_warnings() as warnings, opened("s3://bucket/outage", 2) as (path, _):
-        server.stop()
-        try:
+def test_an_outage_is_waited_out(server, short_lease, monkeypatch):
+    with faulty_server(passing_on(server.endpoint)) as front, monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", front.endpoint)
+        with events.gathering_warnings() as warnings, opened("s3://bucket/outage", 2) as (path, _):
+            front.fail(Answer(503))
             (path / "record.json").write_text("{}")
             with pytest.raises(StoreDown):
                 Store("s3://bucket/outage", patience=0).listing()
-            while not warnings:
-                time.sleep(0.1)
-        finally:
-            server.start()
+            wait_for(lambda: warnings, 60)
+            front.mend()
     assert Store("s3://bucket/outage").read("record.json") == b"{}"
     assert "did not answer for a while" in warnings[0]
 
