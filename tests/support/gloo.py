@@ -161,7 +161,7 @@ class GlooPool:
     def release(self):
         pass
 
-    def start(self, layout):
+    def start(self, layout, *larger):
         self.workers = [
             {"rank": rank, "gpu": ON_GPU, "device": "test", "transports": []}
             for rank in range(layout.world)

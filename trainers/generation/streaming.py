@@ -79,8 +79,13 @@ class Streamer:
             for name in names[own.start : own.stop]:
                 layers[name], self._layer_devices[name] = model.get_submodule(name), device
                 layers[name].register_forward_pre_hook(partial(_bring, device), with_kwargs=True)
+        text = model.config.get_text_config()
         for name, layer in layers.items():  # Into the last part, which has the head.
             model.set_submodule(name, layer)
+            # Each part came with its own config, and an adapter chooses the experts' code in this one.
+            for module in layer.modules():
+                if isinstance(getattr(module, "config", None), type(text)):
+                    module.config = text
         return model
 
     def _device_of(self, name: str) -> torch.device:
