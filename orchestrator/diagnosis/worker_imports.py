@@ -38,6 +38,7 @@ FEATURES = {
         (
             "import ray.train",
             "import torch",
+            "from ray.train.torch import TorchTrainer",
             "import filelock, numpy, psutil, safetensors.torch",
             "from pyarrow.fs import GcsFileSystem, S3FileSystem",
             "from huggingface_hub import snapshot_download",
@@ -80,7 +81,7 @@ FEATURES = {
     "megatron-cpu": Feature(
         ("megatron", "trainers"),
         (
-            "from trainers.megatron import prepare_imports; prepare_imports(on_gpu=False)",
+            "from trainers.megatron.training import prepare_imports; prepare_imports(on_gpu=False)",
             "import trainers.megatron.stepper",
         ),
     ),

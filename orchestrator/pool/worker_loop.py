@@ -60,12 +60,8 @@ class WorkerLoop:
     def __init__(
         self, exchange: Any, outbox: Outbox, ranks: Any, everyone: list[WorkerInfo]
     ) -> None:
-        self._exchange, self._outbox, self._ranks, self._everyone = (
-            exchange,
-            outbox,
-            ranks,
-            everyone,
-        )
+        self._exchange, self._outbox = exchange, outbox
+        self._ranks, self._everyone = ranks, everyone
         self._paused_job = -1
         self._transfer: NodeTransfer | None = None
         self._worker: Any = None

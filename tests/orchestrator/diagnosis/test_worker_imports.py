@@ -75,6 +75,20 @@ def test_the_list_has_every_library_that_the_trainers_import():
     assert imported - sys.stdlib_module_names - set(listed) == set()
 
 
+def test_raysfts_own_names_in_the_list_are_where_it_says():
+    """They are strings, which a move leaves behind. Importing them all is the slow test below."""
+    root, checked = Path(trainers.__file__).parents[1], 0
+    statements = "\n".join(s for f in FEATURES.values() for s in f.libraries + f.own)
+    for node in ast.walk(ast.parse(statements)):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            module = getattr(node, "module", alias.name)
+            if module.startswith(("trainers", "orchestrator")):
+                source = (root / f"{module.replace('.', '/')}.py").read_text()
+                assert module == alias.name or f"def {alias.name}(" in source
+                checked += 1
+    assert checked > 5
+
+
 @pytest.mark.slow
 def test_what_runs_on_cpus_imports_here():
     installed = list(filter(worker_imports.is_installed, worker_imports.ON_CPUS))
