@@ -1,8 +1,6 @@
 """The `blind_test` section."""
 
-from pydantic import field_validator
-
-from orchestrator.config.data_section import Sources
+from orchestrator.config.data_section import UnweightedSources
 from orchestrator.config.values import AutoCount, Name, Names, Ranks, Section
 
 
@@ -15,23 +13,20 @@ class FieldRule(Section):
 
 class BlindTestSection(Section):
     max_new_tokens: AutoCount = None
-    """By default, a quarter more than the longest answer in the data, plus 16."""
+    """The longest answer to generate. The default is 1.25 times the longest answer in the data, plus 16."""
     batch: AutoCount = None
-    """Prompts that a copy of the model answers at once. By default, as many as fit, up to 32."""
+    """How many prompts one copy of the model answers at once. The default is as many as fit, up to 32."""
     workers: Ranks | None = None
-    """By default, as many as train. They hold as many copies of the model as fit."""
+    """The number of workers for the test. The default is the number that train. They hold as many copies
+    of the model as fit."""
     fields: dict[str, FieldRule] = {}
-    """For a gold key: `{equals: FIELD}` or `{contained_in: FIELD}`. By default it equals its namesake."""
+    """How to check each key of a test row's `gold`: `{equals: FIELD}` or `{contained_in: FIELD}`. By
+    default it must equal the answer's field of the same name."""
     required_fields: Names | None = None
-    """By default, the fields that every JSON answer in the training data has."""
+    """The fields that an answer's JSON must have. The default is those that every JSON answer in the
+    training data has."""
     scorer: str | None = None
-    """`file.py:function` or `module:function`, called with the answer and the test row."""
-    regression: Sources | None = None
-    """General prompts, in any form that `data.test` takes, to show what training made worse."""
-
-    @field_validator("regression")
-    @classmethod
-    def _unweighted(cls, entries: Sources | None) -> Sources | None:
-        if any(getattr(entry, "weight", None) for entry in entries or ()):
-            raise ValueError("takes no `weight`; `rows` limits a source")
-        return entries
+    """Your own scoring function, as `file.py:function` or `module:function`. It gets the answer and the
+    test row."""
+    regression: UnweightedSources | None = None
+    """General prompts that show what training made worse. It takes any form that `data.test` takes."""

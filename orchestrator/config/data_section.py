@@ -5,15 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from orchestrator.config.values import (
     AutoLength,
@@ -46,7 +38,7 @@ class Columns(Section):
     prompt: Name | None = None
     """The user's turn."""
     input: Name | None = None
-    """Follows the prompt, on a line of its own."""
+    """Text that is added after the prompt, on a new line."""
     response: Name | None = None
     """The answer."""
     system: Name | None = None
@@ -56,7 +48,7 @@ class Columns(Section):
     messages: Name | None = None
     """A list of turns."""
     tools: Name | None = None
-    """The tools on offer."""
+    """The tools that the model may call."""
     text: Name | None = None
     """Plain text, for continued pretraining."""
 
@@ -100,51 +92,59 @@ Entry = Annotated[
 Sources = Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1)]
 
 
+def _all_weighted_or_none(entries: list[Path | Source]) -> list[Path | Source]:
+    if len({getattr(entry, "weight", None) is None for entry in entries}) > 1:
+        raise ValueError("needs a `weight` on every source or on none, as weights are shares")
+    return entries
+
+
+def _unweighted(entries: list[Path | Source]) -> list[Path | Source]:
+    if any(getattr(entry, "weight", None) for entry in entries):
+        raise ValueError("takes no `weight`, as each of its rows counts once; use `rows`")
+    return entries
+
+
+UnweightedSources = Annotated[Sources, AfterValidator(_unweighted)]
+
+
 class DataSection(Section):
-    train: Sources
-    """A file, folder or glob; a source, such as `{hub: ID, rows: 500}`; or a list of them."""
-    validation: Sources | None = None
-    """Without it, `validation_fraction` of the training rows is held out."""
-    test: Sources | None = None
-    """Prompts for the blind test."""
+    train: Annotated[Sources, AfterValidator(_all_weighted_or_none)]
+    """The training data: a file, a folder, a glob, a [source](sources.md) such as `{hub: ID, rows: 500}`,
+    or a list of these."""
+    validation: UnweightedSources | None = None
+    """The validation data. Without it, `validation_fraction` of the training rows are held out."""
+    test: UnweightedSources | None = None
+    """The prompts for the [blind test](blind-test.md)."""
     format: Format = "auto"
-    """The rows' schema, for sources that name none."""
+    """The [schema](schemas.md) of the rows. A source's own `format` overrides it."""
     columns: Columns = Columns()
-    """Your names for the fields, for sources that give none: `{prompt: ticket, response: fix}`."""
+    """The names that your data uses for these fields, as in `{prompt: ticket, response: fix}`. A source's
+    own `columns` overrides it."""
     encoding: Encoding | None = None
-    """Of text files that are not UTF-8, for sources that name none: `cp1252`, `cp1251`, `gb18030`."""
+    """The encoding of text files that are not UTF-8, such as `cp1252`, `cp1251` or `gb18030`. A source's
+    own `encoding` overrides it."""
     ignore_fields: Names | None = None
-    """Fields of rows, turns and parts that are not read, such as a `label` that is a class and no verdict."""
+    """Fields to ignore in rows, turns and parts, such as a `label` that holds a class and does not mark a
+    bad answer."""
     train_on: Literal["all", "last"] = "all"
-    """Which of a row's assistant turns the loss counts."""
+    """Which of a row's assistant turns count in the loss."""
     max_length: AutoLength = Field("auto", validate_default=True)
-    """In tokens. `auto` cuts no row that the model has positions for, and no answer in two."""
+    """The longest row, in tokens. `auto` keeps every row that fits the model's context window, and never
+    cuts an answer in two."""
     overlong: Literal["truncate", "drop"] = "truncate"
-    """What happens to a row over `max_length`. One left with no label is always dropped."""
+    """What happens to a row that is longer than `max_length`. A row with no labelled token left is always
+    dropped."""
     skip_bad_rows: bool = False
-    """List bad rows and go on, instead of stopping."""
+    """List [bad rows](schemas.md#bad-rows) and skip them, instead of stopping."""
     allow_special_tokens: bool = False
-    """Keep rows whose text spells a special token, such as `<|im_end|>`. Otherwise they are bad."""
+    """Keep rows whose text contains a special token, such as `<|im_end|>`. Otherwise they are bad rows."""
     allow_empty_answers: bool = False
-    """Train on answers that are empty. Otherwise they are taken for missing, and their rows are bad."""
+    """Train on empty answers. Otherwise a row with an empty answer is a bad row."""
     validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
-    """Held out by `seed`: at least 1 row and about 1,000 at most. Rows that share a prompt stay together."""
+    """The share of training rows to hold out: at least 1 row, and about 1,000 at most. Rows that share a
+    prompt stay together."""
     group_by: Name | None = None
-    """A field, such as `customer`. Rows that share its value are held out together."""
-
-    @field_validator("train")
-    @classmethod
-    def _all_weighted_or_none(cls, entries: list[Path | Source]) -> list[Path | Source]:
-        if len({getattr(entry, "weight", None) is None for entry in entries}) > 1:
-            raise ValueError("needs a `weight` on every source or on none, as weights are shares")
-        return entries
-
-    @field_validator("validation", "test")
-    @classmethod
-    def _unweighted(cls, entries: list[Path | Source] | None) -> list[Path | Source] | None:
-        if any(getattr(entry, "weight", None) for entry in entries or ()):
-            raise ValueError("takes no `weight`, as each of its rows counts once; use `rows`")
-        return entries
+    """The name of a field, such as `customer`. Rows with the same value in it are held out together."""
 
     def with_defaults(self, entries: Sequence[Path | Source]) -> list[Source]:
         sources = [entry if isinstance(entry, Source) else Source(path=entry) for entry in entries]

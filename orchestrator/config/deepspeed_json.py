@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from orchestrator.config.keys import assign, flattened, lookup
+from orchestrator.config.keys import Conflict, assign, flattened, lookup
 from orchestrator.config.schema import Config, ParallelSection
 
 ADOPTED = {
@@ -40,12 +40,6 @@ UNSUPPORTED = (
 )
 # They would round what the model keeps in float32, or choose it otherwise than on other engines.
 ROUNDING = ("torch_autocast.enabled", "data_types.buffer_dtype", "data_types.keep_in_fp32_modules")
-
-
-class Conflict(Exception):
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
 
 
 def adopt_deepspeed_json(config: Config) -> ParallelSection:

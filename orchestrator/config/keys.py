@@ -36,6 +36,14 @@ OTHER_NAMES = {
 }
 
 
+class Conflict(Exception):
+    """A key's value that another key rules out. Whoever catches it knows the file and line."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
 def section_of(field: FieldInfo) -> type[Section] | None:
     kinds = () if get_origin(field.annotation) is dict else get_args(field.annotation)
     for kind in (field.annotation, *kinds):
@@ -58,21 +66,19 @@ def is_known(dotted: str) -> bool:
     if dotted.startswith("blind_test.fields."):
         _, _, _, *rule = dotted.split(".")
         return not rule or rule[-1] in FieldRule.model_fields
-    sources = (key for split in SOURCE_KEYS for key, _ in known_keys(Source, f"{split}."))
-    return (
-        dotted in dict(known_keys())
-        or dotted in sources
-        or dotted.startswith(tuple(f"{key}." for key in OPEN_KEYS))
-    )
+    return bool(_field_of(dotted)) or dotted.startswith(tuple(f"{key}." for key in OPEN_KEYS))
+
+
+def _field_of(dotted: str) -> FieldInfo | None:
+    sources = (pair for split in SOURCE_KEYS for pair in known_keys(Source, f"{split}."))
+    return dict([*known_keys(), *sources]).get(dotted)
 
 
 def takes_whole_numbers(dotted: str) -> bool:
     def whole(kind: Any) -> bool:
         return kind is int or any(map(whole, get_args(kind)))
 
-    sources = (pair for split in SOURCE_KEYS for pair in known_keys(Source, f"{split}."))
-    field = dict([*known_keys(), *sources]).get(dotted)
-    return field is not None and whole(field.annotation)
+    return (field := _field_of(dotted)) is not None and whole(field.annotation)
 
 
 def nearest_key(unknown: str) -> str:

@@ -13,8 +13,16 @@ from pydantic_core import ErrorDetails
 from orchestrator.config import yaml_text
 from orchestrator.config.data_section import Columns, Source
 from orchestrator.config.environment import URL_PASSWORD
-from orchestrator.config.keys import SOURCE_KEYS, assign, is_known, known_keys, lookup, nearest_key
-from orchestrator.config.rules import ENGINE_KEYS, Conflict, settled
+from orchestrator.config.keys import (
+    SOURCE_KEYS,
+    Conflict,
+    assign,
+    is_known,
+    known_keys,
+    lookup,
+    nearest_key,
+)
+from orchestrator.config.rules import ENGINE_KEYS, settled
 from orchestrator.config.schema import Config
 from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
@@ -62,11 +70,10 @@ def load(
     for key, value in parse_overrides(overrides).items():
         if (key, value) == ("parallel", "auto"):
             value = {**_overridden_placement(tree, origins), "engine": "auto"}
+        _open_source(tree, key)
         if key.endswith(".path") and key.startswith(SOURCE_KEYS) and is_uri(value):
-            _open_source(tree, key)
             assign(tree, key, None)
             key = f"{key.removesuffix('path')}uri"
-        _open_source(tree, key)
         assign(tree, key, _anchored(key, value, Path.cwd()))
         origins = {k: origin for k, origin in origins.items() if not k.startswith(f"{key}.")}
         origins[key] = COMMAND_LINE
@@ -156,11 +163,7 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
             _check_uri(key, value["uri"])
         if isinstance(value, dict) and key in SOURCE_KEYS and "path" in value:
             place = anchored(key, value["path"])
-            return (
-                {**value, "path": None, **place}
-                if is_uri(value["path"])
-                else {**value, "path": place}
-            )
+            return value | ({"path": None, **place} if is_uri(value["path"]) else {"path": place})
         if not isinstance(value, str):
             return value
         if "://" in value or "\0" in value:
@@ -237,9 +240,7 @@ def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
     if kind == "model_type":
         example = next(k for k, _ in known_keys() if k.startswith(f"{key.split('.')[0]}."))
         return f"{where}: {key} is a section, with keys such as {example}."
-    problem = re.sub(r"^(Input|Value error,|String|List|Tuple) ", "", details["msg"]).split(
-        ", unable"
-    )[0]
+    problem = re.sub(r"^(Input|Value error,|String|List|Tuple) |, unable.*", "", details["msg"])
     whole = isinstance(given, dict) or (key in SOURCE_KEYS and kind == "value_error")
     secret = key.startswith("env") or URL_PASSWORD.search(str(given))
     shown = "" if secret or whole else f", not {str(given)[:80]!r}"

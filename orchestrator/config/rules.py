@@ -3,11 +3,10 @@
 import json
 import math
 
-from orchestrator.config.deepspeed_json import Conflict, adopt_deepspeed_json
+from orchestrator.config.deepspeed_json import adopt_deepspeed_json
+from orchestrator.config.keys import Conflict
 from orchestrator.config.schema import DEFAULT_EPOCHS, Config, ParallelSection
 from trainers.megatron.arguments import RESERVED
-
-__all__ = ["ENGINE_KEYS", "Conflict", "settled"]
 
 DEFAULT_ZERO = 2
 ENGINE_KEYS = {

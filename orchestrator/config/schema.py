@@ -1,4 +1,7 @@
-"""Every config key, with its type, default and meaning. docs/config.md is generated from this."""
+"""The config's keys, each with its type, default and meaning. docs/config.md is made from them.
+
+The sections that have checks of their own are in the `*_section` modules.
+"""
 
 import re
 from pathlib import Path
@@ -36,11 +39,8 @@ def _spelled_out(parallel: Any) -> Any:
     if isinstance(parallel, dict) and isinstance(workers := parallel.get("workers"), list):
         if len(workers) != 2:
             raise ValueError("takes `workers` as a number, or as [MIN, MAX]")
-        return {
-            **parallel,
-            "workers": workers[0],
-            "max_workers": parallel.get("max_workers") or workers[1],
-        }
+        fewest, most = workers
+        return parallel | {"workers": fewest, "max_workers": parallel.get("max_workers") or most}
     return {"engine": "auto"} if parallel == "auto" else parallel
 
 
@@ -64,21 +64,22 @@ def _variable_name(name: str) -> str:
 
 class ModelSection(Section):
     path: Name
-    """A hub id, a folder, or an `s3://` or `gs://` URI."""
+    """The base model: a Hugging Face Hub id, a folder, or an `s3://` or `gs://` URI."""
     revision: str | None = None
-    """A hub branch, tag or commit. The commit is recorded, and a resume keeps to it."""
+    """A Hub branch, tag or commit. The commit is recorded, and a resumed run uses the same one."""
     template: str | None = None
-    """A Jinja file or the name of an ms-swift template, in place of the model's own."""
+    """A chat template to use instead of the model's own: a Jinja file, or the name of an ms-swift template."""
     template_args: OpenMapping = {}
-    """Passed to the template, in training and generation alike: `{enable_thinking: false}`."""
+    """Variables for the chat template, such as `{enable_thinking: false}`. They apply in training and in
+    generation."""
     check_end_of_turn: bool = True
-    """Refuse LoRA where the model [never learned](templates.md#base-models) the token that ends a turn."""
+    """Refuse LoRA if the model [never learned](templates.md#base-models) the token that ends a turn."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float32 on CPU; on GPU bfloat16, or float16 where that is missing."""
+    """`auto` is float32 on CPU. On a GPU it is bfloat16, or float16 if the GPU lacks bfloat16."""
     quantize: Literal["nf4"] | None = None
-    """`nf4` for QLoRA."""
+    """Set it to `nf4` for QLoRA."""
 
 
 class LoraSection(Section):
@@ -87,81 +88,87 @@ class LoraSection(Section):
     alpha: Positive = 32
     """The update is scaled by `alpha / rank`."""
     dropout: Fraction = 0
-    """On the adapter's input. Above 0, the curve depends on the number of workers."""
+    """Dropout on the adapter's input. Above 0, the loss curve depends on the number of workers."""
     targets: Annotated[Names, Field(min_length=1)] = ["all-linear"]
-    """`all-linear`, `attention`, `experts`, or layer names such as `q_proj`; one or a list."""
+    """The layers that get an adapter: `all-linear`, `attention`, `experts`, or layer names such as
+    `q_proj`. Give one or a list."""
     rslora: bool = False
-    """Scale by `alpha / sqrt(rank)`."""
+    """Scale the update by `alpha / sqrt(rank)` instead."""
     modules_to_save: Names = []
-    """Modules that are trained whole and saved with the adapter, such as `lm_head`."""
+    """Modules that are fully trained and saved with the adapter, such as `lm_head`."""
 
 
 class TrainSection(Section):
     steps: Count | None = None
-    """Optimizer steps. Give this or `epochs`."""
+    """The number of optimizer steps. Give either this or `epochs`."""
     epochs: Annotated[Positive, Field(le=10**6)] | None = None
-    """Passes over the data; 3 if neither this nor `steps` is given."""
+    """The number of passes over the data. It is 3 if neither this nor `steps` is given."""
     global_batch: Count = 8
-    """Rows in a step, over all workers."""
+    """The number of rows in one optimizer step, across all workers."""
     micro_batch: AutoCount = None
-    """Rows in one forward pass of one worker. By default, as many as fit and help."""
+    """The number of rows in one forward pass of one worker. By default raysft [chooses
+    it](planning.md#how-train-uses-the-plan) to fit the memory."""
     recompute: AutoFlag = None
-    """Recompute activations in backward. By default, only when memory is short."""
+    """Use gradient checkpointing. By default it is on only when memory is short."""
     lr: Annotated[Number, Field(ge=0)] = 1e-4
     """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """After the warm-up."""
+    """The learning rate schedule after the warm-up."""
     warmup: Annotated[Number, Field(ge=0, lt=2**32)] = 0.05
-    """Below 1, a share of the steps; otherwise a number of steps."""
+    """The length of the warm-up. A value below 1 is a share of the steps, and any other is a number of steps."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0
-    """AdamW's; biases and norms are exempt."""
+    """AdamW's weight decay. It does not apply to biases and norms."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's betas."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     max_grad_norm: Positive | None = 1
     """Gradients are clipped to this norm; `null` turns that off."""
     eval_every: AutoCount = None
-    """Steps between validations, each with a checkpoint. By default a fifth of the run, at most 500."""
+    """The number of steps between validations. Each validation saves a checkpoint. The default is a fifth
+    of the run, and at most 500."""
     patience: Count | None = 3
-    """Stop after this many validations without a new best; `null` turns that off."""
+    """Stop early after this many validations without a new best loss. `null` turns that off."""
     save_minutes: Minutes | None = 15
-    """A checkpoint is also taken when the last is this old; `null` turns that off."""
+    """Also save a checkpoint when the last one is this many minutes old. `null` turns that off."""
     keep_checkpoints: Count = 2
-    """The newest that are kept, beside the best."""
+    """How many of the newest checkpoints to keep. The best one is always kept too."""
     router: bool = False
-    """Train a mixture of experts' routers, with their balancing loss."""
+    """Train the routers of a mixture of experts, with their load-balancing loss."""
     router_balance: Annotated[Number, Field(ge=0)] | None = None
-    """That loss's weight. By default the model's own, or 0.001."""
+    """The weight of the load-balancing loss. The default is the model's own, or else 0.001."""
 
 
 class ParallelSection(Section):
     engine: Literal["ddp", "deepspeed", "fsdp", "megatron", "auto"] = "ddp"
-    """`auto`, or just `parallel: auto`, takes the fewest GPUs that fit, from `workers` upwards."""
+    """`auto`, also written `parallel: auto`, chooses the layout that fits on the fewest GPUs, starting
+    from `workers`."""
     workers: Ranks = 1
-    """One for each GPU; on CPU, any number; `[2, 16]` is elastic. Megatron's default is the fewest."""
+    """The number of workers: one for each GPU, or any number on CPU. A range such as `[2, 16]` makes the
+    run elastic. For Megatron, the default is the fewest that the layout allows."""
     max_workers: Ranks | None = None
-    """Of an elastic run. `workers: [MIN, MAX]` sets it; an override of `workers` unsets it."""
+    """The most workers of an elastic run. `workers: [MIN, MAX]` sets it, and an override of `workers`
+    unsets it."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """`auto` takes GPUs when the cluster has any."""
+    """`auto` uses GPUs if the cluster has any."""
     labels: dict[str, str] = {}
     """Only nodes with these Ray labels are used."""
     accelerator: Name | None = None
-    """Only nodes with this GPU, by Ray's name for it, such as `H100`."""
+    """Only nodes with this GPU are used. Give Ray's name for it, such as `H100`."""
     wait_minutes: Minutes = 30
-    """How long to wait for nodes that are busy or yet to start, and for a store that is down."""
+    """How long to wait for nodes that are busy or still starting, and for an object store that is down."""
     retries: Annotated[Whole, Field(ge=0)] = 3
-    """Faults of the machine that are tried again, counted since the last checkpoint."""
+    """How many times to retry after an infrastructure fault. The count restarts at each new checkpoint."""
     hang_minutes: Minutes = 5
-    """A rank that stands still this long is taken for lost."""
+    """A worker that makes no progress for this long is treated as lost."""
     check_memory: bool = True
-    """Refuse a run whose estimate is over a tenth more than its GPUs hold."""
+    """Refuse a run whose memory estimate exceeds its GPUs' memory by more than 10%."""
     zero: Annotated[Whole, Field(ge=1, le=3)] | None = None
-    """DeepSpeed's stage; 2 unless given here or in `deepspeed`."""
+    """DeepSpeed's ZeRO stage. It is 2 unless you give it here or in `parallel.deepspeed`."""
     offload_optimizer: Literal["cpu", "nvme"] | None = None
-    """DeepSpeed: where the optimizer's state lives. `nvme` needs stage 3."""
+    """DeepSpeed: where to offload the optimizer's state. `nvme` needs stage 3."""
     offload_parameters: Literal["cpu", "nvme"] | None = None
-    """DeepSpeed stage 3: where the parameters live."""
+    """DeepSpeed stage 3: where to offload the parameters."""
     nvme_path: Path | None = None
     """A folder on each node's NVMe disk."""
     deepspeed: Annotated[dict[str, Any] | None, BeforeValidator(typed)] = None
@@ -175,41 +182,43 @@ class ParallelSection(Section):
     ep: Ranks = 1
     """Megatron: expert parallelism."""
     etp: Ranks = 1
-    """Megatron: tensor parallelism within each expert; not with LoRA."""
+    """Megatron: tensor parallelism within each expert. It does not work with LoRA."""
     cp: Ranks = 1
-    """Megatron: context parallelism, for `plan` only."""
+    """Megatron: context parallelism. `plan` accepts it, but `train` does not."""
     layout: Annotated[str, Field(max_length=10_000)] | None = None
-    """Megatron: the layers of each stage, such as `Et*22|t*21L`. By default, as even as can be."""
+    """Megatron: the layers of each pipeline stage, such as `Et*22|t*21L`. By default they are divided as
+    evenly as possible."""
     interleave: Ranks | None = None
-    """Megatron: chunks on each pipeline rank. By default 1, or as `layout` has it."""
+    """Megatron: the number of model chunks on each pipeline rank. The default is 1, or what `layout` implies."""
     mtp: Annotated[Whole, Field(ge=0, le=64)] = 0
-    """Megatron: multi-token-prediction layers to train with."""
+    """Megatron: the number of multi-token-prediction layers to train with."""
     megatron: OpenMapping = {}
     """Other arguments of ms-swift's `megatron sft`, such as `{moe_permute_fusion: true}`."""
 
 
 class Config(Section):
     name: Annotated[str, AfterValidator(_folder_name)] = "run"
-    """The run lives in `<output>/<name>`. By default, the config file's name."""
+    """The run's name. The run is stored in `<output>/<name>`. The default is the config file's name."""
     output: Annotated[Path | str, BeforeValidator(_location)] = Path("runs")
-    """A folder that all workers can reach, or an `s3://` or `gs://` URI."""
+    """Where runs are stored: a folder that all workers can reach, or an `s3://` or `gs://` URI."""
     seed: Annotated[Whole, Field(ge=0)] = 42
-    """Decides batch order, the held-out rows, the adapter's first values and dropout."""
+    """Decides the batch order, the held-out rows, the adapter's initial weights and dropout."""
     model: ModelSection
     data: DataSection
     lora: LoraSection | None = LoraSection()
-    """`null` trains all weights."""
+    """The LoRA settings. `lora: null` trains all weights instead."""
     train: TrainSection = TrainSection()
     parallel: Annotated[ParallelSection, BeforeValidator(_spelled_out)] = ParallelSection()
     blind_test: BlindTestSection = BlindTestSection()
     sweep: SweepSection | None = None
     tracking: TrackingSection = TrackingSection()
     network: Literal["auto", "tcp", "rdma"] = "auto"
-    """Between nodes. `tcp` turns RDMA off; `rdma` warns if NCCL takes sockets all the same."""
+    """The transport between nodes. `tcp` turns RDMA off. `rdma` warns if NCCL uses sockets anyway."""
     env: Annotated[
         dict[Annotated[str, AfterValidator(_variable_name)], str], Field(repr=False)
     ] = {}
-    """Set in the workers before the process group starts. Only [harmless values](runs.md#secrets) are recorded."""
+    """Environment variables that are set in the workers before the process group starts. Only [harmless
+    values](runs.md#secrets) are recorded."""
 
     def recorded(self) -> dict[str, Any]:
         """As JSON, without secrets."""

@@ -52,22 +52,24 @@ def _range(key: str, value: dict[str, Any]) -> Dimension:
 
 class SweepSection(Section):
     space: Annotated[dict[str, Dimension], BeforeValidator(_space)]
-    """For each dotted key a list, or `{loguniform: [LOW, HIGH]}`, `uniform` or `randint`; bounds included."""
+    """The values to try for each dotted key: a list, or a range such as `{loguniform: [LOW, HIGH]}`,
+    `uniform` or `randint`. A range includes both bounds."""
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
-    """`auto` is a grid if `space` holds only lists, and otherwise random."""
+    """`auto` is a grid search if `space` holds only lists, and otherwise a random search."""
     trials: Annotated[Count, Field(le=MOST_TRIALS)] | None = None
-    """By default the whole grid, or 12; at most 1,000. Fewer than a grid holds are drawn from it."""
+    """The number of trials, at most 1,000. The default is the whole grid, or 12 without a grid. If the
+    grid is larger, the trials are drawn from it."""
     minutes: Minutes | None = None
-    """After this long, trials stop at their next step and the best so far wins."""
+    """A time limit. After it, the trials stop at their next step, and the best one so far wins."""
     alpha_per_rank: Positive | None = None
     """Sets each trial's `lora.alpha` to this times its rank."""
     prune: bool = True
-    """Stop the worse trials at each rung."""
+    """Stop the worse trials at each rung, which is a step at which trials are compared."""
     scheduler: Literal["halving", "asha"] = "halving"
-    """`halving` pauses all trials at a rung before it chooses; `asha` never waits, and prunes less."""
+    """`halving` pauses all trials at a rung before it chooses among them. `asha` never waits, and prunes less."""
     reduction: Annotated[Whole, Field(ge=2, le=16)] = 3
-    """One trial in this many goes on from a rung."""
+    """One trial in this many continues past each rung."""
     first_rung: Count | None = None
     """No trial is pruned before this step, nor during its warm-up."""
     concurrent: AutoCount = None
-    """The most trials at once. By default, as many as the GPUs hold; on CPU, one for each node."""
+    """The most trials that run at once. The default is as many as the GPUs hold, or one for each node on CPU."""

@@ -35,10 +35,10 @@ class TrackingSection(Section):
     tensorboard: bool = False
     """Write TensorBoard's event files, into `tensorboard/` in the run folder."""
     swanlab: Annotated[Literal["online", "local", "offline"] | None, BeforeValidator(_mode)] = None
-    """SwanLab's mode. Its key comes from `SWANLAB_API_KEY` or `swanlab login`."""
+    """SwanLab's mode. Its API key comes from `SWANLAB_API_KEY` or `swanlab login`."""
     project: Project = "raysft"
     """SwanLab's project."""
     workspace: Workspace | None = None
-    """SwanLab's workspace; by default, your own."""
+    """The SwanLab workspace. The default is your own."""
     host: Address | None = None
-    """A self-hosted SwanLab. By default, the one that you are logged in to."""
+    """The address of a self-hosted SwanLab. The default is the host that you are logged in to."""

@@ -1,7 +1,7 @@
 """Reads YAML into dicts, lists and text. The schema, not YAML's rules, decides what is a number."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -26,10 +26,10 @@ class Unquoted(str):
 
 @dataclass
 class Document:
-    tree: Any = None
-    lines: dict[str, int] = field(default_factory=dict)
+    tree: Any
+    lines: dict[str, int]
     """The line of each dotted key."""
-    valueless: list[str] = field(default_factory=list)
+    valueless: list[str]
     """The dotted keys that have no value, and so are not in the tree."""
 
 

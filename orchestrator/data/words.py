@@ -7,9 +7,10 @@ import regex
 # Chinese, Japanese, Thai and their neighbours put no spaces between words, so each letter is one.
 UNSPACED = r"[\p{L}&&[\p{lb=Ideographic}\p{scx=Hira}\p{scx=Kana}\p{lb=Complex_Context}]]"
 # Here `\w` takes in vowel signs and accents, at which the standard `re` would cut a word.
+SPELLED = rf"[[\p{{L}}\p{{N}}_]--{UNSPACED}][[\w\p{{N}}]--{UNSPACED}]*"
+# The first kind is the last one's usual case, and is found in half the time.
 WORD = regex.compile(
-    rf"{UNSPACED}\p{{M}}*|\d+(?:\.\d+)+|[[\p{{L}}\p{{N}}_]--{UNSPACED}][[\w\p{{N}}]--{UNSPACED}]*",
-    regex.V1,
+    rf"[a-z]++(?![\w\p{{N}}])|{UNSPACED}\p{{M}}*|\d+(?:\.\d+)+|{SPELLED}", regex.V1
 )
 # NFKC would make 22 of 2², and two numbers of ½.
 NORMALIZED = regex.compile(r"\P{No}+")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +27,19 @@ def write_json(path: Path, document: Any) -> None:
     write_atomically(path, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
 
-def copy_file(source: Path, target: Path) -> Path:
-    """A file of its own: a change to either leaves the other as it was."""
+def copy_file(
+    source: Path, target: Path, copy: Callable[[Path, Path], object] = shutil.copyfile
+) -> Path:
+    """By default a file of its own: a change to either leaves the other as it was."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.new")
     draft.unlink(missing_ok=True)
     try:
-        shutil.copyfile(source, draft)
+        copy(source, draft)
         draft.replace(target)
     finally:
-        draft.unlink(missing_ok=True)  # A disk that is full gets its room back.
+        # A full disk gets its room back; and renaming onto a link to the same file leaves both.
+        draft.unlink(missing_ok=True)
     return target
 
 
@@ -45,16 +49,10 @@ def copy_folder(source: Path, target: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.new")
-    draft.unlink(missing_ok=True)
     try:
-        draft.hardlink_to(source.resolve())
+        return copy_file(source.resolve(), target, os.link)
     except OSError:
-        shutil.copyfile(source, draft)
-    draft.replace(target)
-    draft.unlink(missing_ok=True)  # Renaming onto another link to the same file leaves both.
-    return target
+        return copy_file(source, target)
 
 
 def publish_folder(draft: Path, target: Path, trash: Path) -> None:

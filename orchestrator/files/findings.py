@@ -1,4 +1,4 @@
-"""Small findings that are slow to make, kept in the cache folder."""
+"""Small findings that are slow to make, kept in the cache folder. Any of them may be lost."""
 
 import json
 from contextlib import suppress
@@ -8,10 +8,9 @@ from trainers.storage.stores import cache_folder
 
 
 def remember(key: str, value: Any) -> None:
-    """For small findings, which can be made again if they are lost."""
     with suppress(OSError):
         (folder := cache_folder() / "findings").mkdir(parents=True, exist_ok=True)
-        (folder / key).write_text(json.dumps(value))
+        (folder / key).write_text(json.dumps(value, default=str))
 
 
 def recall(key: str) -> Any:

@@ -39,8 +39,7 @@ def carry_model(job: Job, key: str) -> None:
         )
     if (revision := settings.text("model_revision", "main")) not in ("main", "master"):
         job.put("model.revision", revision)
-    if settings.flag("trust_remote_code"):
-        job.put("model.trust_remote_code", True)
+    job.put_if_set("model.trust_remote_code", settings.flag("trust_remote_code"))
 
 
 def trains_lora(job: Job, settings: Settings, key: str, default: str) -> bool:
@@ -63,15 +62,9 @@ def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> Non
             "see lora.modules_to_save and train.router",
         )
     job.put("lora.targets", kept or ["all-linear"])
-    whole = [
-        name
-        for given in settings.names(saved)
-        for name in (["embed_tokens"] if given == "all-embedding" else [given])
-    ]
-    if whole:
-        job.put("lora.modules_to_save", whole)
-    if settings.flag("use_rslora"):
-        job.put("lora.rslora", True)
+    whole = ["embed_tokens" if name == "all-embedding" else name for name in settings.names(saved)]
+    job.put_if_set("lora.modules_to_save", whole)
+    job.put_if_set("lora.rslora", settings.flag("use_rslora"))
 
 
 def carry_quantization(job: Job, settings: Settings, bits: str, method: str, kind: str) -> None:
@@ -119,8 +112,7 @@ def carry_hold_out(job: Job, key: str) -> None:
 
 
 def add_sources(job: Job, split: str, sources: list[dict[str, Any]]) -> None:
-    if sources:
-        job.put(f"data.{split}", [s["path"] if list(s) == ["path"] else s for s in sources])
+    job.put_if_set(f"data.{split}", [s["path"] if list(s) == ["path"] else s for s in sources])
 
 
 def carry_weights(job: Job, key: str, weights: list[str], sources: list[dict[str, Any]]) -> None:
@@ -163,8 +155,8 @@ def _carry_trackers(job: Job) -> None:
         settings.lose("report_to", "raysft reports to TensorBoard and SwanLab only")
     if not (settings.flag("use_swanlab") or "swanlab" in trackers):
         return
-    if mode := SWANLAB_MODES.get(settings.choice("swanlab_mode", "cloud")):
-        job.put("tracking.swanlab", mode)
+    mode = SWANLAB_MODES.get(settings.choice("swanlab_mode", "cloud"))
+    job.put_if_set("tracking.swanlab", mode)
     for ours in ("project", "workspace") if mode else ():
         if settings.is_known(key := f"swanlab_{ours}"):
             try:

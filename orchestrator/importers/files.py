@@ -56,8 +56,8 @@ def looks_like_a_path(text: str) -> bool:
     return not HUB_ID.fullmatch(text)
 
 
-def parse_keys(text: str, source: str) -> yaml_text.Document:
-    """JSON is YAML, but for the tabs that it may be indented with."""
+def add_keys(settings: Settings, text: str, source: str) -> list[str]:
+    """Adds a file's keys, and gives their names. JSON is YAML, but for the tabs that may indent it."""
     document = yaml_text.parse(
         text.replace("\t", " ") if text.lstrip().startswith("{") else text, source
     )
@@ -66,7 +66,8 @@ def parse_keys(text: str, source: str) -> yaml_text.Document:
             f"{source}: holds neither keys and values nor a command that trains, such as "
             "`llamafactory-cli train`, `swift sft` or `megatron sft`."
         )
-    return document
+    settings.add_all(document.tree, source, document.lines)
+    return list(document.tree)
 
 
 def _expanded(path: str) -> str:

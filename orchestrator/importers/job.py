@@ -26,5 +26,10 @@ class Job:
     def put(self, key: str, value: Any) -> None:
         assign(self.config, key, value)
 
+    def put_if_set(self, key: str, value: Any) -> None:
+        """An empty value, 0 or false leaves our default."""
+        if value:
+            self.put(key, value)
+
     def get(self, key: str) -> Any:
         return lookup(self.config, key)

@@ -37,15 +37,14 @@ NEEDLESS = re.compile(
     re.VERBOSE,
 )
 # What raysft does anyway, where that is not just "off".
+ALWAYS_ON = (
+    "double_quantization", "bnb_4bit_use_double_quant", "dataset_shuffle", "train_dataloader_shuffle",
+    "ignore_pad_token_for_loss", "init_weights", "average_tokens_across_devices", "use_chat_template",
+    "freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector",
+    "calculate_per_token_loss",
+)  # fmt: skip
 AS_OURS: dict[str, Any] = {
-    **dict.fromkeys(("double_quantization", "bnb_4bit_use_double_quant", "dataset_shuffle"), True),
-    **dict.fromkeys(
-        ("train_dataloader_shuffle", "ignore_pad_token_for_loss", "init_weights"), True
-    ),
-    **dict.fromkeys(("average_tokens_across_devices", "use_chat_template"), True),
-    **dict.fromkeys(("freeze_vit", "freeze_aligner", "freeze_vision_tower"), True),
-    "freeze_multi_modal_projector": True,
-    "calculate_per_token_loss": True,
+    **dict.fromkeys(ALWAYS_ON, True),
     "batching_strategy": "normal",
     "metric_for_best_model": "loss",
     "mixed_precision": "bf16_mixed",

@@ -37,12 +37,9 @@ def carry_layout(job: Job, workers: int | None) -> int:
     for axis, ranks in size.items():
         if ranks > 1:
             job.put(f"parallel.{axis}", ranks)
-    if layout := settings.text("pipeline_model_parallel_layout"):
-        job.put("parallel.layout", layout)
-    if chunks := settings.whole("virtual_pipeline_model_parallel_size"):
-        job.put("parallel.interleave", chunks)
-    if layers := settings.whole("mtp_num_layers"):
-        job.put("parallel.mtp", layers)
+    job.put_if_set("parallel.layout", settings.text("pipeline_model_parallel_layout"))
+    job.put_if_set("parallel.interleave", settings.whole("virtual_pipeline_model_parallel_size"))
+    job.put_if_set("parallel.mtp", settings.whole("mtp_num_layers"))
     _carry_speed(job)
     _fit_model(job)
     return max(1, count // (dense * size["pp"]))
@@ -60,8 +57,7 @@ def _carry_speed(job: Job) -> None:
     if granularity == "none" or (granularity == "full" and each_layer.items() <= options.items()):
         for key in ("recompute_granularity", *each_layer):
             options.pop(key, None)
-    if options:
-        job.put("parallel.megatron", options)
+    job.put_if_set("parallel.megatron", options)
 
 
 def _fit_model(job: Job) -> None:

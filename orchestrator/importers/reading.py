@@ -17,10 +17,9 @@ from orchestrator.importers.commands import (
     value_of,
 )
 from orchestrator.importers.common import ONLY_SFT
-from orchestrator.importers.files import Places, parse_keys
+from orchestrator.importers.files import Places, add_keys
 from orchestrator.importers.job import Job, Tool
-from orchestrator.importers.notes import Notes
-from orchestrator.importers.settings import Settings
+from orchestrator.importers.settings import Notes, Settings
 from orchestrator.importers.shell.expansion import Word
 from orchestrator.importers.shell.script import Script
 
@@ -45,15 +44,13 @@ def job_of(text: str, source: str, file: Path | None) -> Job:
     if not source.lower().endswith(KEY_FILES) and not STARTS_WITH_KEYS.match(text):
         return _from_script(text, source, file)
     settings = Settings(source, Notes())
-    document = parse_keys(text, source)
-    settings.add_all(document.tree, source, document.lines)
+    add_keys(settings, text, source)
     if re.search(r"^#.*\baccelerate launch\b", text, re.MULTILINE):
         settings.notes.remarks.append(
             "A comment starts this file with `accelerate launch`, whose config holds the FSDP "
             "settings and the number of GPUs. Import that command to carry them over."
         )
-    environment = settings.section("ENV")
-    environment.prefix = ""
+    environment = settings.section("ENV", prefix="")
     return Job(
         _tool_of(settings), settings, Places(file), environment, None, settings.beside(source)
     )
@@ -131,8 +128,7 @@ def _job(found: Invocation, variables: dict[str, Word], settings: Settings, plac
         _add_file(settings, places.require(named, "the config", named.text("the config")))
         words = _past_overrides(words[1:], settings)
     read_flags(words, settings, source)
-    environment = settings.section("ENV")
-    environment.prefix = ""
+    environment = settings.section("ENV", prefix="")
     for name, word in variables.items():
         environment.add(name, value_of(word), f"{source}:{word.line}")
     flags = settings.beside(source)
@@ -149,8 +145,7 @@ def _job(found: Invocation, variables: dict[str, Word], settings: Settings, plac
 
 def _add_file(settings: Settings, path: Path) -> None:
     shown = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    document = parse_keys(read_small_text(path), shown)
-    settings.add_all(document.tree, shown, document.lines)
+    add_keys(settings, read_small_text(path), shown)
 
 
 def _past_overrides(words: Sequence[Word], settings: Settings) -> list[Word]:

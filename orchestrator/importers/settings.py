@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config import yaml_text
 from orchestrator.errors import InputError
-from orchestrator.importers.notes import Notes
 
 TRUTHS = yaml_text.TRUTHS | {"1": True, "t": True, "y": True, "0": False, "f": False, "n": False}
 LARGEST = 2**32 - 1
@@ -18,6 +17,18 @@ class Unknown:
     """A value that only running the script would give."""
 
     needs: str
+
+
+@dataclass
+class Notes:
+    """What the user is told beside the config."""
+
+    remarks: list[str] = field(default_factory=list)
+    """How the input was understood, and what was assumed."""
+    lost: list[str] = field(default_factory=list)
+    """What was not carried over and may change the result, each with its place and the reason."""
+    needless: list[str] = field(default_factory=list)
+    """The keys that were not carried over and do not change what is learned."""
 
 
 class Settings:
@@ -113,8 +124,8 @@ class Settings:
             raise self.refusal(key, "should hold keys and values")
         return value or {}
 
-    def section(self, key: str) -> "Settings":
-        inner = self.beside(self.where(key), f"{self.prefix}{key}.")
+    def section(self, key: str, prefix: str | None = None) -> "Settings":
+        inner = self.beside(self.where(key), f"{self.prefix}{key}." if prefix is None else prefix)
         for name, value in self.mapping(key).items():
             inner.add(name, value, self._places.get(f"{key}.{name}", self.where(key)))
         return inner

@@ -56,8 +56,7 @@ def carry_sharding(job: Job, settings: Settings, deepspeed: str = "deepspeed") -
 def _put_fsdp(job: Job, settings: Settings, key: str, strategy: str, offload: Any) -> None:
     if "no_shard" not in strategy:
         job.put("parallel.engine", "fsdp")
-    if "hybrid" in strategy:
-        job.put("parallel.hybrid", True)
+    job.put_if_set("parallel.hybrid", "hybrid" in strategy)
     if truth(offload):
         settings.lose(
             key, "raysft's FSDP does not offload; parallel.offload_parameters does, on ZeRO-3"
@@ -129,12 +128,10 @@ def carry_deepspeed_options(job: Job) -> None:
         value = typed(options.peek(key))
         if key in ours and options.value(key) is not None and value != ours[key]:
             options.lose(key, "differs from the training arguments, which are the ones taken")
-        elif NO_EFFECT.fullmatch(key):
+        elif NO_EFFECT.fullmatch(key) or (TUNING.fullmatch(key) and not _in_use(job, key)):
             options.skip(key)
-        elif TUNING.fullmatch(key) and _in_use(job, key):
-            job.put(f"parallel.deepspeed.{key}", typed(options.value(key)))
         elif TUNING.fullmatch(key):
-            options.skip(key)
+            job.put(f"parallel.deepspeed.{key}", typed(options.value(key)))
 
 
 def _in_use(job: Job, key: str) -> bool:

@@ -54,14 +54,19 @@ def carry_optimizer(job: Job, defaults: Defaults) -> None:
     settings = job.settings
     job.put("train.lr", settings.number("learning_rate", defaults.lr))
     _carry_schedule(job, settings.choice("lr_scheduler_type", defaults.schedule))
-    job.put("train.weight_decay", settings.number("weight_decay", defaults.weight_decay))
-    betas = [settings.number("adam_beta1", 0.9), settings.number("adam_beta2", defaults.beta2)]
-    job.put("train.betas", betas)
-    if "adam_epsilon" in settings:
-        job.put("train.eps", settings.number("adam_epsilon"))
+    carry_adamw(job, defaults.weight_decay, defaults.beta2, eps="adam_epsilon")
     job.put("train.max_grad_norm", max(0, settings.number("max_grad_norm", 1, least=-1)) or None)
     if settings.choice("optim", ADAMW[0]) not in ADAMW:
         settings.lose("optim", "raysft trains with plain AdamW")
+
+
+def carry_adamw(job: Job, weight_decay: float, beta2: float, *, eps: str) -> None:
+    settings = job.settings
+    job.put("train.weight_decay", settings.number("weight_decay", weight_decay))
+    betas = [settings.number("adam_beta1", 0.9), settings.number("adam_beta2", beta2)]
+    job.put("train.betas", betas)
+    if eps in settings:
+        job.put("train.eps", settings.number(eps))
 
 
 def _carry_schedule(job: Job, name: str) -> None:

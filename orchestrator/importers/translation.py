@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from orchestrator.config import yaml_text
+from orchestrator.config.environment import REDACTED, URL_PASSWORD
 from orchestrator.config.keys import section_of
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
@@ -17,12 +18,13 @@ from orchestrator.importers.job import Job
 from orchestrator.importers.leftovers import list_leftovers
 from orchestrator.importers.llama_factory.training import carry_llama_factory
 from orchestrator.importers.llama_factory.v1 import carry_v1
-from orchestrator.importers.notes import Notes, without_secrets
 from orchestrator.importers.reading import read_job
+from orchestrator.importers.settings import Notes
 from orchestrator.importers.sharding import carry_deepspeed_options
 from orchestrator.importers.swift.training import carry_megatron, carry_swift
 from orchestrator.wording import printable
 
+KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|ms-[0-9a-f]{8}-[0-9a-f-]{27})")
 TRANSLATORS = {
     "LLaMA-Factory": carry_llama_factory,
     "LLaMA-Factory v1": carry_v1,
@@ -46,7 +48,7 @@ def import_job(given: str, workers: int | None = None) -> Imported:
     try:
         return translate(read_job(given), workers)
     except InputError as error:
-        raise InputError(without_secrets(str(error))) from None
+        raise InputError(_without_secrets(str(error))) from None
 
 
 def translate(job: Job, workers: int | None) -> Imported:
@@ -81,7 +83,7 @@ def _report(tool: str, notes: Notes) -> list[str]:
         lines += ["", "Not carried over, with no effect on what is learned:"]
         lines += textwrap.wrap(names, 98, initial_indent="  ", subsequent_indent="  ")
     # A line break in a key's name must not end the comment.
-    return [_one_line(without_secrets(line)) for line in lines]
+    return [_one_line(_without_secrets(line)) for line in lines]
 
 
 def _one_line(text: str) -> str:
@@ -111,3 +113,8 @@ _Dumper.add_representer(str, _Dumper._text)
 _Dumper.add_representer(yaml_text.Unquoted, _Dumper._text)
 _Dumper.add_representer(float, _Dumper._number)
 _Dumper.add_representer(list, _Dumper._list)
+
+
+def _without_secrets(text: str) -> str:
+    """The last line of defence: the values of keys that are not carried over are never quoted."""
+    return KNOWN_TOKEN.sub(REDACTED, URL_PASSWORD.sub(f"://{REDACTED}@", text))

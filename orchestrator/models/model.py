@@ -1,4 +1,4 @@
-"""What the driver knows of a model before any weights are loaded."""
+"""Opens the model that a config names: its settings, tokenizer, modules and identity."""
 
 import json
 import os
@@ -41,12 +41,8 @@ class Model:
         path = self.spec.folder / "config.json"
         adapter = (self.spec.folder / "adapter_config.json").exists()
         if not path.is_file():
-            hint = (
-                "It holds an adapter; name that adapter's base."
-                if adapter
-                else "Name a transformers model."
-            )
-            raise InputError(f"model.path: {self.section.path} has no config.json. {hint}")
+            hint = "It holds an adapter; name its base" if adapter else "Name a transformers model"
+            raise InputError(f"model.path: {self.section.path} has no config.json. {hint}.")
         if adapter:
             raise InputError(
                 f"model.path: {self.section.path} holds an adapter too, which transformers would "
@@ -64,11 +60,7 @@ class Model:
             return skeleton(self.spec.folder, self.spec.trust_remote_code)
         except Exception as error:  # Each architecture refuses its config in a way of its own.
             own_code = "auto_map" in self.settings and not self.spec.trust_remote_code
-            hint = (
-                " It brings its own code: set model.trust_remote_code=true to run it."
-                if own_code
-                else ""
-            )
+            hint = " It brings its own code: set model.trust_remote_code=true to run it." * own_code
             raise InputError(
                 f"model.path: the installed transformers cannot build {self.section.path} "
                 f"(type {kind}) as a causal language model: {first_line(error)}{hint}"
@@ -161,9 +153,8 @@ def open_model(config: Config, commit: str | None = None) -> Model:
     if uri:
         folder = _download(uri, None, weights=False)
     elif not folder.is_absolute():
-        hub_id = section.path
-        folder = _download(hub_id, commit or section.revision, weights=False)
-        revision = folder.name
+        folder = _download(section.path, commit or section.revision, weights=False)
+        hub_id, revision = section.path, folder.name
     elif not os.path.isdir(folder):  # noqa: PTH112 (it also takes a name that is too long)
         raise InputError(
             f"model.path: {folder} is not a folder. Name a model's folder, or a hub id."
@@ -183,12 +174,12 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: cannot be read: {first_line(error)}") from None
 
 
-def _download(hub_id: str, revision: str | None, *, weights: bool) -> Path:
-    """`hub_id` may also be a URI."""
+def _download(origin: str, revision: str | None, *, weights: bool) -> Path:
+    """`origin` is a hub id or a URI."""
     try:
-        if is_uri(hub_id):
-            return model_files.copy_from_store(hub_id, weights=weights)
-        return model_files.download(hub_id, revision, weights=weights)
+        if is_uri(origin):
+            return model_files.copy_from_store(origin, weights=weights)
+        return model_files.download(origin, revision, weights=weights)
     except (StoreDown, StoreRefused) as error:
         raise InputError(f"model.path: {error}") from None
     except hub_errors.GatedRepoError:
@@ -201,13 +192,13 @@ def _download(hub_id: str, revision: str | None, *, weights: bool) -> Path:
         )
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         try:
-            folder = model_files.download(hub_id, revision, weights=weights, offline=True)
+            folder = model_files.download(origin, revision, weights=weights, offline=True)
         except (OSError, ValueError):
             problem = (
                 f"is not a folder, and could not be downloaded ({first_line(error)}). "
                 "Check the name and the network"
             )
         else:
-            events.warn(f"The hub cannot be reached; using the cached copy of {hub_id}.")
+            events.warn(f"The hub cannot be reached; using the cached copy of {origin}.")
             return folder
-    raise InputError(f"model.path: {hub_id} {problem}.")
+    raise InputError(f"model.path: {origin} {problem}.")

@@ -80,13 +80,13 @@ def _on_ray(chunks: "ChunkFile", tokenizer: "RowTokenizer", first: int, seconds:
             logger = logging.getLogger("ray.data")
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-        count = len(chunks) - first
-        numbers = ray.data.range(count, override_num_blocks=count)
+        left = list(range(first, len(chunks)))
+        numbers = ray.data.from_items(left, override_num_blocks=len(left))
         numbers.context.execution_options.preserve_order = True
         numbers.context.enable_progress_bars = numbers.context.print_on_execution_start = verbose
-        results = numbers.materialize().map_batches(
+        results = numbers.map_batches(
             _Worker,
-            fn_constructor_args=(ray.put(tokenizer), file, first),
+            fn_constructor_args=(ray.put(tokenizer), file),
             batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
@@ -97,12 +97,12 @@ def _on_ray(chunks: "ChunkFile", tokenizer: "RowTokenizer", first: int, seconds:
 
 
 class _Worker:
-    def __init__(self, tokenizer: Any, file: Any, first: int) -> None:
+    def __init__(self, tokenizer: Any, file: Any) -> None:
         import ray
 
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Each worker was given one CPU.
         self._tokenizer: RowTokenizer = ray.get(tokenizer)
-        self._file, self._first = file, first
+        self._file = file
 
     def __call__(self, numbers: Any) -> Any:
         import pyarrow as pa
@@ -110,8 +110,6 @@ class _Worker:
 
         from orchestrator.data.tokens.chunks import unpack
 
-        packed = ray.get(
-            [self._file.packed.remote(self._first + n) for n in numbers["id"].to_pylist()]
-        )
+        packed = ray.get([self._file.packed.remote(n) for n in numbers["item"].to_pylist()])
         results = [pickle.dumps(self._tokenizer.tokenize(unpack(chunk))) for chunk in packed]
         return pa.table({"result": pa.array(results, pa.large_binary())})

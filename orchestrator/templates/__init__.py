@@ -1,1 +1,4 @@
-"""Chat templates: a conversation goes in, and tokens and labels come out."""
+"""Chat templates: a conversation goes in, and tokens and labels come out.
+
+`chat_template` is the way in, and `labels` holds the rule that the other modules serve.
+"""

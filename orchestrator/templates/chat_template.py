@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from orchestrator.config.schema import ModelSection
 from orchestrator.errors import InputError, first_line
 from orchestrator.templates.conversation import BadRow, Conversation, Mask
 from orchestrator.templates.fallback import FALLBACKS, without_fallbacks
-from orchestrator.templates.incremental import Encoder
-from orchestrator.templates.labels import Turns, labelled
+from orchestrator.templates.incremental import IncrementalEncoder
+from orchestrator.templates.labels import TurnLabeller, labelled
 from orchestrator.templates.masks import hidden_tokens
 from orchestrator.templates.reasoning import REASONING, THINK_END
 from orchestrator.templates.renderer import Renderer
@@ -37,14 +38,14 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, arguments: dict[str, Any], stop_tokens: list[int]) -> None:
         self.tokenizer = tokenizer
         self.arguments = arguments
-        self._encoder = Encoder(tokenizer)
+        self._encoder = IncrementalEncoder(tokenizer)
         self.model_stops = _distinct(tokenizer.eos_token_id, *stop_tokens)
         """The tokens that end the model's generation, by its own files."""
         self.stop_tokens, self.turns, frame = self.model_stops, None, ""
         self._given = tokenizer.chat_template
         if self._given:
             own = Renderer(tokenizer, without_fallbacks(self._given), arguments)
-            self.turns = turns = Turns(own, self._encoder, self.model_stops)
+            self.turns = turns = TurnLabeller(own, self._encoder, self.model_stops)
             self.stop_tokens = _distinct(turns.ending.token, *self.model_stops, turns.call_ending())
             tokenizer.chat_template, frame = turns.mended.text, turns.frame()
         self._markers = TurnMarkers(tokenizer, frame, self.stop_tokens)
@@ -72,10 +73,6 @@ class ChatTemplate:
     def text(self) -> str:
         """The template as it is saved with the run; empty for a model that has none."""
         return self.tokenizer.chat_template or ""
-
-    @property
-    def supplies_end_of_turn(self) -> bool:
-        return not self.turns or self.turns.ending.closing.startswith(self.turns.ending.trained)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -150,7 +147,7 @@ class ChatTemplate:
     def decode(self, tokens: Any) -> str:
         return self._encoder.decode(tokens)
 
-    def _needed_turns(self) -> Turns:
+    def _needed_turns(self) -> TurnLabeller:
         if not self.turns:
             raise InputError(
                 "model.path: the model has no chat template, and the data holds conversations. Use "
@@ -167,9 +164,7 @@ def _distinct(*tokens: int | None) -> tuple[int, ...]:
 def _generation_stops(folder: Path) -> list[int]:
     """transformers falls back on config.json too."""
     for name in ("generation_config.json", "config.json"):
-        try:
+        with suppress(OSError, ValueError, KeyError):
             stops = json.loads((folder / name).read_bytes())["eos_token_id"]
-        except (OSError, ValueError, KeyError):
-            continue
-        return stops if isinstance(stops, list) else [stops]
+            return stops if isinstance(stops, list) else [stops]
     return []

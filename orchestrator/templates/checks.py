@@ -23,18 +23,16 @@ NEAR_ZERO, NEAR_OTHER = 0.02, 0.07
 def template_warnings(template: ChatTemplate) -> list[str]:
     if not template.turns:
         return []
-    tokenizer, token = template.tokenizer, template.turns.ending.token
-    name, warnings = template.decode([token]), []
-    if not template.supplies_end_of_turn:
+    bos, ending = template.tokenizer.bos_token, template.turns.ending
+    name, warnings = template.decode([ending.token]), []
+    if not ending.closing.startswith(ending.trained):
         warnings.append(
             f"The chat template ends an answer with no special token, so {name} is added to each "
             "and trained."
         )
-    if tokenizer.bos_token and template.turns.own.prompt([ASKED]).startswith(
-        tokenizer.bos_token * 2
-    ):
+    if bos and template.turns.own.prompt([ASKED]).startswith(bos * 2):
         warnings.append(
-            f"The chat template begins with {tokenizer.bos_token} twice; models are trained on one. "
+            f"The chat template begins with {bos} twice; models are trained on one. "
             "Mend a copy of it, and name that in model.template."
         )
     return warnings
@@ -86,10 +84,8 @@ def endless_answers(template: ChatTemplate, folder: Path, config: Config) -> str
 
 def _looks_untrained(folder: Path, token: int, special: list[int]) -> bool | None:
     """Tokens that training never met stay at zero, or are all pushed the same way in the head."""
-    rows = _head_rows(
-        folder, [token, *(other for other in special[-SAMPLED_ROWS:] if other != token)]
-    )
-    if rows is None:
+    tokens = [token, *(other for other in special[-SAMPLED_ROWS:] if other != token)]
+    if (rows := _head_rows(folder, tokens)) is None:
         return None
     own, others, ordinary = rows
     mean = ordinary.mean(axis=0)

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.templates.spans import Span
-
 
 class BadRow(Exception):
     """Says what is wrong with one row; whoever catches it knows the file and line."""
 
 
 Message = dict[str, Any]
+"""Its keys are open, because a template may read any."""
+Span = tuple[int, int]
+"""Its start, and the place after its end."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,15 @@ from orchestrator.templates.reasoning import (
     reasoning_in,
     split_thought,
 )
-from orchestrator.templates.renderer import ANSWER, ANSWERED, ASKED, SYSTEM, THOUGHT, Renderer
+from orchestrator.templates.renderer import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    INSTRUCTED,
+    SYSTEM,
+    THOUGHT,
+    Renderer,
+)
 
 REASONING_FIELDS = (REASONING, "thinking", "reasoning")
 OPEN_THINKING = re.compile(r"<think>\s*\Z")
@@ -99,7 +107,7 @@ class Dialect:
 def dialect_of(own: Renderer) -> Dialect:
     dialect = _call_dialect(own)
     lacks = set(dialect.lacks)
-    if SYSTEM not in own.attempt([{"role": "system", "content": SYSTEM}, ASKED]):
+    if SYSTEM not in own.attempt([INSTRUCTED, ASKED]):
         lacks.add("system")
     if FUNCTION not in own.attempt([ASKED], TOOLS):
         lacks.add("tools")

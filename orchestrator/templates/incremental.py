@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from orchestrator.templates.conversation import BadRow
-from orchestrator.templates.spans import Span, shared_length
+from orchestrator.templates.conversation import BadRow, Span
+from orchestrator.templates.spans import shared_length
 
 # A long row's tokens are copied and compared at each answer, which a list would make slow.
 Tokens: TypeAlias = "array[int]"
@@ -20,7 +20,7 @@ class Encoded:
     tokens: Tokens
 
 
-class Encoder:
+class IncrementalEncoder:
     """Tokenizers cut at special tokens first, so nothing before one depends on what follows it."""
 
     def __init__(self, tokenizer: Any) -> None:

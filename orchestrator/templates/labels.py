@@ -11,21 +11,23 @@ from typing import Any
 import numpy as np
 
 from orchestrator.templates.answers import Answer, Ending, answer_of
-from orchestrator.templates.conversation import BadRow, Conversation, Message
+from orchestrator.templates.conversation import BadRow, Conversation, Message, Span
 from orchestrator.templates.coverage import Coverage
 from orchestrator.templates.dialect import FUNCTION, RETURNED, calling, dialect_of
 from orchestrator.templates.fallback import with_fallbacks
-from orchestrator.templates.incremental import Encoded, Encoder, Tokens, begins
+from orchestrator.templates.incremental import Encoded, IncrementalEncoder, Tokens, begins
 from orchestrator.templates.masks import hidden_characters, hidden_tokens
 from orchestrator.templates.reasoning import THINK_END
-from orchestrator.templates.renderer import ANSWERED, ASKED, SYSTEM, Renderer
-from orchestrator.templates.spans import Span, covered, gaps
+from orchestrator.templates.renderer import ANSWERED, ASKED, INSTRUCTED, Renderer
+from orchestrator.templates.spans import covered, gaps
 from orchestrator.templates.window import Misled, Window
 from trainers.batching.tokens import TokenSequence
 
 
-class Turns:
-    def __init__(self, own: Renderer, encoder: Encoder, stops: Collection[int]) -> None:
+class TurnLabeller:
+    """`own` runs the maker's template, and `mended` runs it behind the fallbacks that it needs."""
+
+    def __init__(self, own: Renderer, encoder: IncrementalEncoder, stops: Collection[int]) -> None:
         self.own, self._encoder = own, encoder
         self.ending = Ending.of(own, stops)
         self.dialect = dialect_of(own)
@@ -120,15 +122,11 @@ class Turns:
 
     def frame(self) -> str:
         """All that the template writes around turns, but not what it writes of tool calls."""
-        system = {"role": "system", "content": SYSTEM}
         call = self.dialect.spelled([ASKED, calling(FUNCTION), RETURNED])
         with_call, with_result = self.mended.attempt(call[:2]), self.mended.attempt(call)
         result = with_result[len(with_call) :] if with_result.startswith(with_call) else ""
-        return (
-            self.mended.attempt([system, ASKED, ANSWERED, ASKED])
-            + self.own.prompt([ASKED])
-            + result
-        )
+        turns = self.mended.attempt([INSTRUCTED, ASKED, ANSWERED, ASKED])
+        return turns + self.own.prompt([ASKED]) + result
 
     def _spelled(self, conversation: Conversation) -> tuple[Renderer, list[Message]]:
         """The fallbacks change nothing in a row that needs none, so it is spared their time."""

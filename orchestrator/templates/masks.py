@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from orchestrator.templates.conversation import BadRow, Mask, Message
+from orchestrator.templates.conversation import BadRow, Mask, Message, Span
 from orchestrator.templates.reasoning import REASONING, reasoning_in, split_thought
-from orchestrator.templates.spans import Span, covered, shared_length
+from orchestrator.templates.spans import covered, shared_length
 
 MARK = "RAYSFTPART"
 

@@ -1,9 +1,8 @@
 """Think blocks in an answer's text: where they end, and whether they do."""
 
 import re
-from typing import Any
 
-from orchestrator.templates.conversation import BadRow
+from orchestrator.templates.conversation import BadRow, Message
 
 REASONING = "reasoning_content"
 THINK, THINK_END = "<think>", "</think>"
@@ -51,7 +50,7 @@ def reasoning_once(reasoning: str, content: str) -> tuple[str, str]:
     return reasoning, rest
 
 
-def check_finished(answer: dict[str, Any]) -> None:
+def check_finished(answer: Message) -> None:
     content, reasoning = answer["content"], answer.get(REASONING, "")
     for text in (content, reasoning):
         if (opened := OPENING.match(text)) and CLOSINGS[opened[1].lower()] not in text.lower():

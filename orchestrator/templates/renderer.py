@@ -7,12 +7,9 @@ from orchestrator.errors import first_line
 from orchestrator.templates.conversation import BadRow, Message
 
 # Words that no template writes by itself, to find where it puts each part of a conversation.
-SYSTEM, QUESTION, ANSWER, THOUGHT = (
-    "RAYSFTSYSTEM",
-    "RAYSFTQUESTION",
-    "RAYSFTANSWER",
-    "RAYSFTTHOUGHT",
-)
+SYSTEM, QUESTION = "RAYSFTSYSTEM", "RAYSFTQUESTION"
+ANSWER, THOUGHT = "RAYSFTANSWER", "RAYSFTTHOUGHT"
+INSTRUCTED: Message = {"role": "system", "content": SYSTEM}
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 
@@ -40,15 +37,13 @@ class Renderer:
 
     def _render(self, messages: list[Message], tools: list[Any] | None, **options: bool) -> str:
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools,
-                    chat_template=self.text,
-                    tokenize=False,
-                    **options,
-                    **self.arguments,
-                )
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools,
+                chat_template=self.text,
+                tokenize=False,
+                **options,
+                **self.arguments,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             line = f" on its line {error.lineno}" if hasattr(error, "lineno") else ""

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-Span = tuple[int, int]
-"""Its start, and the place after its end."""
+from orchestrator.templates.conversation import Span
 
 
 def gaps(spans: Iterable[Span], length: int) -> list[Span]:

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.errors import InputError, first_line
 from orchestrator.templates.conversation import Message
 from orchestrator.templates.reasoning import THINK
-from orchestrator.templates.renderer import ANSWERED, ASKED, SYSTEM, Renderer
+from orchestrator.templates.renderer import ANSWERED, ASKED, INSTRUCTED, Renderer
 
 PLACES = {
     "{{SYSTEM}}": "system",
@@ -73,15 +73,12 @@ def swift_encoder(name: str, tokenizer: Any, **options: Any) -> Any:
     """ms-swift's template object, which wants to be told of a model that it has not loaded."""
     from swift.template import get_template
 
-    described = {
-        "model_info": SimpleNamespace(
-            config=SimpleNamespace(), task_type="causal_lm", max_model_len=None, model_dir=""
-        ),
-        "model_meta": SimpleNamespace(is_multimodal=False, model_type=None),
-    }
-    described_tokenizer = copy(tokenizer)
-    vars(described_tokenizer).update(described)
-    template = get_template(described_tokenizer, template_type=name, **options)
+    described = copy(tokenizer)
+    described.model_info = SimpleNamespace(
+        config=SimpleNamespace(), task_type="causal_lm", max_model_len=None, model_dir=""
+    )
+    described.model_meta = SimpleNamespace(is_multimodal=False, model_type=None)
+    template = get_template(described, template_type=name, **options)
     template.dummy_model = SimpleNamespace()  # Or a few templates would ask a hub for the model.
     return template
 
@@ -106,7 +103,7 @@ def _registered(name: str) -> Any:
 def _examples(meta: Any) -> Iterator[list[Message]]:
     turns = [ASKED, ANSWERED, ASKED] if meta.support_multi_round else [ASKED]
     yield [dict(ASKED)]
-    system = [{"role": "system", "content": SYSTEM}] if meta.support_system else []
+    system = [INSTRUCTED] if meta.support_system else []
     yield [dict(turn) for turn in (*system, *turns)]
 
 

@@ -112,9 +112,6 @@ class Window:
         unsettled = self._hides_unsettled or not later.startswith(seen.removesuffix(tail))
         if unsettled and later.startswith(head):
             return False
-        self._shown, self._actual, self._hides_unsettled = (
-            head,
-            actual.removesuffix(tail),
-            unsettled,
-        )
+        self._shown, self._actual = head, actual.removesuffix(tail)
+        self._hides_unsettled = unsettled
         return True

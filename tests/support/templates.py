@@ -121,6 +121,11 @@ def row(*turns, tools=None):
     return conversation_of({"messages": list(turns), "tools": tools}, for_test=False)
 
 
+def numbered(name, count, **fields):
+    """Records whose prompts are "NAME 0", "NAME 1" and so on."""
+    return [{"messages": [user(f"{name} {n}"), answer("full")], **fields} for n in range(count)]
+
+
 def spans(sequences):
     """For each trained answer: the tokens before it, and its own."""
     found = []

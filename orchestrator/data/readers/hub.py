@@ -1,11 +1,11 @@
 """Downloads a hub dataset's files, to be read like any others. No code of the dataset's is run."""
 
-import json
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
@@ -25,11 +25,18 @@ Files = dict[Path, set[str]]
 """Each with the splits that its name gives it to, beside the one that it is listed under."""
 
 
+class Repository(NamedTuple):
+    commit: str | None
+    files: list[str]
+    configs: list[dict[str, Any]]
+    """Its subsets, as its card has them."""
+
+
 def hub_paths(source: Source, split: str, *, whole: bool = False) -> list[Path]:
     """With `rows`, only as many files as hold them. `whole` keeps those of another split."""
     assert source.hub is not None
-    listing, offline = _listing(source)
-    named = _split_files(listing, source, split)
+    repository, offline = _repository(source)
+    named = _split_files(repository, source, split)
     # A card's pattern, such as `data/*`, may take in the files of every split.
     chosen = files_for("train", named) if split == "train" and not whole else list(named)
     if left_out := in_order(named.keys() - chosen):
@@ -39,22 +46,7 @@ def hub_paths(source: Source, split: str, *, whole: bool = False) -> list[Path]:
         events.warn(f"data.{split}: left out, as {problem}.")
     paths, left = [], source.rows
     for name in chosen:
-        request: dict[str, Any] = {"repo_type": "dataset", "revision": listing["commit"]}
-        try:
-            try:
-                path = hf_hub_download(source.hub, str(name), **request, local_files_only=True)
-            except errors.LocalEntryNotFoundError:
-                if offline:
-                    raise
-                events.say(f"Downloading {name} of {source.hub} ...")
-                path = hf_hub_download(source.hub, str(name), **request)
-        except errors.GatedRepoError:
-            raise InputError(f"{source.hub} {GATED}.") from None
-        except Exception as error:  # The hub's client lets its HTTP library's errors through.
-            raise InputError(
-                f"{name} of {source.hub} could not be downloaded ({first_line(error)})."
-            ) from None
-        paths.append(Path(path))
+        paths.append(_downloaded(source.hub, name, repository.commit, offline))
         if left is not None:
             records = read_records(paths[-1], Layout.of(source), encoding=source.encoding)
             left -= sum(1 for _ in islice(records, left))
@@ -63,8 +55,24 @@ def hub_paths(source: Source, split: str, *, whole: bool = False) -> list[Path]:
     return paths
 
 
-def _listing(source: Source) -> tuple[dict[str, Any], bool]:
-    """The dataset's commit, files and subsets; and whether they are from an earlier visit."""
+def _downloaded(hub: str, name: Path, commit: str | None, offline: bool) -> Path:
+    download = partial(hf_hub_download, hub, str(name), repo_type="dataset", revision=commit)
+    try:
+        with suppress(errors.LocalEntryNotFoundError):
+            return Path(download(local_files_only=True))
+        if not offline:
+            events.say(f"Downloading {name} of {hub} ...")
+        return Path(download(local_files_only=offline))
+    except errors.GatedRepoError:
+        raise InputError(f"{hub} {GATED}.") from None
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise InputError(
+            f"{name} of {hub} could not be downloaded ({first_line(error)})."
+        ) from None
+
+
+def _repository(source: Source) -> tuple[Repository, bool]:
+    """And whether it is known only from an earlier visit."""
     key = cache.key_of(constants.ENDPOINT, source.hub, source.revision)
     try:
         info = HfApi().dataset_info(
@@ -79,23 +87,20 @@ def _listing(source: Source) -> tuple[dict[str, Any], bool]:
     except Exception as error:  # As above.
         if (earlier := findings.recall(key)) is not None:
             events.warn(f"The hub cannot be reached; using the cached copy of {source.hub}.")
-            return earlier, True
+            return Repository(**earlier), True
         problem = f"could not be downloaded ({first_line(error)}). Check the name and the network"
     else:
-        listing = {
-            "commit": info.sha,
-            "files": [file.rfilename for file in info.siblings or ()],
-            "configs": (info.card_data.get("configs") if info.card_data else None) or [],
-        }
-        findings.remember(key, json.loads(json.dumps(listing, default=str)))
-        return listing, False
+        configs = (info.card_data.get("configs") if info.card_data else None) or []
+        found = Repository(info.sha, [file.rfilename for file in info.siblings or ()], configs)
+        findings.remember(key, found._asdict())
+        return found, False
     raise InputError(f"{source.hub} {problem}.")
 
 
-def _split_files(listing: dict[str, Any], source: Source, split: str) -> Files:
-    files = in_order([path for path in map(Path, listing["files"]) if is_data(path)])
+def _split_files(repository: Repository, source: Source, split: str) -> Files:
+    files = in_order([path for path in map(Path, repository.files) if is_data(path)])
     try:
-        splits = _splits(_subset(listing["configs"], source), files)
+        splits = _splits(_subset(repository.configs, source), files)
     except (TypeError, KeyError, AttributeError):
         raise InputError(
             f"the subsets in the card of {source.hub} cannot be read. Download its files, and "

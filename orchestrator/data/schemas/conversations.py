@@ -7,8 +7,7 @@ from orchestrator.data.schemas.feedback import UNLESS_IGNORED
 from orchestrator.data.schemas.flags import take_flag, unused_keys
 from orchestrator.data.schemas.layout import SEGMENTS, recognise
 from orchestrator.data.schemas.messages import Text, Turn, joined
-from orchestrator.data.schemas.preferences import refuse_bad_answer
-from orchestrator.data.schemas.row_flags import apply_row_flags
+from orchestrator.data.schemas.row_flags import apply_row_flags, refuse_bad_answer
 from orchestrator.data.schemas.row_turns import RowTurns
 from orchestrator.data.schemas.tool_calls import in_order_of_calls
 from orchestrator.data.values import as_text, by_plain_name, is_blank, quoted, unpacked, without

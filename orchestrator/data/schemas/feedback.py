@@ -23,7 +23,7 @@ BAD_IF_TRUE = frozenset({
 })  # fmt: skip
 VOTES = frozenset({"feedback", "user_feedback", "rating", "thumbs", "vote"})
 WORDED = VOTES | {"label", "kto_tag", "verdict", "quality", "preference", "status", "review_status"}
-VERDICT_NAMES = GOOD_IF_TRUE | BAD_IF_TRUE | WORDED
+FEEDBACK_NAMES = GOOD_IF_TRUE | BAD_IF_TRUE | WORDED
 ENDING_NAMES = ("finish_reason", "stop_reason", "done_reason")
 UNLESS_IGNORED = "if it means something else, name it in data.ignore_fields"
 

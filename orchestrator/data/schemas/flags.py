@@ -16,8 +16,8 @@ from orchestrator.data.schemas.feedback import (
     word_of,
 )
 from orchestrator.data.values import by_plain_name, is_blank, quoted, unpacked
-from orchestrator.templates.conversation import BadRow
-from orchestrator.templates.spans import Span, gaps
+from orchestrator.templates.conversation import BadRow, Span
+from orchestrator.templates.spans import gaps
 
 # True, or 1, trains.
 TRAIN_KEYS = frozenset({

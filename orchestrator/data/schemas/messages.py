@@ -34,14 +34,14 @@ from orchestrator.data.values import (
     take,
     without,
 )
-from orchestrator.templates.conversation import BadRow, Mask, Message
+from orchestrator.templates.conversation import BadRow, Mask, Message, Span
 from orchestrator.templates.reasoning import (
     REASONING,
     check_finished,
     reasoning_once,
     split_thought,
 )
-from orchestrator.templates.spans import Span, gaps
+from orchestrator.templates.spans import gaps
 
 PLAIN_ROLES = ("system", "user", "assistant", "tool")
 REASONING_KEYS = (REASONING, "reasoning", "thinking")
@@ -216,14 +216,10 @@ class TurnReader:
                 if not turn.answers and part.trained:
                     raise not_an_answer("train_detail")
         self._drop_copies(turn)
-        if (
-            role == CALL
-            and len(turn.calls) == 1
-            and (named := take(rest, *ID_KEYS) or rest.get("id"))
-        ):
+        is_one_call = role == CALL and len(turn.calls) == 1
+        if is_one_call and (named := take(rest, *ID_KEYS) or rest.get("id")):
             turn.calls[0][0].setdefault("id", named)
-        read = ("name", *ID_KEYS) if role == "tool" else ()
-        left = {name: value for name, value in rest.items() if name not in read}
+        left = without(rest, ("name", *ID_KEYS) if role == "tool" else ())
         self._unused |= unused_keys(left, of_answer=turn.answers and turn.flag is not False)
         return turn
 

@@ -1,19 +1,9 @@
-"""What a row says of its own answer: that it is one of a pair, or that it is a bad one."""
+"""Rows that hold a better answer and a worse one."""
 
-import re
 from typing import Any
 
-from orchestrator.data.schemas.feedback import (
-    ENDING_NAMES,
-    UNLESS_IGNORED,
-    VERDICT_NAMES,
-    condemns,
-    is_spelled_truth,
-    says_cut_short,
-    truth_of,
-)
-from orchestrator.data.schemas.flags import flag_within
-from orchestrator.data.values import is_blank, quoted
+from orchestrator.data.schemas.feedback import FEEDBACK_NAMES, truth_of
+from orchestrator.data.values import is_blank
 from orchestrator.templates.conversation import BadRow
 from orchestrator.templates.spans import shared_length
 
@@ -27,10 +17,6 @@ WORSE_NAMES = (
     "rejected_messages", "dispreferred_response", "dispreferred", "non_preferred", "response_k",
 )  # fmt: skip
 PAIR_NAMES = frozenset((*BETTER_NAMES, *WORSE_NAMES))
-NOTE_NAMES = ("metadata", "meta", "extra", "extra_info", "annotation", "annotations", "feedback")
-JUDGING_NAMES = VERDICT_NAMES.union(NOTE_NAMES, ENDING_NAMES)
-CLASS_COLUMN = re.compile("label|class|categor|intent|sentiment|topic")
-SENTIMENTS = ("negative", "neutral", "positive")
 
 
 def pair_in(fields: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -40,16 +26,16 @@ def pair_in(fields: dict[str, Any]) -> tuple[str | None, str | None]:
 
     def first(names: tuple[str, ...]) -> str | None:
         filled = [name for name in names if not is_blank(fields.get(name))]
-        # A lone `rejected: true` is a verdict on the row's answer.
-        return next((n for n in filled if both or not _is_verdict(n, fields[n])), None)
+        # A lone `rejected: true` is feedback on the row's answer.
+        return next((n for n in filled if both or not _is_feedback(n, fields[n])), None)
 
     both = not (fields.keys().isdisjoint(BETTER_NAMES) or fields.keys().isdisjoint(WORSE_NAMES))
     better, worse = first(BETTER_NAMES), first(WORSE_NAMES)
     return (better if worse or better == CHOSEN else None), worse
 
 
-def _is_verdict(name: str, value: Any) -> bool:
-    return name in VERDICT_NAMES and truth_of(value) is not None
+def _is_feedback(name: str, value: Any) -> bool:
+    return name in FEEDBACK_NAMES and truth_of(value) is not None
 
 
 def refusal_of_pair(better: str | None, worse: str | None) -> BadRow:
@@ -64,32 +50,3 @@ def split_at_fork(better: str, worse: str) -> tuple[str, str] | None:
     shared = better[: shared_length(better, worse)]
     prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip()
     return (prompt, better[len(prompt) :]) if prompt and better != worse else None
-
-
-def refuse_bad_answer(fields: dict[str, Any], parts: dict[str, str], answer: str) -> None:
-    for name in sorted(JUDGING_NAMES.intersection(fields).difference(parts.values())):
-        value = fields[name]
-        if says_cut_short(name, value):
-            cause = "says that the answer was cut short"
-        elif name in NOTE_NAMES and (inner := flag_within(value)):
-            cause = f"holds {quoted(inner)}, which marks a bad answer"
-        elif condemns(name, value) and not _is_class(name, value, parts, answer):
-            cause = f"is {str(value)[:40]}, which marks a bad answer in preference data"
-        else:
-            continue
-        raise BadRow(
-            f"{quoted(name)} {cause}; set data.skip_bad_rows=true to train on the good ones alone, "
-            f"or {UNLESS_IGNORED}"
-        )
-
-
-def _is_class(name: str, label: Any, parts: dict[str, str], answer: str) -> bool:
-    """A classification set may have its class both in a field of its own and as the answer."""
-    said = answer.strip().lower()
-    if said == str(label).lower():
-        return True
-    return name in ("label", "labels") and bool(
-        parts.get("prompt") in ("text", "sentence")
-        or CLASS_COLUMN.search(parts.get("response", ""))
-        or (said in SENTIMENTS and not is_spelled_truth(label))
-    )

@@ -1,15 +1,25 @@
-"""Flags that stand beside a row's turns: one for the whole row, or a list with one for each turn."""
+"""What stands beside a row's turns and says what is trained: flags, and feedback on its answer."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.data.schemas.feedback import UNLESS_IGNORED, is_spelled_truth, truth_of
+from orchestrator.data.schemas.feedback import (
+    ENDING_NAMES,
+    FEEDBACK_NAMES,
+    UNLESS_IGNORED,
+    condemns,
+    is_spelled_truth,
+    says_cut_short,
+    truth_of,
+)
 from orchestrator.data.schemas.flags import (
     FILTER_WORDS,
     FLAG_KEYS,
     LOSS_WORDS,
     WEIGHT_ADVICE,
     flag_of,
+    flag_within,
     not_an_answer,
 )
 from orchestrator.data.schemas.messages import Turn
@@ -29,6 +39,10 @@ FILLERS = frozenset({
     "is", "do", "should", "use", "for", "in", "on", "from", "this", "row", "example", "sample", "sft",
 })  # fmt: skip
 SWITCH_WORDS = TELLING_WORDS | NEGATIONS | SOME_TURNS | FILLERS
+NOTE_NAMES = ("metadata", "meta", "extra", "extra_info", "annotation", "annotations", "feedback")
+JUDGING_NAMES = FEEDBACK_NAMES.union(NOTE_NAMES, ENDING_NAMES)
+CLASS_COLUMN = re.compile("label|class|categor|intent|sentiment|topic")
+SENTIMENTS = ("negative", "neutral", "positive")
 
 
 def apply_row_flags(
@@ -127,4 +141,33 @@ def _listed(
     raise BadRow(
         f"{quoted(name)} has {len(values)} flags for {len(turns)} turns, of which {len(answers)} "
         f"are answers; give one for each turn or for each answer, or {UNLESS_IGNORED}"
+    )
+
+
+def refuse_bad_answer(fields: dict[str, Any], parts: dict[str, str], answer: str) -> None:
+    for name in sorted(JUDGING_NAMES.intersection(fields).difference(parts.values())):
+        value = fields[name]
+        if says_cut_short(name, value):
+            cause = "says that the answer was cut short"
+        elif name in NOTE_NAMES and (inner := flag_within(value)):
+            cause = f"holds {quoted(inner)}, which marks a bad answer"
+        elif condemns(name, value) and not _is_class(name, value, parts, answer):
+            cause = f"is {str(value)[:40]}, which marks a bad answer in preference data"
+        else:
+            continue
+        raise BadRow(
+            f"{quoted(name)} {cause}; set data.skip_bad_rows=true to train on the good ones alone, "
+            f"or {UNLESS_IGNORED}"
+        )
+
+
+def _is_class(name: str, label: Any, parts: dict[str, str], answer: str) -> bool:
+    """A classification set may have its class both in a field of its own and as the answer."""
+    said = answer.strip().lower()
+    if said == str(label).lower():
+        return True
+    return name in ("label", "labels") and bool(
+        parts.get("prompt") in ("text", "sentence")
+        or CLASS_COLUMN.search(parts.get("response", ""))
+        or (said in SENTIMENTS and not is_spelled_truth(label))
     )

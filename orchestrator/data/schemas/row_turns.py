@@ -90,16 +90,13 @@ class RowTurns:
         if part not in self._values:
             return []
         what = quoted(self._parts.get(part, part))
+        where = "" if part == "messages" else f" of {what}"
         if part in self._listed:
-            return self._reader.read(
-                self._listed[part], "" if part == "messages" else f" of {what}"
-            )
+            return self._reader.read(self._listed[part], where)
         if part not in ROLE_OF_PART:
             return []
         if is_parts(value := self._values[part]):
-            return self._reader.read(
-                [{"role": ROLE_OF_PART[part], "content": value}], f" of {what}"
-            )
+            return self._reader.read([{"role": ROLE_OF_PART[part], "content": value}], where)
         return [Turn(ROLE_OF_PART[part], Text(as_text(value, what)))]
 
     def turns(self, *, for_test: bool) -> list[Turn]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.data.schemas.flags import take_flag, unused_keys
 from orchestrator.data.values import by_plain_name, is_blank, quoted, take, unpacked, without
-from orchestrator.templates.conversation import BadRow
+from orchestrator.templates.conversation import BadRow, Message
 
 Call = dict[str, Any]
 
@@ -58,12 +58,9 @@ class Toolbox:
                 )
             if isinstance(arguments, dict) and not _is_text(value):
                 arguments = self._unpadded(arguments, inner["name"])
-            function = {
-                "name": inner["name"],
-                "arguments": {} if is_blank(arguments) else arguments,
-            }
+            arguments = {} if is_blank(arguments) else arguments
             named = next((rest[key] for key in (*ID_KEYS, "id") if key in rest), None)
-            call = {"type": "function", "function": function}
+            call = {"type": "function", "function": {"name": inner["name"], "arguments": arguments}}
             calls.append((call if named is None else {"id": named, **call}, take_flag(rest)))
             unused |= unused_keys(without(rest, ("name", "type", "id", *ID_KEYS)), of_answer=True)
         return calls
@@ -158,7 +155,7 @@ def split_calls(content: Any) -> tuple[str, Any]:
     return thought + rest[:start].rstrip(), calls
 
 
-def in_order_of_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def in_order_of_calls(messages: list[Message]) -> list[Message]:
     """Most templates write no ids, so that only its place ties a result to its call."""
     ordered, waiting, index = list(messages), list[Call](), 0
     made = {str(call.get("id")) for message in messages for call in message.get("tool_calls", ())}
@@ -178,7 +175,7 @@ def in_order_of_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return ordered
 
 
-def _matched(results: list[dict[str, Any]], calls: list[Call], number: int) -> list[dict[str, Any]]:
+def _matched(results: list[Message], calls: list[Call], number: int) -> list[Message]:
     ids = [str(call.get("id", "")) for call in calls]
     names = [call["function"]["name"] for call in calls]
     given = [_id_of(result, ids) for result in results]
@@ -196,7 +193,7 @@ def _matched(results: list[dict[str, Any]], calls: list[Call], number: int) -> l
     if len(calls) == 1 or all(not key or [key] == keys[i : i + 1] for i, key in enumerate(given)):
         return results
     open_places = list(range(len(calls)))
-    placed: dict[int, dict[str, Any]] = {}
+    placed: dict[int, Message] = {}
     # A single result with no id belongs to the call that is left.
     for key, result in sorted(zip(given, results, strict=True), key=lambda pair: not pair[0]):
         fitting = [place for place in open_places if not key or keys[place] == key]
@@ -211,7 +208,7 @@ def _matched(results: list[dict[str, Any]], calls: list[Call], number: int) -> l
     return [placed[place] for place in range(len(results))]
 
 
-def _id_of(result: dict[str, Any], ids: list[str]) -> str:
+def _id_of(result: Message, ids: list[str]) -> str:
     """A bare "id" may be the turn's own."""
     named = next((str(result[key]) for key in ID_KEYS if not is_blank(result.get(key))), "")
     return named or (own if (own := str(result.get("id", ""))) in ids else "")

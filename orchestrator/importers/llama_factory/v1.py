@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.files.text import read_small_text
 from orchestrator.importers import common, trainer
-from orchestrator.importers.files import local, looks_like_a_path, parse_keys
+from orchestrator.importers.files import add_keys, local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 from orchestrator.importers.sharding import carry_sharding
@@ -67,9 +67,8 @@ def _sources(job: Job, key: str) -> list[dict[str, Any]]:
         on_disk = job.places.find(given) or looks_like_a_path(given)
         return [{"path": job.places.expect(settings, key, given)} if on_disk else {"hub": given}]
     path = job.places.require(settings, key, given)
-    document, listed = parse_keys(read_small_text(path), path.name), settings.beside(path.name)
-    listed.add_all(document.tree, path.name, document.lines)
-    return [_source(job, listed.section(name)) for name in document.tree]
+    names = add_keys(listed := settings.beside(path.name), read_small_text(path), path.name)
+    return [_source(job, listed.section(name)) for name in names]
 
 
 def _source(job: Job, entry: Settings) -> dict[str, Any]:

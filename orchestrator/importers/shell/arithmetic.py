@@ -1,9 +1,11 @@
 """The sums of `expr` and `$(( ))`, which scripts use to share a batch among GPUs."""
 
 import ast
+import operator
 import re
 
 PLAIN_SUM = re.compile(r"[\d\s()+*/%-]{1,200}", re.ASCII)
+AS_IN_PYTHON = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
 def integer_of(expression: str) -> int | None:
@@ -22,12 +24,8 @@ def _value(node: ast.expr) -> int:
             return number
         case ast.UnaryOp(op=ast.USub()):
             return -_value(node.operand)
-        case ast.BinOp(op=ast.Add()):
-            return _value(node.left) + _value(node.right)
-        case ast.BinOp(op=ast.Sub()):
-            return _value(node.left) - _value(node.right)
-        case ast.BinOp(op=ast.Mult()):
-            return _value(node.left) * _value(node.right)
+        case ast.BinOp() if type(node.op) in AS_IN_PYTHON:
+            return AS_IN_PYTHON[type(node.op)](_value(node.left), _value(node.right))
         case ast.BinOp(op=ast.Div() | ast.Mod()):
             left, right = _value(node.left), _value(node.right)
             # The shell rounds towards zero, and Python downwards.

@@ -48,8 +48,7 @@ def carry_datasets(job: Job) -> None:
             if settings.choice("stopping_strategy") != "all_exhausted":
                 settings.lose("interleave_prob", "kept, but an epoch lasts until all sets are used")
         common.add_sources(job, split, sources)
-    if columns:
-        job.put("data.columns", columns)
+    job.put_if_set("data.columns", columns)
     common.carry_hold_out(job, "split_dataset_ratio")
 
 

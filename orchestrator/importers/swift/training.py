@@ -63,15 +63,10 @@ def carry_megatron(job: Job, workers: int | None) -> None:
     job.put("train.schedule", style if style in ("linear", "constant") else "cosine")
     share, count = settings.number("lr_warmup_fraction"), settings.whole("lr_warmup_iters")
     job.put("train.warmup", share or count)
-    job.put("train.weight_decay", settings.number("weight_decay", 0.1))
-    job.put(
-        "train.betas", [settings.number("adam_beta1", 0.9), settings.number("adam_beta2", 0.95)]
-    )
-    if "adam_eps" in settings:
-        job.put("train.eps", settings.number("adam_eps"))
+    trainer.carry_adamw(job, weight_decay=0.1, beta2=0.95, eps="adam_eps")
     job.put("train.max_grad_norm", settings.number("clip_grad", 1) or None)
-    if every := settings.whole(settings.spelling("eval_interval", "save_interval")):
-        job.put("train.eval_every", every)
+    every = settings.whole(settings.spelling("eval_interval", "save_interval"))
+    job.put_if_set("train.eval_every", every)
     trainer.carry_cadence(job, evaluates=True, patience="early_stop_interval")
     common.carry_router(job, "moe_aux_loss_coeff")
 
@@ -117,8 +112,7 @@ def _carry_model(job: Job) -> None:
 
 def _carry_template(job: Job) -> None:
     settings = job.settings
-    if template := settings.text("template"):
-        job.put("model.template", template)
+    job.put_if_set("model.template", settings.text("template"))
     scales = set(settings.choice("loss_scale", "default").split("+"))
     if "last_round" in scales:
         job.put("data.train_on", "last")
@@ -148,8 +142,8 @@ def _carry_thinking(job: Job, *, ignores_empty: bool) -> None:
 
 def _carry_length_limit(job: Job) -> None:
     settings = job.settings
-    if length := settings.whole("max_length") or settings.whole("max_model_len"):
-        job.put("data.max_length", length)
+    length = settings.whole("max_length") or settings.whole("max_model_len")
+    job.put_if_set("data.max_length", length)
     strategy = settings.choice("truncation_strategy", "delete")
     job.put("data.overlong", "drop" if strategy == "delete" else "truncate")
     if strategy not in ("delete", "right"):

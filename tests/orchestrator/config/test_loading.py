@@ -158,7 +158,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("", ["data.encoding=base64"], "data.encoding should name a text encoding"),
     ],
 )
-def test_refusals_say_where_and_what_to_do(load, text, overrides, message):
+def test_refusals_say_where_and_what_to_do(load, text, overrides, message, monkeypatch):
+    monkeypatch.setattr(yaml_text, "MOST_VALUES", 1000)
     with pytest.raises(InputError, match=message):
         load(text, *overrides)
 
@@ -232,10 +233,11 @@ TREES = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text("abc", min_size=1), inner, max_size=3)
     ),
+    max_leaves=6,
 )
 
 
-@given(st.dictionaries(st.text("abc", min_size=1), TREES))
+@given(st.dictionaries(st.text("abc", min_size=1), TREES, max_size=3))
 def test_json_reads_as_itself(tree):
     assert yaml_text.typed(yaml_text.parse(json.dumps(tree), "x").tree) == tree
 

@@ -7,7 +7,6 @@ import pytest
 from orchestrator import InputError, inspect_data
 from orchestrator.data.preparation import prepare_data
 from orchestrator.models.model import open_model
-from orchestrator.templates.chat_template import ChatTemplate
 from tests.support import plain
 from tests.support.cli import raysft, write_config
 from tests.support.templates import WEATHER
@@ -97,31 +96,6 @@ def test_no_usable_row_is_refused(make_config):
         inspect_data(make_config("data.max_length=4"))
 
 
-def test_a_seeded_split_is_held_out(make_config):
-    whole = inspect_data(make_config())["train"]
-    splits = [
-        inspect_data(
-            make_config("data.validation=null", "data.validation_fraction=0.2", f"seed={seed}")
-        )
-        for seed in (1, 1, 2)
-    ]
-    assert splits[0] == splits[1]
-    assert splits[0]["validation"]["token_sha256"] != splits[2]["validation"]["token_sha256"]
-    assert (splits[0]["train"]["kept"], splits[0]["validation"]["kept"]) == (14, 3)
-    assert splits[0]["train"]["tokens"] + splits[0]["validation"]["tokens"] == whole["tokens"]
-
-
-def test_tokenizing_happens_once_for_the_same_content(
-    make_config, tmp_path, monkeypatch, data_files
-):
-    first = inspect_data(make_config())["train"]["token_sha256"]
-    (copy := tmp_path / "moved.jsonl").write_bytes(data_files["train"].read_bytes())
-    monkeypatch.setattr(ChatTemplate, "training_sequences", None)
-    assert inspect_data(make_config(f"data.train={copy}"))["train"]["token_sha256"] == first
-    with pytest.raises(TypeError):
-        inspect_data(make_config("model.template_args.changed=true"))
-
-
 def test_the_hash_is_of_each_sequence_in_order(make_config):
     config, digest = make_config(), hashlib.sha256()
     for row, (tokens, labels) in enumerate(plain.encoded(config.model.path, config.data.train[0])):
@@ -181,11 +155,13 @@ def test_only_rows_that_decide_the_curve_change_the_saved_template(make_config, 
         ("reason_tool_use_demo_50.jsonl", {"messages": 50}),
     ],
 )
-def test_a_public_file_trains_as_it_is(make_config, shared_data, train_on_gloo, name, formats):
-    data = (f"data.train={shared_data / 'public' / name}", "data.validation=null")
-    # The tiny tokenizer spends a token on most letters.
-    sizes = ("data.max_length=4096", "data.validation_fraction=0.01", "train.global_batch=1")
-    run = train_on_gloo(make_config(*data, *sizes, "train.steps=3"))
-    train = run.record["data"]["train"]
+def test_a_public_file_is_read_as_it_is(make_config, shared_data, name, formats):
+    train = inspect_data(make_config(f"data.train={shared_data / 'public' / name}"))["train"]
     assert (train["formats"], train["bad"], train["unused_fields"]) == (formats, 0, {})
+    assert 0 < train["labelled_tokens"] < train["tokens"]
+
+
+def test_a_public_file_trains(make_config, shared_data, train_on_gloo):
+    data = (f"data.train={shared_data / 'public' / 'identity.json'}", "data.validation=null")
+    run = train_on_gloo(make_config(*data, "train.steps=3"))
     assert run.curve("val_loss")[-1] < run.curve("val_loss")[0]

@@ -114,6 +114,7 @@ def test_only_exported_variables_reach_the_command():
     ],
     ids=range(5),
 )
-def test_limits(script, problem):
+def test_limits(script, problem, monkeypatch):
+    monkeypatch.setattr("orchestrator.importers.shell.expansion.MOST_EXPANDED", 2**16)
     with pytest.raises(InputError, match=problem):
         last_command(script)

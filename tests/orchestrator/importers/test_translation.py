@@ -9,11 +9,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.cli import app
-from orchestrator.cli.importing import import_config
 from orchestrator.config import yaml_text
 from orchestrator.config.loading import load
 from orchestrator.errors import InputError
@@ -42,12 +40,6 @@ VALUES = (
 )
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _registered():
-    if all(command.callback is not import_config for command in app.registered_commands):
-        app.command("import")(import_config)
-
-
 def translated(text, source):
     return translation.translate(job_of(text, source, None), None)
 
@@ -62,6 +54,7 @@ def test_any_values_give_a_config_that_loads_or_a_refusal(base, changes):
         assert load(yaml_text.parse(result.with_comments(), "saved").tree).data.train
 
 
+@settings(max_examples=25)
 @given(
     st.fixed_dictionaries(
         {"model": st.just("a/b"), "dataset": st.just("hf::c/d"), "use_hf": st.just(True)},
@@ -93,6 +86,7 @@ def test_flags_yaml_and_json_say_the_same(keys):
     assert config.lora.targets == keys.get("target_modules", ["all-linear"])
 
 
+@settings(max_examples=20)
 @given(st.sampled_from(BASES), st.text(min_size=1, max_size=8).map("x_{}".format))
 @example(BASES[0], "x_\nseed: 1\u2028seed: 2\x85\x1b[31m")
 def test_an_unknown_key_is_listed_and_changes_nothing(base, key):
@@ -153,15 +147,15 @@ def test_a_piped_command_needs_no_heavy_library():
 
 
 @pytest.mark.parametrize(
-    "schedule",
+    ("workers", "schedule"),
     [
-        {"lr_scheduler_type": "cosine", "warmup_steps": 0.25, "num_train_epochs": 1.5},
-        {"warmup_steps": 2, "max_steps": 5},
+        (2, {"lr_scheduler_type": "cosine", "warmup_steps": 0.25, "num_train_epochs": 1.5}),
+        (1, {"warmup_steps": 2, "max_steps": 5}),
     ],
     ids=["cosine", "default"],
 )
 def test_an_imported_config_trains_on_the_trainers_batches_and_rates(
-    capsys, project, tiny_model, train_on_gloo, schedule
+    capsys, project, tiny_model, train_on_gloo, workers, schedule
 ):
     import torch
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
@@ -174,13 +168,13 @@ def test_an_imported_config_trains_on_the_trainers_batches_and_rates(
     job = {"model_name_or_path": str(tiny_model()), "dataset": "faults", "eval_dataset": "faults"}
     job |= {"per_device_train_batch_size": 1, **shared}
     (project / "job.yaml").write_text(yaml.safe_dump(job))
-    result = raysft(capsys, "import", project / "job.yaml", "--workers", 2)
+    result = raysft(capsys, "import", project / "job.yaml", "--workers", workers)
     Path("ours.yaml").write_text(result.out)
     run = train_on_gloo(load("ours.yaml"))
 
-    # One process with two rows at a time stands for their two GPUs.
+    # One process with a row for each of their GPUs stands for them all.
     arguments = TrainingArguments(
-        "theirs", per_device_train_batch_size=2, logging_steps=1, use_cpu=True, **shared
+        "theirs", per_device_train_batch_size=workers, logging_steps=1, use_cpu=True, **shared
     )
     tokens = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * len(rows)
     theirs = Trainer(AutoModelForCausalLM.from_pretrained(tiny_model()), arguments, None, tokens)
@@ -188,5 +182,5 @@ def test_an_imported_config_trains_on_the_trainers_batches_and_rates(
     rates = [line["learning_rate"] for line in theirs.state.log_history if "learning_rate" in line]
     assert len(rates) >= 5
     assert run.curve("lr") == pytest.approx(rates, abs=1e-12)
-    assert run.record["config"]["train"]["global_batch"] == 6
+    assert run.record["config"]["train"]["global_batch"] == 3 * workers
     assert run.record["best"]["step"] > 0

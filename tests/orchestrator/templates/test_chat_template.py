@@ -15,7 +15,7 @@ from orchestrator.models.model import open_model
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.checks import template_warnings
 from orchestrator.templates.conversation import BadRow
-from orchestrator.templates.incremental import Encoder
+from orchestrator.templates.incremental import IncrementalEncoder
 from tests.support.templates import (
     WEATHER,
     answer,
@@ -157,7 +157,7 @@ def test_an_answer_that_merges_with_its_prompt_gains_no_space_under_sentencepiec
     assert template.decode(before + own).endswith("assistant\nwarm<|im_end|>")
 
 
-ENCODERS = [Encoder(tokenizer_for(CHATML, name)) for name in ("llama", "sentencepiece")]
+ENCODERS = [IncrementalEncoder(tokenizer_for(CHATML, name)) for name in ("llama", "sentencepiece")]
 PIECES = st.lists(st.sampled_from(["<|im_start|>", "<|im_", "end|>", " ", "\n", "war", "m"])).map(
     "".join
 )

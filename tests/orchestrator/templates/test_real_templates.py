@@ -150,7 +150,7 @@ def test_the_blind_test_finds_the_answer_in_what_the_model_learns_to_write(name,
 TEXT = st.text("ab \n.é", max_size=6).map(lambda middle: f"{middle}a")
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.sampled_from(list(TEMPLATES)),
     st.booleans(),

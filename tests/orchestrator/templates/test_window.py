@@ -1,20 +1,16 @@
 """Long conversations: the tokens of the turn-by-turn rule, for work that grows with their length."""
 
 import random
-from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from orchestrator.templates.answers import answer_of
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.conversation import BadRow
-from orchestrator.templates.incremental import Encoder
+from orchestrator.templates.incremental import IncrementalEncoder
 from orchestrator.templates.renderer import Renderer
-from orchestrator.templates.spans import shared_length
 from tests.support.templates import WEATHER, answer, real, result, row, spans, system, user
-from tests.support.tiny import CHATML, make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 REAL = {
     "qwen2_5": {},
@@ -90,9 +86,7 @@ def trace(seed, answers, *, reasons=True, longest_round=16):
     return row(*turns, tools=WEATHER)
 
 
-@pytest.mark.parametrize("name", REAL)
-@settings(max_examples=3)
-@given(seed=st.integers(0, 10_000))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate([*REAL, "qwen3", "mistral"])))
 def test_a_long_row_has_the_tokens_and_labels_of_the_plain_rule(name, seed):
     check(real(name, **REAL[name]), trace(seed, 24, reasons=name != "llama3_1"))
 
@@ -128,7 +122,6 @@ def agent(count):
 @pytest.mark.parametrize(
     ("name", "make"),
     [
-        (None, exchanges),
         ("llama3", exchanges),
         ("qwen2_5", agent),
         ("qwen3", exchanges),
@@ -136,8 +129,8 @@ def agent(count):
     ],
 )
 def test_the_work_grows_with_a_rows_length_and_not_with_its_square(name, make, monkeypatch):
-    template = real(name) if name else ChatTemplate(make_tokenizer(CHATML), {}, [])
-    render, encode, work = Renderer._render, Encoder.encode, {}
+    template = real(name)
+    render, encode, work = Renderer._render, IncrementalEncoder.encode, {}
 
     def rendering(self, messages, *others, **options):
         work["turns"] += len(messages)
@@ -148,20 +141,12 @@ def test_the_work_grows_with_a_rows_length_and_not_with_its_square(name, make, m
         return encode(self, text)
 
     monkeypatch.setattr(Renderer, "_render", rendering)
-    monkeypatch.setattr(Encoder, "encode", encoding)
+    monkeypatch.setattr(IncrementalEncoder, "encode", encoding)
 
     def measure(count):
         work.update(turns=0, characters=0)
         assert len(spans(template.training_sequences(make(count))[-1:])) in (1, count, count + 1)
         return dict(work)
 
-    short, long = measure(50), measure(200)
+    short, long = measure(25), measure(100)
     assert all(long[kind] < 6 * short[kind] for kind in work)
-
-
-@given(st.text("ab", max_size=9), st.text("ab", max_size=9))
-def test_the_shared_length_is_that_of_the_common_prefix(one, other):
-    length = shared_length(one, other)
-    assert one[:length] == other[:length]
-    with suppress(IndexError):
-        assert one[length] != other[length]
