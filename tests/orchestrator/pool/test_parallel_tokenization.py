@@ -1,12 +1,13 @@
 import pytest
 
-from orchestrator import InputError, events, load_config
+from orchestrator import InputError, events, inspect_data, load_config
 from orchestrator.data.preparation import prepare_data
 from orchestrator.data.tokens import chunks
 from orchestrator.data.tokens.executor import FEW_CHUNKS
 from orchestrator.models.model import open_model
 from orchestrator.pool import parallel_tokenization
 from orchestrator.pool.parallel_tokenization import tokenizing_on_ray, workers_for
+from tests.support.cli import raysft, write_config
 from tests.support.tiny import chat, uneven_rows, write_jsonl
 
 GIB = 2**30
@@ -66,6 +67,19 @@ def test_a_bad_row_stops_a_large_file_before_ray_starts(config, summary, monkeyp
     with tokenizing_on_ray(), pytest.raises(InputError, match=problem):
         summary(load_config(config, ["data.skip_bad_rows=false"]))
     assert not asked
+
+
+def test_the_api_and_the_command_line_offer_large_input_to_ray(
+    config, tmp_path, monkeypatch, capsys
+):
+    offers = []
+    monkeypatch.setattr(parallel_tokenization, "_on_ray", lambda *work: offers.append(work) or ())
+    monkeypatch.setenv("RAYSFT_CACHE", str(tmp_path / "api"))
+    inspect_data(config)
+    assert len(offers) == 1
+    monkeypatch.setenv("RAYSFT_CACHE", str(tmp_path / "cli"))
+    assert raysft(capsys, "data", write_config(config, tmp_path / "c.yaml")).status == 0
+    assert len(offers) == 2
 
 
 @pytest.mark.parametrize(
