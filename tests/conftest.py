@@ -1,5 +1,7 @@
 import gc
+import json
 import os
+import shutil
 import signal
 from functools import cache, partial
 from pathlib import Path
@@ -130,5 +132,29 @@ def train_on_gloo():
     def run(config, pause_at=None, report=None, new_pool=GlooPool, **options):
         train_run(config, partial(new_pool, **options), until_step=pause_at, report=report)
         return Run(config.output / config.name)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def copy_of_run(train_on_gloo, tmp_path_factory):
+    """As `train_on_gloo`, for a run that a test only starts from: each kind is trained once."""
+    from tests.support.runs import Run
+
+    kept = {}
+
+    def run(config, pause_at=None):
+        folder = config.output / config.name
+        kind = config.model_dump_json(exclude={"output", "name"}), pause_at
+        if folder.exists():
+            return train_on_gloo(config, pause_at)
+        if kind not in kept:
+            train_on_gloo(config, pause_at)
+            kept[kind] = shutil.copytree(folder, tmp_path_factory.mktemp("kept") / "run")
+            return Run(folder)
+        record = Run(shutil.copytree(kept[kind], folder)).record | {"name": config.name}
+        record["config"] |= {"name": config.name, "output": str(config.output)}
+        (folder / "record.json").write_text(json.dumps(record))
+        return Run(folder)
 
     return run

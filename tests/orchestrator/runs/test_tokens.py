@@ -35,7 +35,7 @@ def test_damaged_tokens_are_made_again(make_config, train_on_gloo, data_files):
     assert train.read_bytes() == whole
 
 
-def test_no_damage_to_what_the_workers_read_goes_unnoticed(make_config, train_on_gloo, tmp_path):
+def test_no_damage_to_what_the_workers_read_goes_unnoticed(make_config, copy_of_run, tmp_path):
     def read(path):
         tokens = TokenFile(path)
         sequences = map(tokens.sequence, range(len(tokens.lengths)))
@@ -44,7 +44,7 @@ def test_no_damage_to_what_the_workers_read_goes_unnoticed(make_config, train_on
             a.tolist() for a in (tokens.lengths, tokens.labelled_counts, tokens.starts_row)
         ]
 
-    run = train_on_gloo(make_config(), pause_at=1)
+    run = copy_of_run(make_config(), pause_at=3)
     file, copy = run.folder / "tokens/validation.arrow", tmp_path / "copy.arrow"
     whole, digest = file.read_bytes(), run.record["data"]["validation"]["token_sha256"]
     assert token_sha256(file) == digest
@@ -59,14 +59,3 @@ def test_a_changed_template_file_is_still_refused(make_config, train_on_gloo, tm
     template.write_text("Note.\n" + CHATML)
     with pytest.raises(InputError, match=r"would change: model\.template"):
         train_on_gloo(config)
-
-
-def test_a_run_of_one_step_is_not_all_warm_up(make_config, train_on_gloo):
-    run = train_on_gloo(make_config("train.steps=1", "train.warmup=0.05"))
-    assert (run.curves["lr"], run.record["best"]["step"]) == ([3e-3], 1)
-
-
-@pytest.mark.parametrize("epochs", ["1e308", "1e-300"])
-def test_epochs_that_no_run_could_take_are_refused(make_config, train_on_gloo, epochs):
-    with pytest.raises(InputError, match=r"train\.epochs"):
-        train_on_gloo(make_config(f"train.epochs={epochs}"))

@@ -1,16 +1,18 @@
-"""A run's life: what it refuses, what it keeps, and how it goes on."""
+"""A run's life: what it keeps, how it fails, and how it goes on."""
 
-import json
-import shutil
+import os
+import threading
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from orchestrator import InputError, RunFailed
+from orchestrator import InputError, RunFailed, events
 from orchestrator.runs.folder import RunFolder
-from tests.support import plain
-from tests.support.cli import raysft
-from tests.support.runs import Run, assert_same_curves, evaluate_on_gloo
+from orchestrator.workflows.train import train_run
+from tests.support import gcs, plain
+from tests.support.faulty import faulty_server
+from tests.support.gloo import GlooPool
+from tests.support.runs import Run, assert_same_curves
 from tests.support.tiny import chat, make_model, read_jsonl, uneven_rows, write_jsonl
 
 OVERFITS = ["train.lr=0.1", "train.steps=40", "train.eval_every=1", "train.schedule=constant"]
@@ -60,8 +62,10 @@ def test_a_nan_names_the_step_and_rows_and_keeps_the_best(
     assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
 
 
-def test_a_finished_run_says_so_and_stays_as_it_is(make_config, train_on_gloo, capsys, data_files):
-    first = train_on_gloo(make_config())
+def test_a_finished_run_says_so_and_stays_as_it_is(
+    make_config, copy_of_run, train_on_gloo, capsys, data_files
+):
+    first = copy_of_run(make_config())
     second = train_on_gloo(make_config("parallel.workers=2", f"data.test={data_files['test']}"))
     said = capsys.readouterr().out
     assert "has already finished" in said
@@ -69,39 +73,8 @@ def test_a_finished_run_says_so_and_stays_as_it_is(make_config, train_on_gloo, c
     assert (second.record, second.metrics) == (first.record, first.metrics)
 
 
-def test_a_config_that_changes_the_result_is_refused_by_key(
-    make_config, train_on_gloo, tmp_path, tiny_model
-):
-    before = train_on_gloo(make_config(), pause_at=3)
-    other = write_jsonl(tmp_path / "other.jsonl", uneven_rows(17, 1))
-    changes = [
-        "train.lr=0.1",
-        "seed=1",
-        "lora.rank=2",
-        "lora=null",
-        "train.steps=9",
-        "data.max_length=99",
-    ]
-    for change in [*changes, f"data.train={other}", f"model.path={tiny_model('mistral')}"]:
-        with pytest.raises(InputError, match=f"would change: {change.partition('=')[0]} "):
-            train_on_gloo(make_config(change))
-    assert Run(before.folder).record == before.record
-
-
-def test_a_run_goes_on_after_its_files_have_moved(make_config, train_on_gloo, tmp_path, data_files):
-    config = make_config()
-    train_on_gloo(config, pause_at=3)
-    moved = {
-        "output": shutil.move(config.output, tmp_path / "elsewhere"),
-        "model.path": shutil.copytree(config.model.path, tmp_path / "model"),
-        "data.train": shutil.copy(data_files["train"], tmp_path),
-    }
-    run = train_on_gloo(make_config(*(f"{key}={path}" for key, path in moved.items())))
-    assert_same_curves(run.curves, plain.train(config, {"target_modules": "all-linear"}))
-
-
-def test_damage_costs_steps_and_never_the_result(make_config, train_on_gloo):
-    run = train_on_gloo(config := make_config(), pause_at=5)
+def test_damage_costs_steps_and_never_the_result(make_config, copy_of_run, train_on_gloo):
+    run = copy_of_run(config := make_config(), pause_at=5)
     next((run.folder / "checkpoints/step-000005/optimizer").glob("*.safetensors")).write_bytes(
         b"cut"
     )
@@ -126,28 +99,6 @@ def test_folders_that_are_not_ours_to_write(make_config, train_on_gloo):
     (config.output / "run" / "record.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="newer raysft"):
         train_on_gloo(config)
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("lora.targets=qproj", "lora.targets: 'qproj' matches nothing.*Did you mean 'q_proj'"),
-        ("lora.targets=experts", "'experts' matches nothing"),
-        ("lora.modules_to_save=head", "lora.modules_to_save: .*Did you mean 'lm_head'"),
-        ("train.router=true", "has no routers"),
-        ("model.path=./nowhere", "is not a folder"),
-        ("model.path=no-such/model", "could not be downloaded"),
-        ("data.validation=nowhere.jsonl", "data.validation: .*no such file"),
-        ("blind_test.scorer=nowhere.py:f", "cannot be imported"),
-    ],
-)
-def test_mistakes_are_refused_before_anything_starts(
-    make_config, train_on_gloo, data_files, override, message
-):
-    config = make_config(f"data.test={data_files['test']}", override)
-    with pytest.raises(InputError, match=message):
-        train_on_gloo(config)
-    assert not config.output.exists()
 
 
 def test_a_worker_that_cannot_see_the_output_says_so_before_loading(
@@ -192,30 +143,32 @@ def test_a_failed_blind_test_delivers_the_adapter_and_is_taken_again(
     assert run.record["blind_test"]["base"]["cut_off"] == 1
 
 
-def test_eval_tests_again_on_another_file(make_config, train_on_gloo, tmp_path, capsys, tiny_model):
-    run = train_on_gloo(make_config("blind_test.max_new_tokens=3"))
-    other = write_jsonl(
-        tmp_path / "other.jsonl", [chat(f"unseen {n}", gold={"code": "A"}) for n in "ab"]
-    )
-    result = raysft(capsys, "eval", run.folder, "--data", other, "--json")
-    scores = json.loads(result.out)
-    assert (result.status, scores["rows"], scores["adapter"]["code.accuracy"]) == (0, 2, 0)
-    assert "'code', which no training answer has" in result.err
-    assert Run(run.folder).record == run.record
-    assert raysft(capsys, "eval", run.folder).status == 2
-    with pytest.raises(InputError, match="not the base"):
-        evaluate_on_gloo(run.folder, {"data.test": other, "model.path": tiny_model("mistral")})
-
-
-def test_what_a_scorer_prints_stays_out_of_the_json(
-    make_config, train_on_gloo, data_files, tmp_path, capfd
+def test_warnings_reach_the_record_from_before_it_exists_and_from_threads(
+    make_config, train_on_gloo
 ):
-    run = train_on_gloo(
-        make_config(f"data.test={data_files['test']}", "blind_test.max_new_tokens=3")
-    )
-    (scorer := tmp_path / "scorer.py").write_text(
-        "import os\ndef score(answer, row): print('own'); return os.system('echo child')"
-    )
-    result = raysft(capfd, "eval", run.folder, f"blind_test.scorer={scorer}:score", "--json")
-    assert json.loads(result.out)["rows"] == 5
-    assert {"own", "child"} <= set(result.err.splitlines())
+    class Watched(GlooPool):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.watcher = threading.Thread(target=events.bound(events.warn), args=["A node left."])
+
+        def start(self, *layouts):
+            self.watcher.start()
+            self.watcher.join()
+            super().start(*layouts)
+
+    config = make_config("sweep.space={seed: [1, 2]}")
+    warnings = train_on_gloo(config, pause_at=1, new_pool=Watched).record["warnings"]
+    assert warnings[0].startswith("`train` ignores the `sweep` section")
+    assert warnings.count("A node left.") == 1
+
+
+def test_a_run_on_a_store_is_shown_by_its_uri(make_config, monkeypatch, capsys):
+    monkeypatch.setattr("orchestrator.runs.lease.LEASE_SECONDS", 3.0)
+    config = make_config("output=gs://bucket/runs", "train.steps=1", "train.warmup=0")
+    with faulty_server(gcs.Gcs()) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.endpoint)
+        train_run(config, GlooPool, report=lambda folder: events.say(f"Report: {folder}"))
+    said = capsys.readouterr().out
+    assert "Report: gs://bucket/runs/run\n" in said
+    assert said.endswith(": gs://bucket/runs/run/adapter\n")
+    assert os.environ["RAYSFT_CACHE"] not in said

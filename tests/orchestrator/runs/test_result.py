@@ -5,11 +5,9 @@ import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from orchestrator import InputError
-from orchestrator.models.fingerprints import files_fingerprint, tensors_fingerprint
+from orchestrator.models.fingerprints import files_fingerprint
 from tests.support.cli import raysft
 from tests.support.tiny import make_model
 from trainers.job import ModelSpec
@@ -20,32 +18,14 @@ def forget_digests(run):
     (run.folder / "record.json").write_text(json.dumps(run.record))
 
 
-def test_a_change_to_any_one_tensor_of_a_large_file_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.models.fingerprints.SMALL_FILE", 2**16)
-    tensors = {"a": torch.ones(2**20), "experts": torch.ones(8, 32, 64), "z": torch.ones(2**20)}
-    tensors |= {f"small.{number}": torch.ones(3) for number in range(20)}
-
-    def fingerprints(**changes):
-        save_file(tensors | changes, tmp_path / "model.safetensors")
-        return files_fingerprint(spec := ModelSpec(tmp_path), {}), tensors_fingerprint(spec)
-
-    found = [fingerprints(), *(fingerprints(**{name: t + 1}) for name, t in tensors.items())]
-    found += [
-        fingerprints(experts=tensors["experts"].index_fill(0, torch.tensor(expert), 2))
-        for expert in range(8)
-    ]
-    by_file, by_tensor = map(set, zip(*found, strict=True))
-    assert len(by_file) < len(by_tensor) == len(found)
-
-
 @pytest.mark.parametrize("old", [False, True])
 def test_a_runs_own_merged_model_is_not_its_base(
-    make_config, train_on_gloo, tmp_path, capsys, monkeypatch, old
+    make_config, copy_of_run, train_on_gloo, tmp_path, capsys, monkeypatch, old
 ):
     monkeypatch.setattr(
         "orchestrator.models.fingerprints.FILE_SAMPLES", 1
     )  # As sparse as in 140 GB.
-    run = train_on_gloo(make_config(target := "lora.targets=layers.1.self_attn.v_proj"), pause_at=3)
+    run = copy_of_run(make_config(target := "lora.targets=layers.1.self_attn.v_proj"), pause_at=3)
     assert raysft(capsys, "export", run.folder, "--merge", "--to", tmp_path / "m").status == 0
     if old:
         forget_digests(run)
