@@ -14,12 +14,7 @@ from orchestrator.runs.checkpoints import (
     stored_curve,
     weights_in,
 )
-from orchestrator.runs.delivery import (
-    SaveTokenizer,
-    restore_result,
-    result_of,
-    usable_result,
-)
+from orchestrator.runs.delivery import SaveTokenizer, restore_result, result_of, usable_result
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Best
 from orchestrator.runs.record import Metrics, Record

@@ -12,8 +12,14 @@ from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.files.atomic import publish_folder
 from orchestrator.planning.fallback import Shortfall
 from orchestrator.pool.protocol import WorkerPool
-from orchestrator.runs import endings
 from orchestrator.runs.delivery import result_of
+from orchestrator.runs.endings import (
+    GOES_ON,
+    NOTHING_LEARNT,
+    explain_divergence,
+    explain_error,
+    explain_nothing_learnt,
+)
 from orchestrator.runs.events import RunStarted
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Stage
@@ -72,7 +78,7 @@ class Attempt:
         except KeyboardInterrupt:
             with suppress(OSError):
                 recorder.end("interrupted")
-            events.say(f"Interrupted. {endings.GOES_ON}")
+            events.say(f"Interrupted. {GOES_ON}")
             raise
         except Exception as error:
             kind = InputError if isinstance(error, InputError) else RunFailed
@@ -85,7 +91,7 @@ class Attempt:
         return status
 
     def _recover(self, pool: WorkerPool, error: Exception, pause: float) -> None:
-        cause, details = endings.explain_error(error)
+        cause, details = explain_error(error)
         pool.release()
         self._recorder.restart("failed", cause, details)
         if isinstance(error, ChosenAgain):
@@ -152,7 +158,7 @@ class Attempt:
         record.note_peak_memory(outcome.peak_memory_bytes)
         if outcome.ending == "diverged":
             record.end_training(outcome.ending)
-            raise RunFailed(endings.explain_divergence(outcome, self.inputs.data.train))
+            raise RunFailed(explain_divergence(outcome, self.inputs.data.train))
         return outcome.ending
 
     def _judge_training(self) -> None:
@@ -164,8 +170,8 @@ class Attempt:
             )
         if record.best_step == 0:
             if self.must_learn and record.trial is None:
-                raise RunFailed(endings.explain_nothing_learnt(record))
-            record.note_warnings([endings.NOTHING_LEARNT])
+                raise RunFailed(explain_nothing_learnt(record))
+            record.note_warnings([NOTHING_LEARNT])
 
 
 def new_attempt(inputs: Inputs, folder: RunFolder) -> Attempt:

@@ -62,27 +62,18 @@ class Checker:
         """`previous` is the record of the run that this config goes on with."""
         config = as_it_began(config, previous.config) if previous else config
         refuse_missing(missing_software(config))
-        source = _key(config, "model") + str(config.parallel.engine == "megatron")
-        if source not in self._models:
-            same_source = previous and previous.model.path == config.model.path
-            commit = previous.model.revision if previous and same_source else None
-            self._models[source] = open_model(config, commit)
-        model, adapter = (
-            self._models[source],
-            source + _key(config, "lora") + str(config.train.router),
-        )
-        if adapter not in self._adapters:
+        model = self._model(config, previous)
+        if (adapter := _key(config, "lora") + str(config.train.router)) not in self._adapters:
             lora = lora_spec(config, model)
             self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
         lora, shape = self._adapters[adapter]
         if config.parallel.engine == "auto" and previous:
-            config = with_layout(
-                config, {key: getattr(previous.config.parallel, key) for key in LAYOUT_KEYS}
-            )
+            chosen = {key: getattr(previous.config.parallel, key) for key in LAYOUT_KEYS}
+            config = with_layout(config, chosen)
         on_gpu = not self._rehearsing and _has_local_gpus(config)
         layout, missing = check_layout(config, model, shape, on_gpu=on_gpu)
         refuse_missing(missing)
-        if (rows := source + _key(config, "data", "seed")) not in self._data:
+        if (rows := _key(config, "data", "seed")) not in self._data:
             if previous:
                 data = resumed_data(config, model, previous, folder)
                 self._begun.add(rows)
@@ -90,17 +81,23 @@ class Checker:
                 data = prepare_data(config, model)
             _check_model(config, model, data)
             self._data[rows] = data
+        inputs = Inputs(config, model, lora, shape, layout, self._data[rows])
+        # A run that has begun goes on to its own curve, whatever has been learnt since.
         if rows not in self._begun and (adapter, rows) not in self._sound:
-            self._check_new_run(config, model, shape, self._data[rows])
+            self._check_new_run(inputs)
             self._sound.add((adapter, rows))
-        return Inputs(config, model, lora, shape, layout, self._data[rows])
+        return inputs
 
-    def _check_new_run(
-        self, config: Config, model: Model, shape: ModelShape, data: PreparedData
-    ) -> None:
-        """A run that has begun goes on to its own curve, whatever has been learnt since."""
-        reasons = reasons_not_to_train(config, model, data)
-        doubt = check_mtp(config.parallel.mtp, shape, model.spec.folder)
+    def _model(self, config: Config, previous: Record | None) -> Model:
+        if (source := _key(config)) not in self._models:
+            same_source = previous and previous.model.path == config.model.path
+            commit = previous.model.revision if previous and same_source else None
+            self._models[source] = open_model(config, commit)
+        return self._models[source]
+
+    def _check_new_run(self, inputs: Inputs) -> None:
+        reasons = reasons_not_to_train(inputs.config, inputs.model, inputs.data)
+        doubt = check_mtp(inputs.config.parallel.mtp, inputs.shape, inputs.model.spec.folder)
         if doubt and not self._rehearsing:
             reasons.append(doubt)
         if reasons:
@@ -130,4 +127,6 @@ def _has_local_gpus(config: Config) -> bool:
 
 
 def _key(config: Config, *sections: str) -> str:
-    return json.dumps(config.model_dump(mode="json", include=set(sections)), sort_keys=True)
+    """Equal for configs that open the same model, and agree in these sections."""
+    settings = config.model_dump(mode="json", include={"model", *sections})
+    return json.dumps([settings, config.parallel.engine == "megatron"], sort_keys=True)

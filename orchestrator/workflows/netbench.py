@@ -3,7 +3,6 @@
 import shutil
 import statistics
 import uuid
-from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.copies import local_run
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.output import lasting_output, run_location
-from orchestrator.workflows.train import train_run
+from orchestrator.workflows.train import sharing_ray, train_run
 from trainers.distributed import transport
 from trainers.storage.stores import Store
 
@@ -61,7 +60,7 @@ def measure_training(
         load(config, {**short, "parallel.workers": n, "network": net}) for n, net in settings
     ]
     timed: list[list[tuple[float, list[str]]]] = [[] for _ in configs]
-    with connected(verbose=events.verbose.get()) if new_pool is Pool else nullcontext():
+    with sharing_ray(new_pool):
         for number, (index, (count, network)) in product(range(1, ROUNDS + 1), enumerate(settings)):
             timed[index].append(_time_step(configs[index], new_pool))
             events.say(

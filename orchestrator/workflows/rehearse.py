@@ -9,7 +9,6 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.parallel_keys import flow_style, with_layout
-from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
 from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.events import SetupWarned
@@ -19,7 +18,7 @@ from orchestrator.tracking import check_tracking
 from orchestrator.training.inputs import Checker, Inputs
 from orchestrator.training.shrinking import small_layout
 from orchestrator.training.small_config import PAUSE_AT, STEPS, small_config
-from orchestrator.workflows.train import train_run
+from orchestrator.workflows.train import sharing_ray, train_run
 
 
 def rehearse(config: Config, new_pool: NewPool = Pool) -> dict[str, Any]:
@@ -38,11 +37,7 @@ def rehearse(config: Config, new_pool: NewPool = Pool) -> dict[str, Any]:
         unseen = evaluator.unseen_rows if evaluator else []
         parallel, lost = small_layout(config, inputs.layout)
         small = small_config(inputs, parallel, unseen, Path(scratch))
-        with (
-            connected(verbose=events.verbose.get(), local=True)
-            if new_pool is Pool
-            else nullcontext()
-        ):
+        with sharing_ray(new_pool, local=True):
             events.say(f"Training to step {PAUSE_AT} ...")
             _train_quietly(small, new_pool, PAUSE_AT)
             events.say("Resuming in new workers, then answering ...")

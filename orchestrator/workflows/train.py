@@ -1,7 +1,7 @@
 """`raysft train`: checks everything that can be checked without a worker, then makes an attempt."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
 from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.delivery import result_of
@@ -62,6 +63,13 @@ def train_run(
         if record.status == "finished":
             emit_result(record, folder, mirror)
         return record
+
+
+def sharing_ray(new_pool: NewPool, *, local: bool = False) -> AbstractContextManager[object]:
+    """For a command of several runs, so that Ray starts once. Other pools need none."""
+    return (
+        connected(verbose=events.verbose.get(), local=local) if new_pool is Pool else nullcontext()
+    )
 
 
 def emit_result(record: Record, folder: RunFolder, mirror: Mirror | None) -> None:
