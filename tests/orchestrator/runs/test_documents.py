@@ -6,6 +6,9 @@ import random
 
 import pytest
 
+from orchestrator import InputError
+from orchestrator.runs.record import Record
+from orchestrator.runs.sweep import SweepRecord
 from tests.support.cli import raysft
 from tests.support.folders import real_record, write_sweep  # noqa: F401
 
@@ -40,6 +43,11 @@ def statuses(capsys, file, count, *commands):
     found, whole = set(), file.read_text()
     for changed in spoilt(json.loads(whole), count):
         file.write_text(json.dumps(changed))
+        try:
+            (SweepRecord if file.name == "sweep.json" else Record).read(file)
+        except InputError:
+            if 2 in found:  # Every command refuses through this one reader.
+                continue
         found |= {raysft(capsys, *command).status for command in commands}
     file.write_text(whole)
     return found

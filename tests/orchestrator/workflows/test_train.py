@@ -15,11 +15,17 @@ from tests.support.gloo import GlooPool
 from tests.support.runs import Run, assert_same_curves
 from tests.support.tiny import chat, make_model, read_jsonl, uneven_rows, write_jsonl
 
-OVERFITS = ["train.lr=0.1", "train.steps=40", "train.eval_every=1", "train.schedule=constant"]
+OVERFITS = [
+    "train.lr=0.1",
+    "train.steps=40",
+    "train.eval_every=1",
+    "train.schedule=constant",
+    "train.patience=3",
+]
 
 
-def test_the_best_step_is_delivered_after_stopping_early(make_config, train_on_gloo):
-    run = train_on_gloo(make_config(*OVERFITS, "train.patience=3"))
+def test_the_best_step_is_delivered_after_stopping_early(make_config, copy_of_run):
+    run = copy_of_run(make_config(*OVERFITS))
     losses, best, last = run.curve("val_loss"), run.record["best"], run.record["last_step"]
     assert (run.record["status"], run.record["ending"]) == ("finished", "early_stopped")
     assert best == {"step": losses.index(min(losses)), "val_loss": min(losses)}
@@ -30,8 +36,8 @@ def test_the_best_step_is_delivered_after_stopping_early(make_config, train_on_g
     assert suffixes == {".json", ".safetensors"}
 
 
-def test_patience_survives_a_resume(make_config, train_on_gloo):
-    unbroken = train_on_gloo(make_config(*OVERFITS, "name=unbroken"))
+def test_patience_survives_a_resume(make_config, copy_of_run, train_on_gloo):
+    unbroken = copy_of_run(make_config(*OVERFITS, "name=unbroken"))
     train_on_gloo(make_config(*OVERFITS), pause_at=unbroken.record["last_step"] - 1)
     assert train_on_gloo(make_config(*OVERFITS)).steps_with("loss") == unbroken.steps_with("loss")
 
