@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
 
 from orchestrator import events
 from orchestrator.chat.devices import local_devices, spread
-from orchestrator.chat.prompts import tokens_of
+from orchestrator.chat.prompts import conversation_in, tokens_of, turn
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.models.model import Model
 from orchestrator.runs.result import Result
@@ -26,6 +28,8 @@ UNFINISHED = "\ufffd"
 
 class Session:
     def __init__(self, result: Result, *, with_base: bool, max_new_tokens: int) -> None:
+        self.system: str | None = None
+        self.history: list[dict[str, Any]] = []
         self._max_new_tokens = max_new_tokens
         self._sides = [result.weights.name, *([BASE] if with_base else [])]
         section = result.config.model
@@ -50,24 +54,36 @@ class Session:
                 stages,
             )
 
-    def answer(self, conversation: Conversation, showing: Showing) -> str:
+    def go_on(self, text: str, showing: Showing) -> None:
+        """The conversation's next turn. One that fails or is stopped is forgotten."""
+        asked = [*self.history, turn("user", text)]
+        self.history = [*asked, turn("assistant", self._answer(Conversation(asked), showing))]
+
+    def answer_alone(self, line: str, showing: Showing) -> None:
+        """`line` is a prompt, or a row of a test file."""
+        self._answer(conversation_in(line) or Conversation([turn("user", line)]), showing)
+
+    def _answer(self, conversation: Conversation, showing: Showing) -> str:
         """Shows each side's answer, and gives the tuned one's."""
-        prompt, room = tokens_of(conversation, self.template), self._max_new_tokens
+        if self.system and conversation.messages[0]["role"] != "system":
+            turns = [turn("system", self.system), *conversation.messages]
+            conversation = replace(conversation, messages=turns)
+        prompt, limit = tokens_of(conversation, self.template), self._max_new_tokens
         if self._positions:
             if len(prompt) >= self._positions:
                 raise BadRow(
                     f"the prompt is {len(prompt):,} tokens, and the model reads {self._positions:,}"
                 )
-            room = min(room, self._positions - len(prompt))
+            limit = min(limit, self._positions - len(prompt))
         with showing(self._sides) as show, _explained():
-            answers = {side: self._stream(prompt, room, side, show) for side in self._sides}
+            answers = {side: self._stream(prompt, limit, side, show) for side in self._sides}
         for side, (_, ended) in answers.items():
             if not ended:
-                limit = "--max-new-tokens" if room == self._max_new_tokens else "its last position"
-                events.say(f"(The {side} was cut off after {room} tokens: {limit}.)", "faint")
+                cause = "--max-new-tokens" if limit == self._max_new_tokens else "its last position"
+                events.say(f"(The {side} was cut off after {limit} tokens: {cause}.)", "faint")
         return answers[self._sides[0]][0]
 
-    def _stream(self, prompt: list[int], room: int, side: str, show: Show) -> tuple[str, bool]:
+    def _stream(self, prompt: list[int], limit: int, side: str, show: Show) -> tuple[str, bool]:
         tokens: list[int] = []
 
         def on_token(token: int) -> None:
@@ -75,7 +91,7 @@ class Session:
             show(side, self.template.decode(tokens).rstrip(UNFINISHED))
 
         stops = self.template.stop_tokens
-        ended = self._streamer.answer(prompt, stops, room, on_token, tuned=side != BASE)
+        ended = self._streamer.answer(prompt, stops, limit, on_token, tuned=side != BASE)
         show(side, text := self.template.decode(tokens))
         return text, ended
 

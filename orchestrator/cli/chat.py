@@ -2,61 +2,40 @@
 
 import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.chat.prompts import conversation_in, trained_system_prompt, turn
 from orchestrator.cli.display.chat import showing
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError
 from orchestrator.files.text import first_undecodable
-from orchestrator.runs.result import open_result
-from orchestrator.templates.conversation import BadRow, Conversation
+from orchestrator.templates.conversation import BadRow
+from orchestrator.workflows.chat import start_chat
 
 if TYPE_CHECKING:
     from orchestrator.chat.session import Session
 
-CHANGEABLE = ("model.path", "model.dtype", "parallel.device")
-LONGEST_LINE, LONGEST_SHOWN = 2**24, 200
+LONGEST_LINE = 2**24
 NEW = "/new"
 
 
-def chat_with_run(
-    path: Path,
-    overrides: Sequence[str] | Mapping[str, Any],
-    terminal: Terminal,
-    *,
-    with_base: bool,
-    system: str | None,
-    max_new_tokens: int,
-) -> None:
-    result = open_result(path, overrides, "chat", CHANGEABLE)
-    result.warn_if_unfinished()
-    if interactive := sys.stdin.isatty():
-        terminal.say(f"Loading {result.weights} ...", "dim")
-    from orchestrator.chat.session import Session
-
-    session = Session(result, with_base=with_base, max_new_tokens=max_new_tokens)
-    if system is None and (system := trained_system_prompt(result, session.model)):
-        shown = system[:LONGEST_SHOWN] + " ..." * (len(system) > LONGEST_SHOWN)
-        terminal.say(f"System prompt, as in the run's data: {shown}", "dim")
-    opening = [turn("system", system)] if system else []
+def chat_with_run(path: Path, overrides: Sequence[str], terminal: Terminal, **options: Any) -> None:
+    """`options` are those of `start_chat`."""
+    session = start_chat(path, overrides, interactive=sys.stdin.isatty(), **options)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
-    if interactive:
-        _converse(session, opening, terminal)
+    if sys.stdin.isatty():
+        _converse(session, terminal)
     else:
-        _answer_lines(session, opening)
+        _answer_lines(session)
 
 
-def _converse(session: "Session", opening: list[dict[str, Any]], terminal: Terminal) -> None:
+def _converse(session: "Session", terminal: Terminal) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  It gives `input` its editing keys.
     terminal.say(f"{NEW} forgets the conversation, Ctrl-C stops an answer, Ctrl-D leaves.", "dim")
-    history = opening
     while True:
         try:
             line = input("> ") if sys.stdout.isatty() else terminal.console.input("> ")
@@ -64,19 +43,18 @@ def _converse(session: "Session", opening: list[dict[str, Any]], terminal: Termi
             terminal.say("")
             return
         if line.strip() == NEW:
-            history = opening
+            session.history.clear()
         elif line.strip():
-            asked = [*history, turn("user", line)]
             try:
                 _check(line)
-                history = [*asked, turn("assistant", session.answer(Conversation(asked), showing))]
+                session.go_on(line, showing)
             except BadRow as problem:
                 terminal.error(f"{problem}. {NEW} starts again.")
             except KeyboardInterrupt:
                 terminal.say("(Stopped; that turn is forgotten.)", "dim")
 
 
-def _answer_lines(session: "Session", opening: list[dict[str, Any]]) -> None:
+def _answer_lines(session: "Session") -> None:
     """Each line is a conversation of its own."""
     lines = iter(lambda: sys.stdin.readline(LONGEST_LINE + 1), "")
     for number, raw in enumerate(lines, 1):
@@ -84,10 +62,7 @@ def _answer_lines(session: "Session", opening: list[dict[str, Any]]) -> None:
             continue
         try:
             _check(raw)
-            row = conversation_in(line) or Conversation([turn("user", line)])
-            if row.messages[0]["role"] != "system":
-                row = replace(row, messages=[*opening, *row.messages])
-            session.answer(row, showing)
+            session.answer_alone(line, showing)
         except BadRow as problem:
             raise InputError(f"stdin:{number}: {problem}.") from None
 

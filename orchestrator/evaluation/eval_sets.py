@@ -3,22 +3,23 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data import cache
 from orchestrator.data.preparation import prepare_test
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError
+from orchestrator.evaluation.contamination import RULES_VERSION, seen_rows
+from orchestrator.evaluation.metrics import REGRESSION, TEST
+from orchestrator.evaluation.predictions import Example
 from orchestrator.evaluation.questions import read_questions
-from orchestrator.evaluation.scoring import Question
-from orchestrator.evaluation.seen import SEEN_RULES, seen_rows
 from orchestrator.files import findings
 from orchestrator.models.model import Model
-from orchestrator.runs.names import (
-    PREDICTIONS_FILE,
-    REGRESSION_FILE,
-)
+from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
 from orchestrator.runs.tokens import SeenTokens
+from trainers.batching.tokens import TokenFile
 
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
 # A base model gives even a one-word answer in a sentence or two.
@@ -32,63 +33,67 @@ class EvalSet:
     file: str
     """Where its answers go."""
     split: Split
-    questions: list[Question]
+    examples: list[Example]
     """Only those that training never saw."""
-    seen_rows: int
     max_new_tokens: int
+
+    @property
+    def seen_rows(self) -> int:
+        return self.split.counts.kept - len(self.examples)
+
+    def prompts(self, examples: list[Example]) -> list[np.ndarray]:
+        file = TokenFile(self.split.tokens)
+        return [file.sequence(example.row).prompt() for example in examples]
 
 
 def task_set(
     config: Config, model: Model, test: Split, longest_trained: int, seen: SeenTokens
 ) -> EvalSet:
-    room = _room(config, max(longest_trained, test.counts.longest_answer))
-    questions = _unseen_questions(test, model, seen)
-    seen_count = test.counts.kept - len(questions)
-    return EvalSet("blind test", PREDICTIONS_FILE, test, questions, seen_count, room)
+    limit = _max_new_tokens(config, max(longest_trained, test.counts.longest_answer))
+    return EvalSet(TEST, PREDICTIONS_FILE, test, _unseen_examples(test, model, seen), limit)
 
 
 def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | None:
-    """It is prepared as if it were `data.test`, and what that has to say is readdressed."""
+    """It is prepared as if it were `data.test`, and what that has to say is reworded."""
     if not config.blind_test.regression:
         return None
     data = config.data.model_copy(update={"test": config.blind_test.regression})
-    with events.reworded(_readdressed):
+    with events.reworded(_reworded):
         try:
             split = prepare_test(config.model_copy(update={"data": data}), model)
         except InputError as error:
-            raise InputError(_readdressed(str(error))) from None
+            raise InputError(_reworded(str(error))) from None
         assert split is not None
-        questions = _unseen_questions(split, model, seen)
-    room = _room(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
-    seen_count = split.counts.kept - len(questions)
-    return EvalSet("regression set", REGRESSION_FILE, split, questions, seen_count, room)
+        examples = _unseen_examples(split, model, seen)
+    limit = _max_new_tokens(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
+    return EvalSet(REGRESSION, REGRESSION_FILE, split, examples, limit)
 
 
-def _unseen_questions(split: Split, model: Model, seen: SeenTokens) -> list[Question]:
-    questions = read_questions(split, model.template)
+def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Example]:
+    examples = read_questions(split, model.template)
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in seen]
-    key = cache.key_of("seen", SEEN_RULES, split.key, stamps)
+    key = cache.key_of("seen", RULES_VERSION, split.key, stamps)
     if (rows := findings.recall(key)) is None:
         findings.remember(key, rows := seen_rows(split.tokens, seen, model.template))
     if rows:
-        examples = ", ".join(questions[row].source for row in rows[:MOST_EXAMPLES])
-        left = len(questions) - len(rows)
+        examples = ", ".join(examples[row].source for row in rows[:MOST_EXAMPLES])
+        left = len(examples) - len(rows)
         outcome = (
             f"Only the other {left:,} are scored."
             if left
             else "None is left to score, so there will be no verdict. Give rows with new prompts."
         )
         events.warn(
-            f"test: {len(rows):,} of {len(questions):,} rows have a prompt that is in the training "
+            f"test: {len(rows):,} of {len(examples):,} rows have a prompt that is in the training "
             f"or validation rows ({examples}{', ...' * (len(rows) > MOST_EXAMPLES)}). {outcome}"
         )
     left_out = set(rows)
-    return [question for question in questions if question.row not in left_out]
+    return [example for example in examples if example.row not in left_out]
 
 
-def _room(config: Config, longest: int) -> int:
+def _max_new_tokens(config: Config, longest: int) -> int:
     return config.blind_test.max_new_tokens or int(longest * (1 + SPARE_SHARE)) + SPARE_TOKENS
 
 
-def _readdressed(message: str) -> str:
+def _reworded(message: str) -> str:
     return re.sub(r"^(data\.)?test\b", "blind_test.regression", message)

@@ -3,14 +3,14 @@
 from orchestrator.data.readers.records import place
 from orchestrator.data.schemas.conversations import conversation_of
 from orchestrator.data.tokens.splits import Split
-from orchestrator.evaluation.scoring import Question
+from orchestrator.evaluation.predictions import Example
 from orchestrator.templates.chat_template import ChatTemplate
 from trainers.batching.tokens import TokenFile
 
 
-def read_questions(test: Split, template: ChatTemplate) -> list[Question]:
+def read_questions(test: Split, template: ChatTemplate) -> list[Example]:
     tokens = TokenFile(test.tokens)
-    questions = []
+    examples = []
     for row, (file, record) in enumerate(test.records(range(tokens.rows))):
         value = record.value()
         conversation = conversation_of(value, for_test=True, layout=file.layout)
@@ -18,8 +18,8 @@ def read_questions(test: Split, template: ChatTemplate) -> list[Question]:
         if conversation.answer and conversation.answer.get("tool_calls"):
             sequence = tokens.sequence(row)
             reference = template.decode(sequence.input_ids[sequence.labelled][:-1])
-        questions.append(
-            Question(
+        examples.append(
+            Example(
                 place(file.path, record.line, record.item),
                 value if isinstance(value, dict) else {"messages": value},
                 conversation.prompt,
@@ -28,4 +28,4 @@ def read_questions(test: Split, template: ChatTemplate) -> list[Question]:
                 row,
             )
         )
-    return questions
+    return examples

@@ -10,6 +10,8 @@ from orchestrator.runs.scores import Gain
 
 Z_95 = 1.959964
 RESAMPLES = 2000
+# How many values are resampled at once, which bounds the memory of a large test.
+VALUES_AT_ONCE = 2**20
 
 
 def macro_f1(pairs: Sequence[tuple[str, str]]) -> float:
@@ -17,23 +19,37 @@ def macro_f1(pairs: Sequence[tuple[str, str]]) -> float:
     expected = Counter(label for label, _ in pairs)
     given = Counter(label for _, label in pairs)
     hits = Counter(label for label, answer in pairs if label == answer)
-    return sum(2 * hits[label] / (count + given[label]) for label, count in expected.items()) / len(
-        expected
-    )
+    f1s = [2 * hits[label] / (count + given[label]) for label, count in expected.items()]
+    return sum(f1s) / len(f1s)
 
 
 def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> Gain:
     """The mean gain on the same rows, with a 95% interval."""
     differences = np.subtract(adapter, base, dtype=float)
+    gain = float(differences.mean())
     if {*base, *adapter} <= {0, 1}:
-        # Agresti and Min's interval. A bootstrap would claim certainty from three rows won of three.
-        rows = len(differences) + 2
-        won, lost = (differences > 0).sum() + 0.5, (differences < 0).sum() + 0.5
-        centre = (won - lost) / rows
-        margin = Z_95 * math.sqrt(won + lost - (won - lost) ** 2 / rows) / rows
-        low, high = max(-1.0, centre - margin), min(1.0, centre + margin)
+        low, high = _agresti_min(differences)
+    elif np.allclose(differences, gain, atol=0):  # All rows are won, or lost, by the same amount.
+        low, high = (abs(gain) * end for end in _agresti_min(differences))
     else:
-        random = np.random.RandomState(0)
-        means = [random.choice(differences, len(differences)).mean() for _ in range(RESAMPLES)]
-        low, high = np.quantile(means, [0.025, 0.975])
-    return Gain(gain=float(differences.mean()), low=float(low), high=float(high))
+        low, high = _bootstrap(differences)
+    return Gain(gain=gain, low=float(low), high=float(high))
+
+
+def _agresti_min(differences: np.ndarray) -> tuple[float, float]:
+    """For rows won and lost. A bootstrap would claim certainty from three rows won of three."""
+    rows = len(differences) + 2
+    won, lost = (differences > 0).sum() + 0.5, (differences < 0).sum() + 0.5
+    centre = (won - lost) / rows
+    margin = Z_95 * math.sqrt(won + lost - (won - lost) ** 2 / rows) / rows
+    return max(-1.0, centre - margin), min(1.0, centre + margin)
+
+
+def _bootstrap(differences: np.ndarray) -> tuple[float, float]:
+    """By percentiles: scipy's default, BCa, adds a jackknife whose cost is the rows squared."""
+    from scipy.stats import bootstrap
+
+    batch = max(1, VALUES_AT_ONCE // len(differences))
+    return bootstrap(
+        [differences], np.mean, n_resamples=RESAMPLES, batch=batch, method="percentile", rng=0
+    ).confidence_interval

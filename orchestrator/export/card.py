@@ -1,15 +1,16 @@
 """The model card. It names no host, no folder and no row, since it is made to be published."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 
 from orchestrator.config.schema import Config
+from orchestrator.evaluation.metrics import metric
+from orchestrator.export.serving import Written
 from orchestrator.runs.record import Record
 from orchestrator.runs.scores import Scores
-from orchestrator.wording import metric_format, printable
+from orchestrator.wording import printable
 from trainers.storage.stores import is_uri
 
 MOST_METRICS = 40
@@ -38,17 +39,8 @@ with open(f"{{FOLDER}}/{NF4_FILE}") as file:
 EDITED = "These files were changed after training, so the run's loss and scores are not theirs."
 
 
-def model_card(
-    record: Record,
-    *,
-    whole: bool,
-    loader: str,
-    notes: list[str],
-    serving: Sequence[str] = (),
-    edited: bool = False,
-) -> str:
-    """`loader` is the transformers class whose names an adapter's tensors have."""
-    config, base, best = record.config, record.model, record.best
+def model_card(record: Record, written: Written, *, whole: bool, edited: bool = False) -> str:
+    config, base, best = record.config, record.model, None if edited else record.best
     lora, on_hub = config.lora, not (is_uri(base.path) or Path(base.path).is_absolute())
     front: dict[str, object] = {
         "library_name": "transformers" if whole else "peft",
@@ -84,10 +76,10 @@ def model_card(
         f"# {_text(record.name)}",
         f"{kind} {name}. The base's licence applies.",
         "## Use",
-        f"```python\n{LOAD_MODEL if whole else _load_adapter(loader, config)}\n```",
+        f"```python\n{LOAD_MODEL if whole else _load_adapter(written.loader, config)}\n```",
         "Use the chat template in this folder: it is the one that was trained.",
-        *notes,
-        *(f"```sh\n{command}\n```" for command in serving),
+        *written.notes,
+        *(f"```sh\n{command}\n```" for command in written.commands("FOLDER", "BASE")),
         *([EDITED] if edited else _results(record)),
         "## Training",
         "\n".join(f"- {key}: {value}" for key, value in facts.items()),
@@ -127,8 +119,8 @@ def _table(scores: Scores, what: str) -> str:
         "| --- | ---: | ---: | ---: |",
     ]
     for name, gain in list(scores.gain.items())[:MOST_METRICS]:
-        style = metric_format(name)
-        base, tuned = (format(scores.sides[side][name], style) for side in ("base", "adapter"))
+        style = metric(name).format
+        base, tuned = (format(side[name], style) for side in (scores.base, scores.adapter))
         interval = f"{gain.low:+{style}} to {gain.high:+{style}}"
         lines.append(f"| {_text(name)} | {base} | {tuned} | {interval} |")
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # What --max-lora-rank takes. It is 16 unless it is given.
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -44,3 +44,17 @@ class ServedAdapter:
             words += ["--chat-template", f"{folder}/chat_template.jinja"]
             words += ["--generation-config", folder]
         return [shlex.join(words)]
+
+
+@dataclass
+class Written:
+    """What an export's user should know."""
+
+    notes: list[str] = field(default_factory=list)
+    loader: str = "AutoModelForCausalLM"
+    """The transformers class whose names an adapter's tensors have."""
+    served: ServedModel | ServedAdapter | None = None
+    """None if only a merged export is sure to be served rightly."""
+
+    def commands(self, folder: str, base: str) -> list[str]:
+        return self.served.commands(folder, base) if self.served else []

@@ -1,7 +1,6 @@
 """Fills an export's folder with weights, and says what its user should know about them."""
 
 import shutil
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.export.card import NF4_FILE
-from orchestrator.export.companions import copy_files, write_model_settings
-from orchestrator.export.serving import VLLM_RANKS, ServedAdapter, ServedModel
+from orchestrator.export.config_files import copy_files, write_model_settings
+from orchestrator.export.serving import VLLM_RANKS, ServedAdapter, ServedModel, Written
 from orchestrator.files.atomic import write_json
 from orchestrator.models.model import GENERATION_FILE, Model
 from orchestrator.runs.parts import Setup
@@ -31,14 +30,6 @@ from trainers.storage.model_files import folder_with_weights, weight_files
 
 # Shares of the update. Beyond the second, 16 bits are used only if the user asks for them.
 NOTABLE_ROUNDING, MOST_ROUNDING = 0.001, 0.25
-
-
-@dataclass
-class Written:
-    notes: list[str] = field(default_factory=list)
-    loader: str = "AutoModelForCausalLM"
-    served: ServedModel | ServedAdapter | None = None
-    """None if only a merged export is sure to be served rightly."""
 
 
 def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
@@ -185,7 +176,9 @@ def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str,
             "Merging a QLoRA run needs bitsandbytes. Install raysft with its `qlora` extra."
         )
     # bitsandbytes has other kernels for a CPU, so the run's kind of device is used if there is one.
-    on_gpu = any(seat.gpu for seat in result.record.hardware or ()) and torch.cuda.is_available()
+    on_gpu = (
+        any(worker.gpu for worker in result.record.hardware or ()) and torch.cuda.is_available()
+    )
     device = torch.device("cuda" if on_gpu else "cpu")
     changes = nf4_changes(model.skeleton, base, _nf4_config(result, model.skeleton), device)
     count = sum(change.shape.numel() for change in changes.values())

@@ -18,8 +18,8 @@ from orchestrator.reporting.canvas import (
     Chart,
     thinned,
 )
+from orchestrator.reporting.formatting import loss
 from orchestrator.reporting.reading import Curve, Run
-from orchestrator.reporting.wording import loss
 
 MOST_DOTS, OVERLAID_POINTS = 40, 120
 

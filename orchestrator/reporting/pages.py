@@ -11,8 +11,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from orchestrator.config.keys import flattened
+from orchestrator.errors import InputError
+from orchestrator.evaluation.metrics import metric, shown_metrics
+from orchestrator.evaluation.scoring import direction
 from orchestrator.planning.layout import Layout
-from orchestrator.reporting import ranking, verdict, wording
+from orchestrator.reporting import formatting, ranking, verdict
 from orchestrator.reporting.canvas import PALETTE, drawing
 from orchestrator.reporting.curves import Series, compared_charts, loss_chart, small_charts
 from orchestrator.reporting.reading import Run, Sweep
@@ -22,8 +25,8 @@ from orchestrator.runs.record import Record, RecordedAttempt
 from orchestrator.wording import amount, engine_name
 
 FILTERS = (
-    wording.change, wording.clipped, wording.counted, wording.loss, wording.score, wording.setting,
-    verdict.direction, verdict.is_blind, amount,
+    formatting.change, formatting.clipped, formatting.counted, formatting.loss, formatting.score,
+    formatting.setting, verdict.is_blind, amount, direction, metric, shown_metrics,
 )  # fmt: skip
 
 
@@ -40,52 +43,64 @@ def _render(template: str, **content: Any) -> str:
     return _templates().get_template(template).render(**content)
 
 
-def run_page(run: Run, share: bool) -> str:
+def page_of(subjects: Sequence[Run | Sweep], share: bool) -> str:
     with drawing():
-        return _render("run.html", title=run.label, share=share, **_about(run, share))
+        if len(subjects) > 1:
+            return _comparison_page([_as_run(subject) for subject in subjects], share)
+        if isinstance(subject := subjects[0], Sweep):
+            return _sweep_page(subject, share)
+        return _render("run.html", title=subject.label, share=share, **_about(subject, share))
 
 
-def sweep_page(sweep: Sweep, share: bool) -> str:
+def _as_run(subject: Run | Sweep) -> Run:
+    if isinstance(subject, Run):
+        return subject
+    if subject.winner is None:
+        raise InputError(
+            f"The sweep {subject.record.name} has no winner to compare. Name its trials' folders."
+        )
+    return subject.winner
+
+
+def _sweep_page(sweep: Sweep, share: bool) -> str:
     document = sweep.record
     trials = ranking.ranked(document.trials, document.best)
-    with drawing():
-        return _render(
-            "sweep.html",
-            title=document.name,
-            share=share,
-            sweep=document,
-            sweep_findings=ranking.sweep_findings(sweep),
-            sweep_charts=sweep_charts(sweep),
-            trials=[(trial, colour_of(trial, sweep)) for trial in trials],
-            keys=list(dict.fromkeys(key for trial in trials for key in trial.params)),
-            **(_about(sweep.winner, share, small=False) if sweep.winner else {}),
-        )
+    return _render(
+        "sweep.html",
+        title=document.name,
+        share=share,
+        sweep=document,
+        sweep_findings=ranking.sweep_findings(sweep),
+        sweep_charts=sweep_charts(sweep),
+        trials=[(trial, colour_of(trial, sweep)) for trial in trials],
+        keys=list(dict.fromkeys(key for trial in trials for key in trial.params)),
+        **(_about(sweep.winner, share, small=False) if sweep.winner else {}),
+    )
 
 
-def comparison_page(runs: Sequence[Run], share: bool) -> str:
+def _comparison_page(runs: Sequence[Run], share: bool) -> str:
     names = Counter(run.label for run in runs)
     runs = [
         replace(run, label=f"{run.label} ({number})") if names[run.label] > 1 else run
         for number, run in enumerate(runs, 1)
     ]
     series = [Series(run, run.label, PALETTE[n % len(PALETTE)], 1.8) for n, run in enumerate(runs)]
-    with drawing():
-        return _render(
-            "comparison.html",
-            title=f"{len(runs)} runs compared",
-            share=share,
-            series=series,
-            findings=ranking.compared_findings(runs),
-            metric=ranking.common_metric(runs),
-            differences=ranking.differences(runs),
-            charts=compared_charts(series),
-        )
+    return _render(
+        "comparison.html",
+        title=f"{len(runs)} runs compared",
+        share=share,
+        series=series,
+        findings=ranking.compared_findings(runs),
+        metric=ranking.common_metric(runs),
+        differences=ranking.differences(runs),
+        charts=compared_charts(series),
+    )
 
 
 def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
     record = run.record
     scores = record.blind_test
-    regression = scores and scores.regression
+    regression, shown = scores and scores.regression, [] if share else run.predictions
     return {
         "run": run,
         "record": record,
@@ -94,10 +109,7 @@ def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
         "duration": _duration(record.attempts),
         "loss_chart": loss_chart(run),
         "small_charts": small_charts(run) if small else {},
-        "wrong": scores
-        and not share
-        and run.predictions
-        and wrong_answers(run.predictions, scores),
+        "wrong": scores and shown and wrong_answers(shown, scores),
         "worse": regression and run.regression and worse_answers(run.regression),
         "nodes": _rank_map(record),
         "settings": flattened(record.config.stored),
@@ -112,15 +124,15 @@ def _duration(attempts: list[RecordedAttempt]) -> timedelta | None:
 
 
 def _rank_map(record: Record) -> list[list[dict[str, Any]]]:
-    """For each node its seats, each with its place in the groups that hold more than one rank."""
-    seats, parallel = record.hardware or [], record.config.parallel
-    layout = Layout(len(seats), tp=parallel.tp, pp=parallel.pp, ep=parallel.ep, etp=parallel.etp)
-    if len(seats) % layout.replica:  # These are an earlier attempt's workers.
-        layout = Layout(len(seats))
+    """For each node its workers, each with its place in the groups that hold more than one rank."""
+    workers, parallel = record.hardware or [], record.config.parallel
+    layout = Layout(len(workers), tp=parallel.tp, pp=parallel.pp, ep=parallel.ep, etp=parallel.etp)
+    if len(workers) % layout.replica:  # These are an earlier attempt's workers.
+        layout = Layout(len(workers))
     sizes = {"pp": layout.pp, "tp": layout.tp, "ep": layout.ep, "dp": layout.dense_dp}
     nodes: dict[Any, list[dict[str, Any]]] = {}
-    for seat in seats:
-        place = layout.coordinates(seat.rank)
+    for worker in workers:
+        place = layout.coordinates(worker.rank)
         groups = {axis: place[axis] for axis, size in sizes.items() if size > 1}
-        nodes.setdefault(seat.node, []).append({**seat.document(), "groups": groups})
+        nodes.setdefault(worker.node, []).append({**worker.document(), "groups": groups})
     return list(nodes.values())

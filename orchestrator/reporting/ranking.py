@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from orchestrator.config.keys import flattened
+from orchestrator.evaluation.metrics import verdict_metrics
+from orchestrator.evaluation.scoring import direction
 from orchestrator.evaluation.statistics import paired_gain
+from orchestrator.reporting.formatting import counted, gain_with_interval, loss, score, setting
 from orchestrator.reporting.reading import Run, Sweep
-from orchestrator.reporting.verdict import Finding, Tone, direction, is_blind
-from orchestrator.reporting.wording import counted, gain_with_interval, loss, score, setting
+from orchestrator.reporting.verdict import Finding, Tone, is_blind
 from orchestrator.runs.scores import Scores
 from orchestrator.runs.sweep import Trial
 
@@ -49,7 +51,7 @@ def _tested(runs: Sequence[Run]) -> list[tuple[Run, Scores]]:
 
 def common_metric(runs: Sequence[Run]) -> str | None:
     tests = [scores for _, scores in _tested(runs)]
-    names = tests[0].leading_metrics if tests else []
+    names = verdict_metrics(tests[0]) if tests else []
     names = [name for name in names if all(name in scores.gain for scores in tests)]
     met = (name for name in names if any(scores.adapter[name] for scores in tests))
     return next(met, names[0] if names else None)
@@ -80,15 +82,10 @@ def _lowest_loss(runs: Sequence[Run]) -> Finding:
         reason = "Their validation rows, templates or tokenizers differ, so their losses do too."
         return Finding(question, "warn", "They cannot be compared", reason)
     first, second = (loss(value) for _, value in losses[:2])
+    best, next_best = (run.label for run in scored[:2])
     if first == second:
-        return Finding(question, "plain", "A tie", f"{_both(scored)} reached {first}.")
-    return Finding(
-        question, "good", scored[0].label, f"{first}, to {second} for {scored[1].label}."
-    )
-
-
-def _both(runs: Sequence[Run]) -> str:
-    return f"{runs[0].label} and {runs[1].label}"
+        return Finding(question, "plain", "A tie", f"{best} and {next_best} reached {first}.")
+    return Finding(question, "good", best, f"{first}, to {second} for {next_best}.")
 
 
 def _test_rows(run: Run, scores: Scores) -> object:
@@ -105,22 +102,18 @@ def _best_answers(runs: Sequence[Run]) -> Finding:
         reason = "Fewer than two have a blind test with a metric in common."
         return Finding(question, "warn", "No blind tests to compare", reason)
     if len({_test_rows(*test) for test in tests}) > 1:
-        return Finding(
-            question,
-            "warn",
-            "They cannot be compared",
-            "They were scored on different rows or fields.",
-        )
+        reason = "They were scored on different rows or fields."
+        return Finding(question, "warn", "They cannot be compared", reason)
     tests.sort(key=lambda test: -test[1].adapter[metric])
     tested = [run for run, _ in tests]
     first, second = (score(scores.adapter[metric], metric) for _, scores in tests[:2])
     reason = f"{metric} is {first} for {tested[0].label} and {second} for {tested[1].label}"
-    marks = [
+    values = [
         [line.get("scores", {}).get("adapter", {}).get(metric) for line in run.predictions]
         for run in (tested[1], tested[0])
     ]
-    pairs = [pair for pair in zip(*marks, strict=False) if None not in pair]
-    if not pairs or len(marks[0]) != len(marks[1]):
+    pairs = [pair for pair in zip(*values, strict=False) if None not in pair]
+    if not pairs or len(values[0]) != len(values[1]):
         reason += ". Without their predictions.jsonl, the noise is unknown."
         return Finding(question, "warn", tested[0].label, reason)
     gain = paired_gain(*zip(*pairs, strict=True))

@@ -15,16 +15,9 @@ from orchestrator.errors import InputError
 from orchestrator.runs.documents import Part
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.hiding import record_to_show, sweep_to_show
-from orchestrator.runs.names import (
-    PREDICTIONS_FILE,
-    REGRESSION_FILE,
-    SWEEP_FILE,
-)
+from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE, SWEEP_FILE
 from orchestrator.runs.record import Metrics, Record
-from orchestrator.runs.scores import (
-    EvalScores,
-    Scores,
-)
+from orchestrator.runs.scores import EvalScores, Scores
 from orchestrator.runs.sweep import SweepRecord
 
 Curve = tuple[list[int], list[float]]

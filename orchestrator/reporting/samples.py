@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from orchestrator.reporting.verdict import Tone, harm
-from orchestrator.reporting.wording import clipped, counted, score
-from orchestrator.runs.scores import FAULTS, Scores
+from orchestrator.evaluation.metrics import main_metric, metric
+from orchestrator.evaluation.scoring import SIDES, harm
+from orchestrator.reporting.formatting import clipped, counted, score
+from orchestrator.reporting.verdict import Tone
+from orchestrator.runs.scores import Scores
 
 MOST_SAMPLES, MOST_RIGHT, MOST_TURNS, MOST_CHARACTERS = 30, 3, 8, 2000
-SIDES = ("base", "adapter")
 Line = dict[str, Any]
 Tags = list[tuple[Tone, str]]
 Tagger = Callable[[Line, str], Tags]
@@ -35,22 +36,22 @@ class Selection:
 
 def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     """Those that the base had right come first."""
-    metric = scores.main_metric or ""
-    marked = [line for line in lines if metric in _marks(line, "adapter")]
-    select = partial(_select, partial(_grade, metric))
-    if not marked:
+    name = main_metric(scores) or ""
+    scored = [line for line in lines if name in _scores(line, "adapter")]
+    select = partial(_select, partial(_grade, name))
+    if not scored:
         return select("Answers", "Nothing scores these rows.", lines)
-    if any(_marks(line, "adapter")[metric] not in (0, 1) for line in marked):
-        marked.sort(key=lambda line: _marks(line, "adapter")[metric])
-        return select("Lowest-scoring answers", f"By {metric}.", marked)
-    wrong = [line for line in marked if not _marks(line, "adapter")[metric]]
+    if any(_scores(line, "adapter")[name] not in (0, 1) for line in scored):
+        scored.sort(key=lambda line: _scores(line, "adapter")[name])
+        return select("Lowest-scoring answers", f"By {name}.", scored)
+    wrong = [line for line in scored if not _scores(line, "adapter")[name]]
     if not wrong:
-        marked.sort(key=lambda line: _marks(line, "base").get(metric, 0))
-        caption = f"None is wrong by {metric}, so here are some that are right."
-        return select("Answers", caption, marked[:MOST_RIGHT])
-    wrong.sort(key=lambda line: metric not in _harms(line))
-    lost = sum(metric in _harms(line) for line in wrong)
-    caption = f"{len(wrong):,} of {counted(len(marked), 'row')}, by {metric}. "
+        scored.sort(key=lambda line: _scores(line, "base").get(name, 0))
+        caption = f"None is wrong by {name}, so here are some that are right."
+        return select("Answers", caption, scored[:MOST_RIGHT])
+    wrong.sort(key=lambda line: name not in _harms(line))
+    lost = sum(name in _harms(line) for line in wrong)
+    caption = f"{len(wrong):,} of {counted(len(scored), 'row')}, by {name}. "
     caption += f"The base had {f'{lost:,}' if lost else 'none'} of them right."
     return select("Wrong answers", caption, wrong)
 
@@ -66,31 +67,31 @@ def worse_answers(lines: list[Line]) -> Selection:
     return _select(_complaints, "What changed", caption, changed)
 
 
-def _marks(line: Line, side: str) -> dict[str, float]:
+def _scores(line: Line, side: str) -> dict[str, float]:
     return dict(line.get("scores", {}).get(side, {}))
 
 
 def _harms(line: Line) -> dict[str, float]:
-    base, adapter = (_marks(line, side) for side in SIDES)
+    base, adapter = (_scores(line, side) for side in SIDES)
     harms = {name: harm(adapter[name] - base[name], name) for name in adapter if name in base}
     return {name: size for name, size in harms.items() if size > 0}
 
 
-def _grade(metric: str, line: Line, side: str) -> Tags:
-    marks = _marks(line, side)
+def _grade(name: str, line: Line, side: str) -> Tags:
+    scores = _scores(line, side)
     tags: Tags = []
-    if (mark := marks.get(metric)) in (0, 1):
-        tags.append(("good", "right") if mark else ("bad", "wrong"))
-    elif mark is not None:
-        tags.append(("plain", score(mark, metric)))
-    if marks.get("cut_off"):
+    if (value := scores.get(name)) in (0, 1):
+        tags.append(("good", "right") if value else ("bad", "wrong"))
+    elif value is not None:
+        tags.append(("plain", score(value, name)))
+    if scores.get("cut_off"):
         tags.append(("warn", "cut off"))
     return tags
 
 
 def _complaints(line: Line, side: str) -> Tags:
     names = _harms(line) if side == "adapter" else ()
-    return [("bad", name if name in FAULTS else f"lower {name}") for name in names]
+    return [("bad", name if metric(name).lower_is_better else f"lower {name}") for name in names]
 
 
 def _select(tagger: Tagger, title: str, caption: str, lines: list[Line]) -> Selection:

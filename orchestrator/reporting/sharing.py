@@ -30,7 +30,7 @@ PLAIN_TEXT_KEYS = re.compile(
 )
 DROPPED_SECTIONS = ("env.", "tracking.", "sweep.", "parallel.labels.")
 DATA_FACTS = ("rows", "kept", "tokens", "labelled_tokens", "held_out", "token_sha256")
-SEAT_FACTS = ("rank", "device", "gpu", "memory_gib")
+WORKER_FACTS = ("rank", "device", "gpu", "memory_gib")
 ATTEMPT_FACTS = (
     "started", "ended", "seconds", "status", "from_step", "to_step", "steps_lost", "workers",
 )  # fmt: skip
@@ -104,16 +104,18 @@ class _Mask:
             setup=record.setup and _only(record.setup, ("dtype", "trainable_parameters")),
             data=_only(record.data, (), **splits),
             hardware=[
-                _only(seat, SEAT_FACTS, node=str(self._number("node", seat.node)))
-                for seat in record.hardware or ()
+                _only(worker, WORKER_FACTS, node=str(self._number("node", worker.node)))
+                for worker in record.hardware or ()
             ],
             attempts=[_only(attempt, ATTEMPT_FACTS) for attempt in record.attempts],
         )
-        marks = [{k: line[k] for k in line.keys() & {"row", "scores"}} for line in run.predictions]
+        row_scores = [
+            {k: line[k] for k in line.keys() & {"row", "scores"}} for line in run.predictions
+        ]
         evals = {
             str(number): _scores(scores) for number, scores in enumerate(run.evals.values(), 1)
         }
-        return Run(run.label, kept, run.metrics, marks, [], evals, run.earlier_evals)
+        return Run(run.label, kept, run.metrics, row_scores, [], evals, run.earlier_evals)
 
     def trial(self, trial: Trial) -> Trial:
         params = {key: self.setting(key, value) for key, value in trial.params.items()}

@@ -8,8 +8,8 @@ from matplotlib.lines import Line2D
 
 from orchestrator.reporting.canvas import GREEN, HALF, INK, MUTED, PALETTE, RED, WIDE, Chart
 from orchestrator.reporting.curves import Series, overlay
+from orchestrator.reporting.formatting import loss, setting
 from orchestrator.reporting.reading import Sweep
-from orchestrator.reporting.wording import loss, setting
 from orchestrator.runs.sweep import Trial
 from orchestrator.wording import printable
 

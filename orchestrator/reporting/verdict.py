@@ -5,10 +5,11 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.evaluation.regression import made_worse
+from orchestrator.evaluation.metrics import main_metric
+from orchestrator.evaluation.scoring import direction, harm, made_worse
+from orchestrator.reporting.formatting import counted, gain_with_interval, loss, score
 from orchestrator.reporting.reading import Run
-from orchestrator.reporting.wording import counted, gain_with_interval, loss, score
-from orchestrator.runs.scores import FAULTS, Gain, Scores
+from orchestrator.runs.scores import Scores
 
 Tone = Literal["good", "warn", "bad", "plain"]
 # A validation loss has moved when it changes by this share, and has risen only beyond the floor.
@@ -39,12 +40,6 @@ def latest_scores(run: Run) -> Scores | None:
 
 def is_blind(scores: Scores | None) -> bool:
     return bool(scores and scores.rows and not scores.leaked_rows)
-
-
-def direction(gain: Gain | None, metric: str) -> Tone:
-    if not gain or gain.low <= 0 <= gain.high:
-        return "plain"
-    return "good" if (gain.gain > 0) != (metric in FAULTS) else "bad"
 
 
 def _learned(run: Run) -> Finding:
@@ -113,7 +108,7 @@ def blind_finding(run: Run) -> Finding:
         return Finding(question, "warn", "No blind test", reason)
     if not is_blind(scores):
         return Finding(question, "warn", "No verdict", _why_not_blind(scores))
-    if (metric := scores.main_metric) is None:
+    if (metric := main_metric(scores)) is None:
         reason = "The test rows hold no answers or gold, and there is no scorer. Read the answers."
         return Finding(question, "warn", "Not scored", reason)
     gain = scores.gain[metric]
@@ -160,12 +155,8 @@ def _limit_decides(scores: Scores, metric: str) -> bool:
 
 
 def _movement(scores: Scores, metric: str) -> str:
-    before, after = (score(scores.sides[side][metric], metric) for side in ("base", "adapter"))
+    before, after = (score(side[metric], metric) for side in (scores.base, scores.adapter))
     return f"{metric} went from {before} to {after}"
-
-
-def harm(change: float, metric: str) -> float:
-    return change if metric in FAULTS else -change
 
 
 def _regressed(scores: Scores) -> Finding:

@@ -1,1 +1,1 @@
-"""From a laptop to a cluster's Jobs API, and back. Nothing here imports torch or transformers."""
+"""From a laptop to a cluster's Jobs API, and back. What the laptop runs imports neither torch nor transformers."""

@@ -9,12 +9,14 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError, RunFailed, first_line
-from orchestrator.submitting.following import log_lines
+from orchestrator.submitting.job_logs import log_lines
 from orchestrator.submitting.jobs_api import JobsApi
 from orchestrator.submitting.local_copy import MARK, update_copy
 from orchestrator.submitting.package import CONFIG_FILE, build_package, size_text
 
 QUIET_MEBIBYTES = 50
+# The job that packs the run on the head, and how its line begins once the archive is ready.
+FETCH_JOB, READY = "orchestrator.cli.fetch_job", "raysft-archive-1 "
 
 
 def check_destination(folder: Path) -> None:
@@ -36,7 +38,7 @@ def fetch_run(api: JobsApi, output: str, name: str, folder: Path) -> None:
     config = {"name": name, "output": output, "model": {"path": "-"}, "data": {"train": "-"}}
     job = api.start(
         {
-            "entrypoint": f"python -m orchestrator.cli.handover {CONFIG_FILE}",
+            "entrypoint": f"python -m {FETCH_JOB} {CONFIG_FILE}",
             "runtime_env": {"working_dir": api.upload(build_package(config))},
         }
     )
@@ -77,6 +79,3 @@ def _download(api: JobsApi, node: str, offer: dict[str, Any], archive: Path) -> 
             advance(file.tell() // 2**20, "")
     if archive.stat().st_size != offer["bytes"]:
         raise RunFailed("The download broke off. Fetch again, with --run none.")
-
-
-READY = "raysft-handover-1 "

@@ -11,10 +11,7 @@ from typing import Any
 from orchestrator.config.environment import without_secrets
 from orchestrator.config.keys import flattened
 from orchestrator.config.redaction import scrubbed
-from orchestrator.runs.names import (
-    METRICS_FILE,
-    RECORD_FILE,
-)
+from orchestrator.runs.names import METRICS_FILE, RECORD_FILE
 from orchestrator.runs.record import Record
 
 Scalars = dict[str, float]

@@ -7,86 +7,57 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.config.loading import parse_overrides
-from orchestrator.errors import InputError, RunFailed, first_line
+from orchestrator.errors import InputError
 from orchestrator.export.card import model_card
-from orchestrator.export.companions import set_template_defaults
+from orchestrator.export.config_files import set_template_defaults
 from orchestrator.export.destination import check_destination, drafting
 from orchestrator.export.overlap import refuse_overlap
+from orchestrator.export.serving import Written
 from orchestrator.models.model import Model
 from orchestrator.runs.result import Result, open_result
-from trainers.events import WorkerError
 from trainers.storage.stores import is_uri
 
 CHANGEABLE = ("model.path", "model.dtype")
+Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def export_run(
-    path: Path,
-    overrides: Sequence[str] | Mapping[str, Any],
-    *,
-    merge: bool = False,
-    to: Path | None = None,
+    path: Path, overrides: Overrides, *, merge: bool = False, to: Path | None = None
 ) -> dict[str, Any]:
     """Gives the content of export.json, and the folder as `path`."""
     result = open_result(path, overrides, "export", CHANGEABLE)
     whole = merge or result.full
+    dtype = _asked_dtype(result, overrides, whole=whole)
+    default = result.folder.path / ("merged" if merge and not result.full else "export")
+    target = default if to is None else to.expanduser().absolute()
+    base = _base(result, needed=whole)
+    _check_target(target, result, base)
+    result.warn_if_unfinished()
+    from orchestrator.export.weights import write_adapter, write_model
+
+    record, kind = result.record, "model" if whole else "adapter"
+    best = record.best.document() if record.best and not result.edited else None
+    manifest = {"name": record.name, "kind": kind, "best": best}
+    with drafting(target, manifest) as draft:
+        written = (
+            write_model(result, base, draft, dtype)
+            if base and whole
+            else write_adapter(result, base, draft)
+        )
+        set_template_defaults(draft, result.config.model.template_args)
+        card = model_card(record, written, whole=whole, edited=result.edited)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    _announce(written, kind, target, result.config.model.path)
+    return {**manifest, "path": str(target)}
+
+
+def _asked_dtype(result: Result, overrides: Overrides, *, whole: bool) -> str:
     dtype = result.config.model.dtype if "model.dtype" in parse_overrides(overrides) else "auto"
     if dtype != "auto" and not whole:
         raise InputError(
             "model.dtype sets the precision of merged weights. Add --merge, or drop it."
         )
-    default = result.folder.path / ("merged" if merge and not result.full else "export")
-    target = default if to is None else to.expanduser().absolute()
-    base = _base(result, needed=whole)
-    try:
-        refuse_overlap(target, result, base.spec.folder if base else None)
-        check_destination(target)
-    except OSError as error:
-        raise InputError(
-            f"{error.filename} cannot be read ({error.strerror}). Name another folder with --to."
-        ) from None
-    result.warn_if_unfinished()
-    record = result.record
-    if result.edited:
-        record = record.model_copy(update={"best": None, "blind_test": None})
-    manifest = {
-        "name": record.name,
-        "kind": "model" if whole else "adapter",
-        "best": record.best and record.best.document(),
-    }
-    from safetensors import SafetensorError
-
-    from orchestrator.export.weights import write_adapter, write_model
-
-    try:
-        with drafting(target, manifest) as draft:
-            written = (
-                write_model(result, base, draft, dtype)
-                if base and whole
-                else write_adapter(result, base, draft)
-            )
-            set_template_defaults(draft, result.config.model.template_args)
-            card = model_card(
-                record,
-                whole=whole,
-                loader=written.loader,
-                notes=written.notes,
-                serving=written.served.commands("FOLDER", "BASE") if written.served else (),
-                edited=result.edited,
-            )
-            (draft / "README.md").write_text(card, encoding="utf-8")
-    except WorkerError as error:
-        raise InputError(str(error)) from None
-    except (OSError, SafetensorError) as error:
-        raise RunFailed(f"The export to {target} failed: {first_line(error)}") from None
-    for note in written.notes:
-        events.say(note)
-    events.say(f"Exported the {manifest['kind']}, with tokenizer and card: {target}", "strong")
-    if written.served:
-        source = "BASE" if is_uri(result.config.model.path) else result.config.model.path
-        commands = written.served.commands(str(target), source)
-        events.say("\n  ".join(["To serve it:", *commands]))
-    return {**manifest, "path": str(target)}
+    return dtype
 
 
 def _base(result: Result, *, needed: bool) -> Model | None:
@@ -100,3 +71,21 @@ def _base(result: Result, *, needed: bool) -> Model | None:
         return result.open_base()
     events.say(f"{path} is not here, so the adapter's shapes were not checked against it.")
     return None
+
+
+def _check_target(target: Path, result: Result, base: Model | None) -> None:
+    try:
+        refuse_overlap(target, result, base.spec.folder if base else None)
+        check_destination(target)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename} cannot be read ({error.strerror}). Name another folder with --to."
+        ) from None
+
+
+def _announce(written: Written, kind: str, target: Path, base: str) -> None:
+    for note in written.notes:
+        events.say(note)
+    events.say(f"Exported the {kind}, with tokenizer and card: {target}", "strong")
+    if commands := written.commands(str(target), "BASE" if is_uri(base) else base):
+        events.say("\n  ".join(["To serve it:", *commands]))

@@ -5,35 +5,25 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.runs.scores import FAULTS, Scores
-from orchestrator.wording import metric_format, printable
+from orchestrator.evaluation.metrics import metric, shown_metrics
+from orchestrator.evaluation.scoring import direction, harm
+from orchestrator.runs.scores import Scores
+from orchestrator.wording import printable
 
 MOST_METRICS, MOST_CONFUSIONS, WIDEST_LABEL = 40, 5, 40
+COLOURS = {"good": "green", "bad": "red", "plain": ""}
 
 
 def score_table(title: str, scores: Scores) -> Table:
     table = Table(f"{title}, {scores.rows:,} rows", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("base", "adapter", "gain", "95% interval"):
         table.add_column(heading, justify="right", no_wrap=True)
-    for name, value in list(scores.adapter.items())[:MOST_METRICS]:
-        base = scores.base.get(name)
-        if base is None or (
-            name == "valid_json" and not (base or value or "all_fields" in scores.base)
-        ):
-            continue
-        rate, change = metric_format(name), f"+{metric_format(name)}"
-        interval, style = "", ""
-        if gain := scores.gain.get(name):
-            interval = f"{gain.low:{change}} to {gain.high:{change}}"
-            if gain.low > 0 or gain.high < 0:
-                style = "green" if (gain.gain > 0) != (name in FAULTS) else "red"
-        cells = (
-            f"{base:{rate}}",
-            f"{value:{rate}}",
-            Text(f"{value - base:{change}}", style),
-            interval,
-        )
-        table.add_row(Text(printable(name)), *cells)
+    for name in shown_metrics(scores)[:MOST_METRICS]:
+        base, tuned, gain = scores.base[name], scores.adapter[name], scores.gain.get(name)
+        spec = metric(name).format
+        change = Text(f"{tuned - base:+{spec}}", COLOURS[direction(gain, name)])
+        interval = f"{gain.low:+{spec}} to {gain.high:+{spec}}" if gain else ""
+        table.add_row(Text(printable(name)), f"{base:{spec}}", f"{tuned:{spec}}", change, interval)
     return table
 
 
@@ -69,11 +59,8 @@ def _show_harm(scores: Scores, terminal: Terminal) -> None:
             for name in names[:MOST_METRICS]
         )
 
-    unsure = [
-        name
-        for name, gain in scores.gain.items()
-        if name not in scores.worse and gain.gain * (-1 if name in FAULTS else 1) < 0
-    ]
+    harmed = (name for name, gain in scores.gain.items() if harm(gain.gain, name) > 0)
+    unsure = [name for name in harmed if name not in scores.worse]
     if scores.worse:
         terminal.say(
             f"Worse on general prompts: {changes(scores.worse)}. The answers are in "

@@ -3,33 +3,33 @@
 import json
 import shlex
 import textwrap
-from pathlib import Path
 
-from tensorboardX import SummaryWriter
-from tensorboardX.summary import hparams
-
+from orchestrator import events
+from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.tracking.feed import Feed, Scalars
-from orchestrator.tracking.tracker import Tell
+from orchestrator.tracking.trackers.base import Tracker
 
 FLUSH_SECONDS = 5
 COMPARED = ("validation/loss", "best/val_loss")
 
 
-class TensorBoard:
-    most_open = 64
+class TensorBoard(Tracker):
+    name, most_open = "TensorBoard", 64
 
-    def __init__(self, folder: Path, tell: Tell) -> None:
-        tell("note", f"TensorBoard: tensorboard --logdir {shlex.quote(str(folder))}")
-
-    def takes_now(self, feed: Feed) -> bool:
-        return True
+    @staticmethod
+    def requirements(settings: TrackingSection) -> dict[str, str]:
+        return {"tensorboardX": "Install raysft with its `train` extra."}
 
     def open(self, feed: Feed) -> "_Run":
+        events.say(f"TensorBoard: tensorboard --logdir {shlex.quote(str(self.folder))}")
         return _Run(feed)
 
 
 class _Run:
     def __init__(self, feed: Feed) -> None:
+        from tensorboardX import SummaryWriter
+        from tensorboardX.summary import hparams
+
         folder = feed.folder / "tensorboard"
         for earlier in folder.glob("events.out.tfevents.*"):
             earlier.unlink()

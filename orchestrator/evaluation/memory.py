@@ -1,4 +1,4 @@
-"""Plans answering for real prompts, and refuses a blind test that cannot fit."""
+"""Plans generation for an eval set's prompts, and refuses a blind test that cannot fit."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,24 +11,16 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.evaluation.eval_sets import EvalSet
-from orchestrator.evaluation.scoring import Question
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.answering import AnsweringPlan, plan_answering
 from orchestrator.planning.hardware import GIB, Hardware
-from orchestrator.planning.plan import ESTIMATE_ERROR
 from orchestrator.planning.shape import ModelShape, shape_of
-from trainers.batching.tokens import TokenFile
 from trainers.generation.decoding_rules import shared_prefix
 
 
-def prompts_of(eval_set: EvalSet, questions: Sequence[Question]) -> list[np.ndarray]:
-    file = TokenFile(eval_set.split.tokens)
-    return [file.sequence(question.row).prompt() for question in questions]
-
-
 @dataclass(frozen=True)
-class Fitter:
+class MemoryPlanner:
     config: Config
     model: Model
 
@@ -38,15 +30,21 @@ class Fitter:
             return shape_of(self.model.skeleton, lora_spec(self.config, self.model))
 
     def plan(
-        self, prompts: Sequence[np.ndarray], room: int, hardware: Hardware, **options: Any
+        self,
+        prompts: Sequence[np.ndarray],
+        new_tokens: int,
+        hardware: Hardware,
+        batch: int | None,
+        **options: Any,
     ) -> AnsweringPlan:
-        """`options` are those of `plan_answering`; `config` stands in for the run's."""
+        """`batch` stands in for `blind_test.batch`. `options` are those of `plan_answering`."""
+        settings = self.config.blind_test.model_copy(update={"batch": batch})
         return plan_answering(
-            options.pop("config", self.config),
+            self.config.model_copy(update={"blind_test": settings}),
             self.shape,
             hardware,
             max(map(len, prompts)),
-            max_new_tokens=room,
+            max_new_tokens=new_tokens,
             prompts=len(prompts),
             shared_prefix=shared_prefix(prompts),
             **options,
@@ -54,13 +52,13 @@ class Fitter:
 
     def check(self, eval_set: EvalSet, hardware: Hardware, workers: int | None = None) -> None:
         """As for training, it only warns within the estimate's error, and on CPU."""
-        if not eval_set.questions:
+        if not eval_set.examples:
             return
-        prompts = prompts_of(eval_set, eval_set.questions)
-        plan = self.plan(prompts, eval_set.max_new_tokens, hardware, workers=workers)
+        prompts, batch = eval_set.prompts(eval_set.examples), self.config.blind_test.batch
+        plan = self.plan(prompts, eval_set.max_new_tokens, hardware, batch, workers=workers)
         if plan.fits is not False:
             return
-        longest = eval_set.questions[int(np.argmax(list(map(len, prompts))))]
+        longest = eval_set.examples[int(np.argmax(list(map(len, prompts))))]
         needed, usable = plan.peak_bytes / GIB, (hardware.usable_bytes or 0) / GIB
         problem = (
             f"The {eval_set.title} needs about {needed:.1f} GiB on a worker, and one can use "
@@ -73,8 +71,7 @@ class Fitter:
             if found
             else "Leave the longest prompts out, or take larger GPUs."
         )
-        certain = hardware.on_gpu and (plan.fullness or 0) > 1 + ESTIMATE_ERROR
-        if certain and self.config.parallel.check_memory:
+        if plan.surely_too_large and self.config.parallel.check_memory:
             raise InputError(
                 f"blind_test: {problem} {advice} Set parallel.check_memory=false to try anyway."
             )
@@ -82,15 +79,11 @@ class Fitter:
 
     def _remedies(self, prompts: Sequence[np.ndarray], plan: AnsweringPlan) -> Iterator[str]:
         """Only those that were planned, and fit."""
-        settings = self.config.blind_test
-        free = self.config.model_copy(
-            update={"blind_test": settings.model_copy(update={"batch": None})}
-        )
 
-        def fits(room: int = plan.load.new_tokens, workers: int = plan.workers) -> bool:
-            return bool(self.plan(prompts, room, plan.hardware, workers=workers, config=free).fits)
+        def fits(new_tokens: int = plan.load.new_tokens, workers: int = plan.workers) -> bool:
+            return bool(self.plan(prompts, new_tokens, plan.hardware, None, workers=workers).fits)
 
-        auto = ["blind_test.batch=auto"] if settings.batch else []
+        auto = ["blind_test.batch=auto"] if self.config.blind_test.batch else []
         if auto and fits():
             yield from auto
             return
@@ -98,5 +91,5 @@ class Fitter:
         if workers := next((count for count in more if fits(workers=count)), None):
             yield " ".join([*auto, f"blind_test.workers={workers}"])
         shorter = (plan.load.new_tokens >> n for n in range(1, plan.load.new_tokens.bit_length()))
-        if room := next(filter(fits, shorter), None):
-            yield " ".join([*auto, f"blind_test.max_new_tokens={room}"])
+        if new_tokens := next(filter(fits, shorter), None):
+            yield " ".join([*auto, f"blind_test.max_new_tokens={new_tokens}"])

@@ -37,7 +37,7 @@ def write_model_settings(
 ) -> None:
     """The base's own JSON, edited: saving it through transformers would respell it for one version."""
     copy_files(base, (file for pattern in FROM_BASE for file in base.glob(pattern)), folder)
-    settings = _read(base / "config.json")
+    settings = json.loads((base / "config.json").read_text(encoding="utf-8-sig"))
     for part in (settings, settings.get("text_config") or {}):
         for key in QUANTIZATION_KEYS:
             part.pop(key, None)
@@ -47,7 +47,3 @@ def write_model_settings(
         part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, dtype)
     write_json(folder / "config.json", {**settings, "dtype": dtype})
     write_json(folder / GENERATION_FILE, model.generation_settings())
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_text(encoding="utf-8-sig")))

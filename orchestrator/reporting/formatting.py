@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from orchestrator.evaluation.metrics import metric
 from orchestrator.runs.scores import Gain
-from orchestrator.wording import metric_format, printable
+from orchestrator.wording import printable
 
 
 def loss(value: float | None) -> str:
@@ -13,19 +14,17 @@ def loss(value: float | None) -> str:
     return f"{value:.4f}" if 1e-3 <= value < 1e4 or not value else f"{value:.2e}"
 
 
-def score(value: float, metric: str) -> str:
-    """A scorer's numbers need not be fractions."""
-    return format(value, metric_format(metric))
+def score(value: float, name: str) -> str:
+    return format(value, metric(name).format)
 
 
-def change(value: float, metric: str) -> str:
-    return f"{value:+.3f}" if metric.startswith("scorer.") else f"{100 * value:+.1f}"
+def change(value: float, name: str) -> str:
+    return f"{100 * value:+.1f}" if metric(name).is_rate else f"{value:+.3f}"
 
 
-def gain_with_interval(gain: Gain, metric: str) -> str:
-    size, low, high = (change(part, metric) for part in (gain.gain, gain.low, gain.high))
-    unit = "" if metric.startswith("scorer.") else " points"
-    return f"{size}{unit} (95% interval {low} to {high})"
+def gain_with_interval(gain: Gain, name: str) -> str:
+    size, low, high = (change(part, name) for part in (gain.gain, gain.low, gain.high))
+    return f"{size}{' points' if metric(name).is_rate else ''} (95% interval {low} to {high})"
 
 
 def setting(value: Any) -> str:

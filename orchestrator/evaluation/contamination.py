@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.data.tokens.facts import batches_of
-from orchestrator.evaluation.frame import Frame
+from orchestrator.evaluation.template_markers import TemplateMarkers
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.replies import final_text
 from trainers.batching.tokens import TokenFile, TokenSequence
 
 # Raise it when the same files would give other rows, so that no cache serves the old ones.
-SEEN_RULES = 2
+RULES_VERSION = 2
 # NFKD alone would make 22 of 2².
 RAISED_OR_LOWERED = re.compile("[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f]")
 SPACE = re.compile(r"[\s\u200b\u2060\ufeff]+")
@@ -28,7 +28,7 @@ SPACE_NOT_BETWEEN_DIGITS = re.compile(r" (?:(?<!\d )|(?!\d))")
 PART_OF_A_CHARACTER = "\ufffd"
 
 
-def plain(text: str) -> str:
+def normalized(text: str) -> str:
     """Without case, Unicode form and white space, unless that parts two numbers."""
     if not text.isascii():
         text = RAISED_OR_LOWERED.sub(r"^\g<0>", text)
@@ -48,12 +48,12 @@ def seen_rows(test: Path, trained: Iterable[Path], template: ChatTemplate) -> li
     reader, file = _Reader(template), TokenFile(test)
     asked = [reader.last_exchange(file.sequence(row)) for row in range(file.rows)]
     questions = [reader.text(exchange.turns) for exchange in asked]
-    wanted, sieve = set(questions), _Sieve(reader, asked, questions)
+    wanted, prefilter = set(questions), _Prefilter(reader, asked, questions)
     answers_by_system: dict[str, dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for batch in (batch for path in trained for batch in batches_of(path)):
         ids, labels = (batch[name].flatten().to_numpy() for name in ("input_ids", "labelled"))
         bounds = reader.bounds(ids, labels, batch["input_ids"].value_lengths().to_numpy())
-        for start, turns, asking_end, answer, end in bounds[sieve.passes(ids, bounds)].tolist():
+        for start, turns, asking_end, answer, end in bounds[prefilter.passes(ids, bounds)].tolist():
             if (question := reader.text(ids[turns:asking_end])) in wanted:
                 answers = answers_by_system[question][reader.system(ids[start:turns])]
                 answers.add(reader.answer(ids[answer:end]))
@@ -77,16 +77,16 @@ def _is_same(test: Exchange, answers_by_system: dict[int, set[int]], reader: "_R
 
 class _Reader:
     def __init__(self, template: ChatTemplate) -> None:
-        self.template, self.frame = template, Frame.of(template)
+        self.template, self.markers = template, TemplateMarkers.of(template)
         self._systems: dict[bytes, int] = {}
-        ids = np.array(template.tokenizer.encode(self.frame.bare, add_special_tokens=False))
+        ids = np.array(template.tokenizer.encode(self.markers.bare, add_special_tokens=False))
         bare = self.last_exchange(TokenSequence(ids, np.zeros(len(ids), dtype=bool)))
         self.no_system = self.system(bare.system)
         turns = template.decode(bare.turns)
-        self.dates_turns = any(date.search(turns) for date in self.frame.dates)
+        self.dates_turns = any(date.search(turns) for date in self.markers.dates)
 
     def text(self, tokens: np.ndarray) -> str:
-        return plain(self.frame.undated(self.template.decode(tokens.tolist())))
+        return normalized(self.markers.undated(self.template.decode(tokens.tolist())))
 
     def system(self, tokens: np.ndarray) -> int:
         if (key := tokens.tobytes()) not in self._systems:
@@ -94,7 +94,7 @@ class _Reader:
         return self._systems[key]
 
     def answer(self, tokens: np.ndarray) -> int:
-        return hash(plain(final_text(self.template.decode(tokens.tolist()))))
+        return hash(normalized(final_text(self.template.decode(tokens.tolist()))))
 
     def last_exchange(self, row: TokenSequence) -> Exchange:
         """Of a test row, which may have no answer."""
@@ -111,12 +111,12 @@ class _Reader:
         starts = np.cumsum(lengths) - lengths
         starts = starts[np.searchsorted(starts, answers, "right") - 1]
 
-        users = np.append(_places(self.frame.user_opening, ids), len(ids))
+        users = np.append(_places(self.markers.user_opening, ids), len(ids))
         first_user = users[np.searchsorted(users, starts)]
         turns = np.where(first_user < answers, first_user, starts)
 
         # An answer may begin with a part that is not trained, and that is no part of its prompt.
-        opening = self.frame.answer_opening
+        opening = self.markers.answer_opening
         opened = np.append(0, _places(opening, ids) + len(opening))
         opened = opened[np.searchsorted(opened, answers, "right") - 1]
         unfinished = (opened > turns) & (self.stops_between(ids, opened, answers) == 0)
@@ -126,7 +126,7 @@ class _Reader:
         return _count_between(np.isin(ids, self.template.stop_tokens, kind="sort"), starts, ends)
 
 
-class _Sieve:
+class _Prefilter:
     """Lets through every prompt that may be one of the test's, and few others."""
 
     def __init__(self, reader: _Reader, asked: list[Exchange], questions: list[str]) -> None:
@@ -141,7 +141,7 @@ class _Sieve:
     def passes(self, ids: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         for token in np.unique(ids[~self._known[ids]]).tolist():
             text = self._reader.template.decode([token])
-            self._of_token[token], self._known[token] = _checksum(plain(text)), True
+            self._of_token[token], self._known[token] = _checksum(normalized(text)), True
             self._partial[token] = PART_OF_A_CHARACTER in text
         starts, ends = bounds[:, 1], bounds[:, 2]
         sums = np.append(np.uint64(0), np.cumsum(self._of_token[ids]))

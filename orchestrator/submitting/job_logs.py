@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+
+import tenacity
 
 from orchestrator import events
 from orchestrator.errors import RunFailed
@@ -16,43 +17,47 @@ RAYS_OWN_LINES = ("Running entrypoint for job ", "Runtime env is setting up")
 
 def log_lines(api: JobsApi, job: str) -> Iterator[str]:
     """Each line once, as it is completed."""
-    shown, lost_at = 0, None
+    shown = 0
     while True:
-        try:
-            # The status comes first, so that the log of a job that has ended is whole.
-            ended = api.details(job)["status"] in ENDED
-            log = api.log(job)
-        except Unreachable as error:
-            if lost_at is None:
-                lost_at = time.monotonic()
-                events.say(f"{error} The job goes on; trying again.", "caution")
-            if time.monotonic() - lost_at > PATIENCE_SECONDS:
-                raise RunFailed(
-                    f"{error} Job {job} may still be running; the same command follows it again."
-                ) from None
-        else:
-            lost_at = None
-            end = len(log) if ended else log.rfind("\n") + 1
-            if end > shown:
-                lines = log[shown:end].removesuffix("\n").split("\n")
-                yield from (
-                    line for line in lines if not any(own in line for own in RAYS_OWN_LINES)
-                )
-                shown = end
-            if ended:
-                return
+        ended, log = _look(api, job)
+        end = len(log) if ended else log.rfind("\n") + 1
+        if end > shown:
+            lines = log[shown:end].removesuffix("\n").split("\n")
+            yield from (line for line in lines if not any(own in line for own in RAYS_OWN_LINES))
+            shown = end
+        if ended:
+            return
         time.sleep(max(POLL_SECONDS, shown / CHARACTERS_PER_SECOND))
+
+
+def _look(api: JobsApi, job: str) -> tuple[bool, str]:
+    """Whether the job has ended, and its log. In that order, so that an ended job's log is whole."""
+
+    def say_once(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            events.say(f"{state.outcome.exception()} The job goes on; trying again.", "caution")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(Unreachable),
+        wait=tenacity.wait_fixed(POLL_SECONDS),
+        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        before_sleep=say_once,
+        reraise=True,
+    )
+    try:
+        return retrying(lambda: (api.details(job)["status"] in ENDED, api.log(job)))
+    except Unreachable as error:
+        raise RunFailed(
+            f"{error} Job {job} may still be running; the same command follows it again."
+        ) from None
 
 
 def follow(api: JobsApi, job: str) -> int:
     """Gives the job's exit status."""
     for line in log_lines(api, job):
         events.say(line)
-    return _exit_status(api.details(job))
-
-
-def _exit_status(details: dict[str, Any]) -> int:
-    job, code = details["submission_id"], details.get("driver_exit_code")
+    details = api.details(job)
+    code = details.get("driver_exit_code")
     if details["status"] == "SUCCEEDED":
         return 0
     if details["status"] == "STOPPED":

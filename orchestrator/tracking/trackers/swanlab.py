@@ -5,40 +5,55 @@ resumes the run by its id and passes over the steps that the server has.
 """
 
 import logging
+import os
 import re
 import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
-import swanlab
-from swanlab.exceptions import AuthenticationError
-
+from orchestrator import events
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import first_line
 from orchestrator.tracking.feed import Feed, Scalars
-from orchestrator.tracking.tracker import Tell
+from orchestrator.tracking.trackers.base import Tracker
 
 FOLDER = "swanlab"
 ITS_LOGGER = "swanlab.internal"
 # It tries again after any other status.
 REFUSED_UPLOAD = re.compile(r"\[HTTP\] .* -> (?!408|429)(4\d\d) ")
-# These would describe the follower and its machine, and a git remote may hold a password.
+# These would describe this process and its machine, and a git remote may hold a password.
 PROBES = ("hardware", "runtime", "requirements", "conda", "git", "swanlab", "monitor")
 KEPT_OFFLINE = "The curves are kept offline, for `swanlab sync`."
 
 
-class SwanLab:
-    most_open = 1
+class SwanLab(Tracker):
+    name = "SwanLab"
 
-    def __init__(self, settings: TrackingSection, folder: Path, tell: Tell) -> None:
-        self._settings, self._folder, self._tell = settings, folder, tell
+    @staticmethod
+    def requirements(settings: TrackingSection) -> dict[str, str]:
+        needed = {"swanlab": "Install raysft with its `swanlab` extra."}
+        if settings.swanlab == "local":
+            needed["swanboard"] = "docs/tracking.md says how to install it; or choose `offline`."
+        return needed
+
+    @staticmethod
+    def fallback(settings: TrackingSection) -> TrackingSection | None:
+        offline = settings.model_copy(update={"swanlab": "offline"})
+        return offline if settings.swanlab == "online" else None
+
+    def __init__(self, settings: TrackingSection, folder: Path) -> None:
+        super().__init__(settings, folder)
+        os.environ.pop("SWANLAB_DEBUG", None)  # It writes the key into SwanLab's own log.
+        import swanlab
+
+        self._swanlab = swanlab
         self._mode = settings.swanlab
         if self._mode == "local":
             shutil.rmtree(folder / FOLDER, ignore_errors=True)
         self._key = self._own_settings().api_key
         self._uploading = False
-        logging.getLogger(ITS_LOGGER).addFilter(self._overhear)
+        logging.getLogger(ITS_LOGGER).addFilter(events.bound(self._overhear))
         if self._mode == "online" and not self._key:
             self._go_offline("has no key: set SWANLAB_API_KEY, or use `swanlab login`")
 
@@ -46,10 +61,9 @@ class SwanLab:
         """Its log lies in the run folder, and is the only sign of an upload that it gave up on."""
         entry.msg, entry.args = self._without_key(entry.getMessage()), ()
         if self._uploading and (refusal := REFUSED_UPLOAD.search(entry.msg)):
-            self._tell(
-                "warning",
+            events.warn(
                 f"SwanLab's server refused an upload (HTTP {refusal[1]}), so its curves may have "
-                "gaps. `swanlab sync` sends them again.",
+                "gaps. `swanlab sync` sends them again."
             )
         return True
 
@@ -63,16 +77,16 @@ class SwanLab:
 
     def _own_settings(self) -> Any:
         """With a host, SwanLab takes a stored key only if that was given for the same host."""
-        return swanlab.Settings(
-            **({"api_host": self._settings.host} if self._settings.host else {}),
+        return self._swanlab.Settings(
+            **({"api_host": self.settings.host} if self.settings.host else {}),
             interactive=False,
-            probe=swanlab.Settings.Probe(**dict.fromkeys(PROBES, False)),
-            terminal=swanlab.Settings.Terminal(proxy_type="none"),
+            probe=self._swanlab.Settings.Probe(**dict.fromkeys(PROBES, False)),
+            terminal=self._swanlab.Settings.Terminal(proxy_type="none"),
         )
 
     def _go_offline(self, reason: str) -> None:
         self._mode = "offline"
-        self._tell("warning", f"SwanLab {reason}. {KEPT_OFFLINE}")
+        events.warn(f"SwanLab {reason}. {KEPT_OFFLINE}")
 
     def open(self, feed: Feed) -> "_Run":
         self._uploading = False
@@ -85,25 +99,27 @@ class SwanLab:
             run = self._start(feed)
         if run.mode != self._mode:
             self._go_offline(f"does not answer at {self._own_settings().api_host}")
-        self._tell("note", f"SwanLab: {self._where(run, feed)}")
+        events.say(f"SwanLab: {self._where(run, feed)}")
         self._uploading = self._mode == "online"
         return _Run(run, feed)
 
     def _explain(self, error: Exception) -> str:
+        from swanlab.exceptions import AuthenticationError
+
         if isinstance(error, AuthenticationError):
             return "refused the login: check the key and tracking.host"
         return f"refused the run ({first_line(Exception(self._without_key(str(error))))})"
 
     def _start(self, feed: Feed) -> Any:
-        log_dir = (self._folder if self._mode == "local" else feed.folder) / FOLDER
+        log_dir = (self.folder if self._mode == "local" else feed.folder) / FOLDER
         if self._mode != "local":
             shutil.rmtree(log_dir, ignore_errors=True)
-        return swanlab.init(
+        return self._swanlab.init(
             mode=self._mode,
             on_online_error="offline",
             log_dir=str(log_dir),
-            project=self._settings.project,
-            workspace=self._settings.workspace,
+            project=self.settings.project,
+            workspace=self.settings.workspace,
             name=feed.name,
             group=feed.group,
             id=feed.id,
@@ -116,7 +132,7 @@ class SwanLab:
         """One line for all trials of a sweep."""
         if self._mode == "online":
             return str(run.url.rpartition("/runs/")[0] if feed.group else run.url)
-        folder = shlex.quote(str(self._folder))
+        folder = shlex.quote(str(self.folder))
         if self._mode == "local":
             return f"swanlab watch {folder}/{FOLDER}"
         return f"swanlab sync {folder}{'/trials/*' if feed.group else ''}/{FOLDER}/run-*"

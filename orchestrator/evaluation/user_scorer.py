@@ -54,9 +54,7 @@ def call_scorer(
     try:
         result = scorer(answer, deepcopy(record))  # The other model is scored by it too.
         named = result if isinstance(result, Mapping) else {"score": result}
-        scores = {
-            f"scorer.{name}": float(value) for name, value in named.items() if value is not None
-        }
+        scores = {str(name): float(value) for name, value in named.items() if value is not None}
     except Exception as error:  # It is the user's code.
         raise RunFailed(
             f"blind_test.scorer failed on {where}: {type(error).__name__}: {first_line(error)}. "

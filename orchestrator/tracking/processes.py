@@ -1,4 +1,4 @@
-"""The driver's side: starts a follower for each tracker, shows what it says, and ends it."""
+"""The driver's side: starts a process for each tracker, shows what it says, and ends it."""
 
 import json
 import os
@@ -15,27 +15,21 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import InputError
+from orchestrator.tracking.trackers import TRACKERS
 
 # How long an ending command waits for a tracker that is getting nowhere.
 PATIENCE_SECONDS, INTERRUPTED_SECONDS = 30.0, 3.0
 
 
 def check_tracking(config: Config) -> None:
-    settings = config.tracking
-    extra = "Install raysft with its `{}` extra.".format
-    needs = (
-        (settings.tensorboard, "tracking.tensorboard", "tensorboardX", extra("train")),
-        (settings.swanlab, "tracking.swanlab", "swanlab", extra("swanlab")),
-        (
-            settings.swanlab == "local",
-            "tracking.swanlab=local",
-            "swanboard",
-            "docs/tracking.md says how to install it; or choose `offline`.",
-        ),
-    )
-    for needed, key, module, remedy in needs:
-        if needed and find_spec(module) is None:
-            raise InputError(f"{key} needs {module}. {remedy}")
+    for key in _enabled(config.tracking):
+        for module, remedy in TRACKERS[key].requirements(config.tracking).items():
+            if find_spec(module) is None:
+                raise InputError(f"tracking.{key} needs {module}. {remedy}")
+
+
+def _enabled(settings: TrackingSection) -> list[str]:
+    return [key for key in TRACKERS if getattr(settings, key)]
 
 
 @contextmanager
@@ -47,15 +41,14 @@ def tracked(config: Config, folder: Path) -> Iterator[None]:
     """
     check_tracking(config)
     with ExitStack() as stack:
-        for tracker in ("SwanLab", "TensorBoard"):
-            if getattr(config.tracking, tracker.lower()):
-                stack.enter_context(_following(tracker, config.tracking, folder))
+        for key in _enabled(config.tracking):
+            stack.enter_context(_running(key, config.tracking, folder))
         yield
 
 
 @contextmanager
-def _following(tracker: str, settings: TrackingSection, folder: Path) -> Iterator[None]:
-    follower = _Follower(tracker, settings, folder)
+def _running(key: str, settings: TrackingSection, folder: Path) -> Iterator[None]:
+    tracker, process = TRACKERS[key], _TrackerProcess(key, settings, folder)
     interrupted = False
     try:
         yield
@@ -63,48 +56,47 @@ def _following(tracker: str, settings: TrackingSection, folder: Path) -> Iterato
         interrupted = True
         raise
     finally:
-        if not follower.finish(INTERRUPTED_SECONDS if interrupted else PATIENCE_SECONDS):
+        if not process.finish(INTERRUPTED_SECONDS if interrupted else PATIENCE_SECONDS):
             events.warn(
-                f"{tracker} did not take everything, so its curves may stop short. "
+                f"{tracker.name} did not take everything, so its curves may stop short. "
                 "metrics.jsonl has every step."
             )
-            if tracker == "SwanLab" and settings.swanlab == "online" and not interrupted:
-                offline = settings.model_copy(update={"swanlab": "offline"})
-                _Follower(tracker, offline, folder).finish(PATIENCE_SECONDS)
+            if not interrupted and (fallback := tracker.fallback(settings)):
+                _TrackerProcess(key, fallback, folder).finish(PATIENCE_SECONDS)
 
 
-class _Follower:
-    def __init__(self, tracker: str, settings: TrackingSection, folder: Path) -> None:
+class _TrackerProcess:
+    def __init__(self, key: str, settings: TrackingSection, folder: Path) -> None:
         self._heard = time.monotonic()
         self._process: subprocess.Popen[bytes] | None = None
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        environment.pop("SWANLAB_DEBUG", None)  # It writes the key into SwanLab's own log.
-        arguments = [tracker, str(folder.absolute()), settings.model_dump_json()]
+        arguments = [key, str(folder.absolute()), settings.model_dump_json()]
         try:
             # Its input closes when this process dies, and it then ends by itself.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "orchestrator.tracking.following", *arguments],
+                [sys.executable, "-P", "-m", __package__, *arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=environment,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
         except OSError as error:
-            events.warn(f"{tracker} could not be started ({error.strerror}).")
+            events.warn(f"{TRACKERS[key].name} could not be started ({error.strerror}).")
             return
         self._listener = threading.Thread(target=events.bound(self._listen), daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
         assert self._process is not None and self._process.stdout is not None
+        passed_on = {""}  # A heartbeat has no text.
         for line in self._process.stdout:
             self._heard = time.monotonic()
             with suppress(ValueError):  # Not ours: something printed as Python started.
-                kind, text = json.loads(line)
-                if text:
-                    (events.warn if kind == "warning" else events.say)(text)
+                is_warning, text = json.loads(line)
+                if text not in passed_on:
+                    passed_on.add(text)
+                    (events.warn if is_warning else events.say)(text)
 
     def finish(self, patience: float) -> bool:
         """Whether everything was sent. The wait begins anew with each sign of progress."""

@@ -18,7 +18,7 @@ DATE_IN_CONTEXT = re.compile(r"c{0,8}d(?:c{0,4}d)*")
 
 
 @dataclass(frozen=True)
-class Frame:
+class TemplateMarkers:
     user_opening: list[int]
     """The tokens that open the first user's turn. What is before them is the system's part."""
     answer_opening: list[int]
@@ -29,7 +29,7 @@ class Frame:
     """The prompt of a row that has no system prompt."""
 
     @classmethod
-    def of(cls, template: ChatTemplate) -> "Frame":
+    def of(cls, template: ChatTemplate) -> "TemplateMarkers":
         assert template.turns is not None
         renderers = [_at(moment, template.turns.mended) for moment in MOMENTS]
         render = renderers[0].attempt

@@ -1,0 +1,12 @@
+"""To add a tracker, write a `Tracker` in a new file here, give it a line in `TRACKERS`, and give
+its key to config/tracking_section.py."""
+
+from orchestrator.tracking.trackers.base import Tracker
+from orchestrator.tracking.trackers.swanlab import SwanLab
+from orchestrator.tracking.trackers.tensorboard import TensorBoard
+
+TRACKERS: dict[str, type[Tracker]] = {
+    "swanlab": SwanLab,
+    "tensorboard": TensorBoard,
+}
+"""By the key of the `tracking` section that turns each on."""

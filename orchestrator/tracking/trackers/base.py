@@ -1,0 +1,43 @@
+"""What a tracker must do. It speaks to the user through `events.say` and `events.warn`."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Protocol
+
+from orchestrator.config.tracking_section import TrackingSection
+from orchestrator.tracking.feed import Feed, Scalars
+
+
+class TrackedRun(Protocol):
+    def log(self, step: int, values: Scalars) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Tracker(ABC):
+    """It is made in its own process. The driver imports it too, so it imports its library late."""
+
+    name: str
+    most_open = 1
+    """How many runs it can hold open at once."""
+
+    def __init__(self, settings: TrackingSection, folder: Path) -> None:
+        self.settings, self.folder = settings, folder
+
+    @staticmethod
+    @abstractmethod
+    def requirements(settings: TrackingSection) -> dict[str, str]:
+        """The modules that it needs, each with how to install it."""
+
+    @staticmethod
+    def fallback(settings: TrackingSection) -> TrackingSection | None:
+        """The settings for a second try, if it has not taken everything by the end."""
+        return None
+
+    def takes_now(self, feed: Feed) -> bool:
+        """If not, it is given that run only at the end."""
+        return True
+
+    @abstractmethod
+    def open(self, feed: Feed) -> TrackedRun:
+        """The run is then sent from its first step, and must end up with each step once."""
