@@ -76,7 +76,7 @@ def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Examp
     if (rows := findings.recall(key)) is None:
         findings.remember(key, rows := seen_rows(split.tokens, seen, model.template))
     if rows:
-        examples = ", ".join(examples[row].source for row in rows[:MOST_EXAMPLES])
+        named = ", ".join(examples[row].source for row in rows[:MOST_EXAMPLES])
         left = len(examples) - len(rows)
         outcome = (
             f"Only the other {left:,} are scored."
@@ -85,7 +85,7 @@ def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Examp
         )
         events.warn(
             f"test: {len(rows):,} of {len(examples):,} rows have a prompt that is in the training "
-            f"or validation rows ({examples}{', ...' * (len(rows) > MOST_EXAMPLES)}). {outcome}"
+            f"or validation rows ({named}{', ...' * (len(rows) > MOST_EXAMPLES)}). {outcome}"
         )
     left_out = set(rows)
     return [example for example in examples if example.row not in left_out]

@@ -3,26 +3,28 @@
 import copy
 import json
 import uuid
-from unittest import mock
 
 import pytest
 
 from orchestrator import load_config
-from orchestrator.evaluation.scoring import Question, Rubric, compare, mark
+from orchestrator.evaluation.metrics import TEST
+from orchestrator.evaluation.predictions import Example, Prediction, ScoringContext
+from orchestrator.evaluation.scoring import compare, score_row
 from orchestrator.files.atomic import write_json
+from orchestrator.reporting.reading import read_folder
 from orchestrator.runs.sweep import Trial
 from tests.support.tiny import write_jsonl
 
+# Rows for `scored_answers`.
+GAINED, LOST = ("gained", "yes", "no", "yes"), ("lost", "yes", "yes", "no")
+KEPT, MISSED = ("kept", "yes", "yes", "yes"), ("missed", "yes", "no", "no")
 _made = {}
 
 
 @pytest.fixture
-def real_record(tmp_path_factory, tiny_model, data_files):
+def real_record(tmp_path_factory, tiny_model, data_files, train_on_gloo):
     """Of a run that is trained once, whichever test files ask."""
     if not _made:
-        from orchestrator.workflows import train as training
-        from tests.support.gloo import GlooPool
-
         settings = {
             "output": tmp_path_factory.mktemp("runs"),
             "model": {"path": tiny_model()},
@@ -30,9 +32,17 @@ def real_record(tmp_path_factory, tiny_model, data_files):
             "train": {"steps": 2, "global_batch": 4},
             "blind_test": {"max_new_tokens": 2},
         }
-        with mock.patch.object(training, "Pool", GlooPool):
-            _made.update(training.train_run(load_config(settings)).document())
+        _made.update(train_on_gloo(load_config(settings)).record)
     return json.loads(json.dumps(_made))
+
+
+@pytest.fixture
+def make_run(real_record, tmp_path):
+    def make(validation=(3, 1), train=None, answers=None, name="run", **changes):
+        metrics = metrics_of(validation, train)
+        return read_folder(write_run(tmp_path / name, real_record, metrics, answers, **changes))
+
+    return make
 
 
 def metrics_of(validation, train=None, every=2):
@@ -47,19 +57,28 @@ def metrics_of(validation, train=None, every=2):
     return lines
 
 
-def marked(answers):
+def scored(example, answer, cut_off=False, context=None):
+    return score_row(Prediction(example, answer, cut_off), context or ScoringContext(), TEST)
+
+
+def scored_answers(answers):
     """Predictions and scores for rows of (prompt, expected, the base's answer, the adapter's)."""
-    lines, marks = [], {"base": [], "adapter": []}
+    lines, rows = [], {"base": [], "adapter": []}
     for row, (prompt, expected, *given) in enumerate(answers, 1):
         turns = [{"role": "user", "content": prompt}]
-        question = Question(f"test.jsonl:{row}", {}, turns, expected, None)
-        line = {"source": question.source, "prompt": turns, "reference": expected, "gold": None}
+        example = Example(f"test.jsonl:{row}", {}, turns, expected, None)
+        line = {"source": example.source, "prompt": turns, "reference": expected, "gold": None}
         line["scores"] = {}
-        for side, answer in zip(marks, given, strict=True):
-            marks[side].append(mark(question, answer, False, Rubric()))
-            line[side], line["scores"][side] = answer, marks[side][-1].scores
+        for side, answer in zip(rows, given, strict=True):
+            rows[side].append(scored(example, answer))
+            line[side], line["scores"][side] = answer, rows[side][-1].scores
         lines.append(line)
-    return lines, compare(marks["base"], marks["adapter"])
+    return lines, compare(rows["base"], rows["adapter"])
+
+
+def edit_json(file, change):
+    change(document := json.loads(file.read_text()))
+    write_json(file, document)
 
 
 def write_run(folder, record, metrics, answers=None, **changes):
@@ -73,7 +92,7 @@ def write_run(folder, record, metrics, answers=None, **changes):
     }
     record["attempts"][0]["id"] = uuid.uuid5(uuid.NAMESPACE_URL, str(folder)).hex
     if answers:
-        lines, scores = marked(answers)
+        lines, scores = scored_answers(answers)
         record["blind_test"] = scores.document()
         write_jsonl(folder / "predictions.jsonl", lines)
     write_jsonl(folder / "metrics.jsonl", metrics)

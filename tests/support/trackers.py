@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import yaml
 
+KEY = "planted-key-5c1e0d7a"
+
 
 class OfflineRun:
     """The one run in a `swanlab` folder."""

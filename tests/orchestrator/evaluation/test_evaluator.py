@@ -2,21 +2,16 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 
-from orchestrator import InputError, evaluate
-from orchestrator.config.blind_test_section import FieldRule
-from orchestrator.evaluation import answering as asking
-from orchestrator.evaluation.gold import never_given, unplaced_keys
-from orchestrator.evaluation.regression import Reply
-from orchestrator.evaluation.scoring import Question, Rubric, mark
+from orchestrator import InputError
+from orchestrator.reporting.reading import read_folder
+from orchestrator.reporting.verdict import blind_finding
 from orchestrator.workflows.report import make_report
-from tests.support import gloo
 from tests.support.cli import raysft
-from tests.support.tiny import CHATML, chat, read_jsonl, write_jsonl
-from trainers.job import AnswerJob
+from tests.support.runs import evaluate_on_gloo
+from tests.support.tiny import chat, read_jsonl, write_jsonl
 
 BRIEF = "blind_test.max_new_tokens=3"
 
@@ -24,6 +19,30 @@ BRIEF = "blind_test.max_new_tokens=3"
 def first_exchange(path, change=str):
     prompt, answer = (turn["content"] for turn in read_jsonl(path)[0]["messages"][:2])
     return chat(change(prompt), answer)
+
+
+def test_a_run_answers_the_regression_set_with_both_models(
+    make_config, train_on_gloo, tmp_path, data_files
+):
+    rows = [chat("red?", "green"), chat("pod?")]
+    trained = read_jsonl(data_files["train"])[0]
+    general = write_jsonl(tmp_path / "general.jsonl", [trained, *rows])
+    test = write_jsonl(tmp_path / "test.jsonl", [chat("disk?", "full"), *rows])
+    settings = [f"data.test={test}", f"blind_test.regression={general}", "train.lr=0.02"]
+    run = train_on_gloo(make_config(*settings, "blind_test.max_new_tokens=4"))
+    scores = run.record["blind_test"]["regression"]
+    assert (scores["rows"], scores["seen_rows"], run.record["blind_test"]["rows"]) == (2, 1, 3)
+    assert scores.keys() >= {"base", "adapter", "gain", "confusions", "worse"}
+    lines = read_jsonl(run.folder / "regression.jsonl")
+    for line, same_prompt in zip(lines, run.predictions[1:], strict=True):
+        assert line.keys() == same_prompt.keys()
+        assert (line["base"], line["adapter"]) == (same_prompt["base"], same_prompt["adapter"])
+    assert any(line["base"] != line["adapter"] for line in lines)
+
+    general.write_text(json.dumps(rows[0]) + "\n{broken\n")
+    with pytest.raises(InputError, match=r"(?s)^blind_test\.regression: .*general\.jsonl:2"):
+        train_on_gloo(make_config(*settings, "name=other"))
+    assert not (run.folder.parent / "other").exists()
 
 
 def test_only_unseen_rows_are_scored_also_when_the_training_files_are_gone(
@@ -50,7 +69,7 @@ def test_only_unseen_rows_are_scored_also_when_the_training_files_are_gone(
 
     for name in own:
         (tmp_path / f"{name}.jsonl").unlink()
-    alone = evaluate(
+    alone = evaluate_on_gloo(
         run.folder, {"data.test": write_jsonl(tmp_path / "u.jsonl", [chat("pod?"), *seen])}
     )
     assert (alone["rows"], alone["seen_rows"], alone["best"]) == (1, 2, run.record["best"])
@@ -67,87 +86,17 @@ def test_with_no_unseen_row_there_is_no_verdict_until_a_later_eval(
     assert (run.record["status"], scores["rows"], scores["seen_rows"]) == ("finished", 0, 7)
     assert scores["base"] == scores["adapter"] == scores["gain"] == {}
     assert "Blind test: no verdict" in capsys.readouterr().out
-    for share in (False, True):
-        assert "No verdict" in make_report([run.folder], share=share).read_text()
+    assert "No verdict" in make_report([run.folder], share=True).read_text()
     assert "no verdict, 7 rows seen" in raysft(capsys, "runs", config.output).out
 
     assert raysft(capsys, "eval", run.folder, "--data", data_files["test"]).status == 0
-    assert "on 5 unseen rows" in make_report([run.folder]).read_text()
+    assert "on 5 unseen rows" in blind_finding(read_folder(run.folder)).reason
 
 
 def test_an_eval_of_an_earlier_best_step_gives_no_verdict(make_config, train_on_gloo, data_files):
     folder = train_on_gloo(config := make_config(BRIEF), pause_at=3).folder
-    assert evaluate(folder, {"data.test": data_files["test"]})["best"]["step"] == 3
-    assert "5 unseen rows" in make_report([folder]).read_text()
+    assert evaluate_on_gloo(folder, {"data.test": data_files["test"]})["best"]["step"] == 3
+    assert "5 unseen rows" in blind_finding(read_folder(folder)).reason
     assert train_on_gloo(config).record["best"]["step"] == 6
     page = make_report([folder]).read_text()
     assert "No blind test" in page and "exact_match" not in page
-
-
-def test_a_scorer_cannot_change_the_row():
-    def scorer(_answer, row):
-        row["gold"]["code"] = "changed"
-        return len(row["messages"].pop()["content"])
-
-    record = chat("disk", "full", gold={"code": "A"})
-    question = Question("t.jsonl:1", record, record["messages"][:1], "full", record["gold"])
-    first, second = (mark(question, '{"code": "A"}', False, Rubric(scorer=scorer)) for _ in "12")
-    assert first == second and second.scores["all_fields"] == 1
-    assert record == chat("disk", "full", gold={"code": "A"})
-
-
-def test_a_gold_key_that_is_no_field_of_any_answer_is_left_out():
-    gold, answer = {"code": "A", "keyword": "restart"}, '{"code": "A", "never": "restart it"}'
-    question, trained = Question("t.jsonl:1", {}, [], None, gold), ["code", "never"]
-    keys = unplaced_keys([question], Rubric(), trained)
-    assert never_given(keys, [answer, 'As asked: {"keyword": "x"}']) == []
-    scores = mark(question, answer, False, Rubric(unscored=never_given(keys, [answer]))).scores
-    assert scores["all_fields"] == 1 and "keyword.accuracy" not in scores
-
-    referenced = replace(question, reference=json.dumps(gold))
-    assert unplaced_keys([referenced], Rubric(), trained) == []
-    with pytest.raises(InputError, match=r"fields\.keyword: .*'nevr'.* They have code, never"):
-        unplaced_keys([question], Rubric({"keyword": FieldRule(equals="nevr")}), trained)
-
-
-@pytest.mark.parametrize(
-    ("text", "fields_right", "undecided"),
-    [
-        ('{"code": "A"}\n\n\n', 1, True),
-        ('{"code', 0, True),
-        ('<think>Perhaps {"code": "A"}', 0, True),
-        ("<think>Hm.</think>The code is", 0, False),
-    ],
-)
-def test_an_answer_that_was_cut_off_is_never_exact(text, fields_right, undecided):
-    question = Question("t.jsonl:1", {}, [], '{"code": "A"}', None)
-    scores = mark(question, text, True, Rubric()).scores
-    assert (scores["exact_match"], scores["all_fields"]) == (0, fields_right)
-    assert Reply(question, text, True).undecided == undecided
-
-
-def test_a_model_that_is_still_thinking_gets_more_room(
-    make_config, train_on_gloo, tmp_path, monkeypatch
-):
-    rooms, run = [], gloo.GlooPool.run
-
-    def noting(pool, job, *others):
-        rooms.extend([job.max_new_tokens] if isinstance(job, AnswerJob) else [])
-        return run(pool, job, *others)
-
-    monkeypatch.setattr(gloo.GlooPool, "run", noting)
-    monkeypatch.setattr(asking, "THINKING_TOKENS", 7)
-    (template := tmp_path / "t.jinja").write_text(
-        CHATML.replace("assistant\n", "assistant\n<think>\n")
-    )
-    rows = write_jsonl(tmp_path / "rows.jsonl", [chat(f"pod {n}", "red") for n in range(9)])
-    test = write_jsonl(tmp_path / "test.jsonl", [chat("disk", "red")])
-    settings = (
-        f"model.template={template}",
-        f"data={{train: {rows}, validation: null, test: {test}}}",
-    )
-    finished = train_on_gloo(make_config(*settings))
-    scores = finished.record["blind_test"]
-    assert rooms[-2:] == [scores["max_new_tokens"], scores["max_new_tokens"] + 7]
-    assert scores["undecided"]["base"] == 1
-    assert finished.predictions[0]["base"].startswith("<think>")

@@ -1,1 +1,1 @@
-from tests.support.folders import real_record  # noqa: F401
+from tests.support.folders import make_run, real_record  # noqa: F401

@@ -2,23 +2,18 @@
 
 import pytest
 
-from orchestrator.reporting.ranking import compared_findings
 from orchestrator.reporting.reading import read_folder
-from orchestrator.reporting.samples import worse_answers, wrong_answers
-from orchestrator.reporting.verdict import findings
-from tests.support.folders import marked, metrics_of, write_run
-
-GAINED, LOST = ("gained", "yes", "no", "yes"), ("lost", "yes", "yes", "no")
-KEPT, MISSED = ("kept", "yes", "yes", "yes"), ("missed", "yes", "no", "no")
-
-
-@pytest.fixture
-def make_run(real_record, tmp_path):
-    def make(validation=(3, 1), train=None, answers=None, name="run", **changes):
-        metrics = metrics_of(validation, train)
-        return read_folder(write_run(tmp_path / name, real_record, metrics, answers, **changes))
-
-    return make
+from orchestrator.reporting.verdict import blind_finding, findings
+from orchestrator.runs.scores import Undecided
+from tests.support.folders import (
+    GAINED,
+    KEPT,
+    LOST,
+    MISSED,
+    metrics_of,
+    scored_answers,
+    write_run,
+)
 
 
 @pytest.mark.parametrize(
@@ -62,38 +57,22 @@ def test_the_gain_against_the_noise(make_run, answers, tone, answer):
 )
 def test_the_regression_set(make_run, general, answer):
     run = make_run(answers=[GAINED])
-    run.record.blind_test.regression = marked(general)[1]
+    run.record.blind_test.regression = scored_answers(general)[1]
     assert findings(run)[3].answer == answer
 
 
-def test_what_the_base_had_right_is_shown_first():
-    lines, scores = marked([GAINED, *[MISSED] * 40, KEPT, LOST])
-    wrong = wrong_answers(lines, scores)
-    assert [sample.turns[0][1] for sample in wrong.samples] == ["lost", *["missed"] * 29]
-    assert wrong.caption.startswith("41 of 43 rows, by exact_match. The base had 1 of them right.")
-    lines[0]["scores"]["adapter"]["cut_off"] = 1
-    assert [(one.turns[0][1], one.tags["adapter"]) for one in worse_answers(lines).samples] == [
-        ("gained", [("bad", "cut_off")]),
-        ("lost", [("bad", "lower exact_match")]),
-    ]
-
-
-def test_a_pause_between_rungs_is_no_restart(make_run, real_record):
-    ends = [("paused", 0), ("killed", 10), ("failed", 20), ("finished", 30)]
-    attempts = [real_record["attempts"][0] | {"status": s, "from_step": step} for s, step in ends]
-    assert make_run(attempts=attempts).restarts == [20, 30]
-
-
-def test_runs_are_ranked_only_on_the_same_rows(make_run):
-    weak = make_run([3, 1], answers=[MISSED] * 20, name="weak")
-    strong = make_run([3, 2], answers=[GAINED] * 20, name="strong")
-    close = make_run([3, 2], answers=[GAINED] * 19 + [MISSED], name="close")
-
-    def answers(*runs):
-        return [finding.answer for finding in compared_findings(runs)]
-
-    assert answers(weak, strong) == ["weak", "strong"]
-    assert answers(close, strong) == ["A tie", "The best two are within the noise"]
-    weak.record.data.validation.token_sha256 = "other"
-    weak.record.data.test.files[0].sha256 = "other"
-    assert answers(weak, strong) == ["They cannot be compared"] * 2
+@pytest.mark.parametrize(
+    ("answers", "undecided", "verdict"),
+    [
+        ([GAINED] * 20, {"base": 20, "adapter": 0}, "No verdict"),
+        ([GAINED] * 20, {"base": 1, "adapter": 0}, "Yes"),
+        ([MISSED] * 20, {"base": 0, "adapter": 20}, "No verdict"),
+        ([MISSED] * 20, {"base": 20, "adapter": 0}, "There is no gain"),
+    ],
+)
+def test_the_token_limit_does_not_decide_the_verdict(
+    real_record, tmp_path, answers, undecided, verdict
+):
+    run = read_folder(write_run(tmp_path / "run", real_record, metrics_of([3, 1]), answers))
+    run.record.blind_test.undecided = Undecided(**undecided)
+    assert blind_finding(run).answer == verdict

@@ -4,6 +4,9 @@ import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import metadata
 
+from orchestrator.submitting.archive import pack_run
+from orchestrator.submitting.fetching import READY
+
 DROP = "drop the connection"
 
 
@@ -63,3 +66,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
+
+
+def running(logs):
+    return {"status": "RUNNING", "logs": logs}
+
+
+def offer_run(dashboard, folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    pack_run(folder, archive := folder.with_suffix(".tar"))
+    dashboard.log_file = archive.read_bytes()
+    offer = json.dumps({"file": "run.tar", "bytes": len(dashboard.log_file)})
+    dashboard.moments = [running(f"{READY}{offer}\n")]

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from orchestrator import InputError
-from orchestrator.cli.handover import whole_run
+from orchestrator.submitting.archive import whole_run
 from tests.support import s3
 from tests.support.releases import unpack_release
 

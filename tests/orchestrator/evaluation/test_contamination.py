@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.data.tokens.writer import token_batch
-from orchestrator.evaluation.seen import plain, seen_rows
+from orchestrator.evaluation.contamination import normalized, seen_rows
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.conversation import Conversation
 from tests.support.templates import (
@@ -82,7 +82,9 @@ def test_spellings(seen, chatml, trained, asked, same):
 def test_it_agrees_with_comparing_the_texts(seen, chatml, texts):
     trained, asked = texts[::2], texts[1::2]
     found = seen(chatml, [[user(t), answer("a")] for t in trained], [[user(t)] for t in asked])
-    assert found == [n for n, text in enumerate(asked) if plain(text) in map(plain, trained)]
+    assert found == [
+        n for n, text in enumerate(asked) if normalized(text) in map(normalized, trained)
+    ]
 
 
 @pytest.mark.parametrize("name", [*WITH_SYSTEM_TURN, "gemma", "mistral_v3", "smollm2"])

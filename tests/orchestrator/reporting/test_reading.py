@@ -1,40 +1,33 @@
-"""Scores and settings that must not be shown as they were stored."""
-
 import json
 
-import pytest
-
-from orchestrator.files.atomic import write_json
-from orchestrator.reporting.ranking import compared_findings
 from orchestrator.reporting.reading import read_folder
 from orchestrator.reporting.verdict import blind_finding
-from orchestrator.runs.scores import Undecided
 from orchestrator.tracking.feed import Feed
 from orchestrator.workflows.report import make_report
 from tests.support.cli import raysft
-from tests.support.folders import metrics_of, write_run, write_sweep
+from tests.support.folders import GAINED, edit_json, metrics_of, write_run, write_sweep
 from tests.support.releases import unpack_release
 
-GAINED, MISSED = ("gained", "yes", "no", "yes"), ("missed", "yes", "no", "no")
 SECRET = "hunter2-7f3a"
 
 
-def edit(file, change):
-    change(document := json.loads(file.read_text()))
-    write_json(file, document)
+def test_a_pause_between_rungs_is_no_restart(make_run, real_record):
+    ends = [("paused", 0), ("killed", 10), ("failed", 20), ("finished", 30)]
+    attempts = [real_record["attempts"][0] | {"status": s, "from_step": step} for s, step in ends]
+    assert make_run(attempts=attempts).restarts == [20, 30]
 
 
 def test_the_first_releases_evals_are_known_by_their_folders_name(tmp_path):
     run = unpack_release(tmp_path) / "runs/finished"
     assert list(read_folder(run).evals) == ["questions-d0722a62"]
-    edit(run / "record.json", lambda record: record["best"].update(step=3))
+    edit_json(run / "record.json", lambda record: record["best"].update(step=3))
     assert (read_folder(run).evals, read_folder(run).earlier_evals) == ({}, 1)
 
 
 def test_the_first_releases_leaks_give_no_verdict(real_record, tmp_path, capsys):
     folder = write_run(tmp_path / "run", real_record, metrics_of([3, 1]), [GAINED] * 20)
     assert blind_finding(read_folder(folder)).answer == "Yes"
-    edit(
+    edit_json(
         folder / "record.json", lambda r: r["data"]["test"]["audit"]["exact_leaks"].update(count=4)
     )
     for share in (False, True):
@@ -44,42 +37,11 @@ def test_the_first_releases_leaks_give_no_verdict(real_record, tmp_path, capsys)
     assert listed["blind_score"]["leaked_rows"] == 4
 
 
-@pytest.mark.parametrize(
-    ("answers", "undecided", "verdict"),
-    [
-        ([GAINED] * 20, {"base": 20, "adapter": 0}, "No verdict"),
-        ([GAINED] * 20, {"base": 1, "adapter": 0}, "Yes"),
-        ([MISSED] * 20, {"base": 0, "adapter": 20}, "No verdict"),
-        ([MISSED] * 20, {"base": 20, "adapter": 0}, "There is no gain"),
-    ],
-)
-def test_the_token_limit_does_not_decide_the_verdict(
-    real_record, tmp_path, answers, undecided, verdict
-):
-    run = read_folder(write_run(tmp_path / "run", real_record, metrics_of([3, 1]), answers))
-    run.record.blind_test.undecided = Undecided(**undecided)
-    assert blind_finding(run).answer == verdict
-
-
-def test_runs_that_left_out_other_rows_are_not_ranked(real_record, tmp_path):
-    runs = [
-        read_folder(write_run(tmp_path / name, real_record, metrics_of([3, 1]), [row] * 20))
-        for name, row in (("strong", GAINED), ("weak", MISSED))
-    ]
-    for run in runs:
-        run.record.blind_test.seen_rows = 1
-        for row, line in enumerate(run.predictions):
-            line["row"] = row
-    assert compared_findings(runs)[1].answer == "strong"
-    runs[1].predictions[-1]["row"] = 20
-    assert compared_findings(runs)[1].answer == "They cannot be compared"
-
-
 def test_a_sweeps_new_leader_does_not_get_the_last_winners_scores(real_record, tmp_path, capsys):
     trials = [({"seed": 1}, "completed", [3, 2]), ({"seed": 2}, "completed", [3, 1])]
     folder = write_sweep(tmp_path / "sweep", real_record, trials, [GAINED] * 20)
     assert "exact_match" in make_report([folder]).read_text()
-    edit(folder / "sweep.json", lambda sweep: sweep.update(best=sweep["trials"][1]))
+    edit_json(folder / "sweep.json", lambda sweep: sweep.update(best=sweep["trials"][1]))
     assert "exact_match" not in make_report([folder]).read_text()
     (listed,) = json.loads(raysft(capsys, "runs", folder, "--json").out)
     assert (listed["blind_score"], listed["best"]["val_loss"]) == (None, 1)
@@ -96,7 +58,9 @@ def test_values_of_env_that_the_first_release_stored_are_not_shown(real_record, 
     sweep = write_sweep(
         tmp_path / "sweep", real_record, [({"env.GH_PAT": SECRET}, "completed", [3, 2])]
     )
-    edit(sweep / "sweep.json", lambda stored: stored.update(hints=[f"env.GH_PAT={SECRET} won."]))
+    edit_json(
+        sweep / "sweep.json", lambda stored: stored.update(hints=[f"env.GH_PAT={SECRET} won."])
+    )
     for folders in ([run], [sweep], [sweep / "trials" / "000"], [run, other]):
         page = make_report(folders, tmp_path).read_text()
         assert SECRET not in page and "TRACE" in page

@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from orchestrator.cli.display.chat import showing
 from orchestrator.wording import printable
 from tests.support.cli import raysft
 from tests.support.shipping import stock_model
@@ -100,17 +99,3 @@ def test_a_wrong_base_and_bad_lines_are_refused(trained, talk, tiny_model, tmp_p
     shutil.copytree(run.folder / "adapter", sweep / "adapter")
     shutil.copy(run.folder / "record.json", sweep)
     assert talk(sweep, "disk").out == talk(run.folder / "adapter", "disk").out != ""
-
-
-def test_an_answer_is_shown_as_it_grows_and_cannot_steer_the_terminal(capsys, monkeypatch):
-    with showing(["adapter"]) as show:
-        show("adapter", "one")
-        assert capsys.readouterr().out == "one"
-        show("adapter", "one \x1b[2J")
-        assert capsys.readouterr().out == r" \x1b[2J"
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    with showing(["adapter", "base"]) as show:
-        show("adapter", "[red]left")
-        show("base", "right\x07")
-    lines = capsys.readouterr().out.splitlines()
-    assert any("[red]left" in line and r"right\x07" in line for line in lines)

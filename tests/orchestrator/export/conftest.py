@@ -1,0 +1,1 @@
+from tests.support.folders import real_record  # noqa: F401
