@@ -20,11 +20,6 @@ def amount(parameters: int) -> str:
     return str(parameters)
 
 
-def metric_format(name: str) -> str:
-    """A user's scorer may give any number; our own metrics are rates."""
-    return ".3f" if name.startswith("scorer.") else ".1%"
-
-
 def engine_name(parallel: dict[str, Any]) -> str:
     if parallel["engine"] == "megatron":
         axes = (f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep"))

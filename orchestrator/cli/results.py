@@ -67,7 +67,7 @@ def runs(
     """List runs and sweeps, with status, best loss and blind score."""
     from orchestrator.cli.display.runs import show_runs
     from orchestrator.runs.copies import local_records
-    from orchestrator.runs.listing import list_runs
+    from orchestrator.workflows.listing import list_runs
 
     with showing(to_stderr=as_json) as terminal:
         found = list_runs(folder := local_records(output))

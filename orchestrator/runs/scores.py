@@ -9,8 +9,6 @@ from pydantic import Field, model_validator
 from orchestrator.runs.documents import Document, Part
 from orchestrator.runs.parts import Best, RecordedSplit
 
-FAULTS = ("training_format", "stock_answer", "empty", "cut_off")
-"""The metrics of which less is better."""
 # The first release stored no `best` with an eval. It ended the folder's name with a digest of these
 # versions, the test, the settings, the dtype and the record's `best`.
 FIRST_VERSIONS, FIRST_DTYPES = (2, 1), ("auto", "float32", "bfloat16", "float16")
@@ -67,24 +65,6 @@ class Scores(Part):
         if not {*self.gain, *self.worse} <= self.base.keys() & self.adapter.keys():
             raise ValueError("has a gain without its two scores")
         return self
-
-    @property
-    def sides(self) -> dict[str, dict[str, float]]:
-        return {"base": self.base, "adapter": self.adapter}
-
-    @property
-    def leading_metrics(self) -> list[str]:
-        """Those that say whether an answer is right, the most telling first."""
-        own = [name for name in self.gain if name.startswith("scorer.")]
-        fields = [name for name in self.gain if name.endswith(".accuracy") and name not in own]
-        return [name for name in ("all_fields", *own, "exact_match", *fields) if name in self.gain]
-
-    @property
-    def main_metric(self) -> str | None:
-        """The first that either side ever meets. It is never chosen by the size of its gain."""
-        names = self.leading_metrics
-        met = (name for name in names if self.base[name] or self.adapter[name])
-        return next(met, names[0] if names else None)
 
 
 class EvalScores(Scores, Document):

@@ -129,8 +129,8 @@ class Feed:
                 values |= numbers({"rows": scores.rows, "seen_rows": scores.seen_rows}, f"{test}/")
                 gains = {name: gain.gain for name, gain in scores.gain.items()}
                 values |= numbers(gains, f"{test}/gain/")
-                for side, metrics in scores.sides.items():
-                    values |= numbers(metrics, f"{test}/{side}/")
+                values |= numbers(scores.base, f"{test}/base/")
+                values |= numbers(scores.adapter, f"{test}/adapter/")
         return record.last_step, values
 
 

@@ -8,7 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.wording import metric_format, printable
+from orchestrator.evaluation.metrics import metric
+from orchestrator.wording import printable
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 
@@ -27,7 +28,7 @@ def show_runs(runs: list[dict[str, Any]], output: Path, terminal: Terminal) -> N
         )
         score = f"no verdict, {run['seen_rows']:,} rows seen" if run["seen_rows"] else ""
         if blind := run["blind_score"]:
-            style = metric_format(blind["metric"])
+            style = metric(blind["metric"]).format
             score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {blind['metric']}"
             if leaked := blind.get("leaked_rows"):
                 score += f", with {leaked:,} trained rows"

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.errors import InputError
+from orchestrator.evaluation.metrics import main_metric
 from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
 from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord
@@ -74,7 +75,7 @@ def _describe(folder: Path) -> dict[str, Any]:
 
 
 def _headline(record: Record) -> dict[str, Any] | None:
-    if not (scores := record.blind_test) or (name := scores.main_metric) is None:
+    if not (scores := record.blind_test) or (name := main_metric(scores)) is None:
         return None
     found = {"metric": name, "base": scores.base[name], "adapter": scores.adapter[name]}
     return found | ({"leaked_rows": leaked} if (leaked := record.leaked_rows(scores)) else {})
