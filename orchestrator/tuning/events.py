@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from orchestrator.tuning.space import Space
-from orchestrator.tuning.sweep_state import Ledger
+from orchestrator.runs.sweep import SweepRecord
+from orchestrator.tuning.sweep_state import SweepState
 
 
 @dataclass(frozen=True)
 class SweepEvent:
-    space: Space
-    ledger: Ledger
+    state: SweepState
 
 
 class SweepStarted(SweepEvent):
@@ -24,5 +23,6 @@ class SearchEnded(SweepEvent):
     """However it ended."""
 
 
-class SweepFinished(SweepEvent):
-    pass
+@dataclass(frozen=True)
+class SweepFinished:
+    sweep: SweepRecord

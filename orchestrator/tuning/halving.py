@@ -1,32 +1,25 @@
 """Successive halving that pauses: one bracket of HyperBand, as a Ray Tune scheduler.
 
 Tune's own HyperBand opens with the bracket that prunes nothing, and halves as soon as the trials that
-it has been shown are at a rung, so it cannot wait for those that have yet to get a slot.
+it has been shown are at a rung, so it cannot wait for those that have yet to begin.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
 from orchestrator.tuning.rungs import survivors
-from orchestrator.tuning.search import METRIC
+from orchestrator.tuning.search import SweepSearcher
+from orchestrator.tuning.trainable import METRIC
 
 
 class Halving(FIFOScheduler):
-    _supports_buffered_results = False
+    supports_buffered_results = False
 
-    def __init__(
-        self,
-        reduction: int,
-        all_offered: Callable[[], bool],
-        has_room: Callable[[], bool],
-        on_promoted: Callable[[int], None],
-    ) -> None:
+    def __init__(self, searcher: SweepSearcher, reduction: int) -> None:
         super().__init__()
-        self._reduction, self._all_offered = reduction, all_offered
-        self._has_room, self._on_promoted = has_room, on_promoted
+        self._searcher, self._reduction = searcher, reduction
         self._entrants: int | None = None
         self._promoted: list[Trial] = []
 
@@ -38,19 +31,18 @@ class Halving(FIFOScheduler):
         if pending := next((trial for trial in trials if trial.status == Trial.PENDING), None):
             return pending
         running = any(trial.status == Trial.RUNNING for trial in trials)
-        if not running and not self._promoted and self._all_offered():
+        if not running and not self._promoted and self._searcher.exhausted:
             self._halve(tune_controller, trials)
-        return self._promoted.pop(0) if self._promoted and self._has_room() else None
+        return self._promoted.pop(0) if self._promoted and self._searcher.has_room else None
 
     def _halve(self, tune_controller: Any, trials: list[Trial]) -> None:
-        paused = {trial.config["number"]: trial for trial in trials if trial.status == Trial.PAUSED}
+        ours = self._searcher.by_id
+        paused = {ours[t.trial_id].number: t for t in trials if t.status == Trial.PAUSED}
         losses = {number: trial.last_result[METRIC] for number, trial in paused.items()}
         kept = survivors(losses, self._entrants or len(trials), self._reduction)
         self._entrants, self._promoted = len(kept), [paused.pop(number) for number in kept]
         for trial in paused.values():
             tune_controller.stop_trial(trial)
-        for number in kept:
-            self._on_promoted(number)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its parts for `Tuner.restore`; the ledger is our state.
+        for trial in self._promoted:
+            if not ours[trial.trial_id].finished:
+                ours[trial.trial_id].status = "waiting"

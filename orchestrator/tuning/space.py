@@ -28,7 +28,7 @@ class Space:
                 "sweep.space is required, as in `sweep: {space: {train.lr: [1e-4, 3e-4, 1e-3]}}`."
             )
         self.settings: SweepSection = config.sweep
-        self._base, self.dimensions = config, config.sweep.space
+        self.config, self.dimensions = config, config.sweep.space
         lists = [values for values in self.dimensions.values() if isinstance(values, list)]
         only_lists = len(lists) == len(self.dimensions)
         self._grid_size = math.prod(map(len, lists)) if only_lists else None
@@ -53,7 +53,7 @@ class Space:
                 "Draw some of them with sweep.trials."
             )
         if self.settings.alpha_per_rank and (
-            "lora.alpha" in self.dimensions or not self._base.lora
+            "lora.alpha" in self.dimensions or not self.config.lora
         ):
             raise InputError(
                 "sweep.alpha_per_rank needs a `lora` section whose alpha is not swept."
@@ -62,7 +62,7 @@ class Space:
         for key, dimension in self.dimensions.items():
             if f"{key}.".startswith(tuple(f"{root}." for root in UNSWEPT)):
                 raise InputError(f"sweep.space: {key} is the same for all trials. Remove it there.")
-            if key.startswith("lora.") and self._base.lora is None:
+            if key.startswith("lora.") and self.config.lora is None:
                 raise InputError(f"sweep.space: {key} needs a `lora` section, and lora is null.")
             values = _extremes(dimension)
             if len({json.dumps(value, sort_keys=True) for value in values}) < len(values):
@@ -74,7 +74,7 @@ class Space:
 
     def config_of(self, params: Params) -> Config:
         try:
-            config = load(self._base, {"sweep": None, **params})
+            config = load(self.config, {"sweep": None, **params})
             if self.settings.alpha_per_rank and config.lora:
                 config = load(
                     config, {"lora.alpha": self.settings.alpha_per_rank * config.lora.rank}
@@ -86,7 +86,7 @@ class Space:
 
     def points(self) -> Iterator[Params]:
         """Those that are known from the start: none for Optuna."""
-        chance = random.Random(self._base.seed)
+        chance = random.Random(self.config.seed)
         if self.search == "optuna":
             return
         if self._grid_size is None:

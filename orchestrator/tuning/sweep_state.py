@@ -1,16 +1,14 @@
-"""A sweep's folder, and the ledger in which its driver keeps sweep.json."""
+"""A sweep's folder, and the state that its driver keeps in sweep.json."""
 
 import shutil
-import threading
 import time
 from pathlib import Path
 
-from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.runs.sweep import SweepRecord, SweepStatus, Trial
-from orchestrator.tuning.space import Params
+from orchestrator.tuning.space import Params, Space
 
 # The cause may be gone when the command is given again.
 TRIED_AGAIN = ("failed", "out_of_time")
@@ -40,9 +38,11 @@ class SweepFolder(RunFolder):
         self.forget_start()
 
 
-class Ledger:
-    def __init__(self, config: Config, folder: SweepFolder, stored: SweepRecord | None) -> None:
-        self.folder, self.config = folder, config
+class SweepState:
+    """With the trials' folders, it is all that a new driver needs to go on."""
+
+    def __init__(self, space: Space, folder: SweepFolder, stored: SweepRecord | None) -> None:
+        self.space, self.config, self.folder = space, space.config, folder
         self.trials = [trial.model_copy(deep=True) for trial in stored.trials] if stored else []
         self.rungs = stored.rungs if stored else []
         self.hints: list[str] = []
@@ -51,7 +51,6 @@ class Ledger:
         self.error: str | None = None
         self._unknown_fields = (stored.model_extra if stored else None) or {}
         self._started = time.monotonic() - (stored.seconds if stored else 0)
-        self._writing = threading.Lock()
         for place, trial in enumerate(self.trials):
             if not self.folder_of(trial).path.exists():
                 # Its losses stand for no weights, and nothing tells what data they were taken on.
@@ -66,10 +65,17 @@ class Ledger:
 
     @property
     def best(self) -> Trial | None:
-        return next((trial for trial in self.ranked() if trial.can_win), None)
+        return next((trial for trial in ranked(self.trials) if trial.can_win), None)
 
-    def ranked(self) -> list[Trial]:
-        return sorted(self.trials, key=lambda t: (not t.can_win, t.best_val_loss or 0, -t.steps))
+    @property
+    def unfinished(self) -> int:
+        """How many trials have yet to end, also those that Optuna has not drawn."""
+        return self.space.size - sum(trial.finished for trial in self.trials)
+
+    @property
+    def runnable(self) -> int:
+        """How many of those do not wait at a rung."""
+        return self.unfinished - sum(trial.status == "paused" for trial in self.trials)
 
     def add(self, params: Params) -> Trial:
         self.trials.append(trial := Trial.new(len(self.trials) + 1, params))
@@ -97,5 +103,9 @@ class Ledger:
         )
 
     def write(self) -> None:
-        with self._writing:
-            self.record().write(self.folder.sweep_file)
+        self.record().write(self.folder.sweep_file)
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """Best first."""
+    return sorted(trials, key=lambda t: (not t.can_win, t.best_val_loss or 0, -t.steps, t.number))

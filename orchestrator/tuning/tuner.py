@@ -1,35 +1,30 @@
-"""Runs Ray Tune over the ledger's trials, and answers its clients from the slots."""
+"""Runs the sweep's trials with Ray Tune, and keeps the sweep's state up with what they report."""
 
 import logging
-import os
-import threading
-import uuid
-from collections.abc import Callable
+import sys
 from contextlib import suppress
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
-from ray.exceptions import RayError
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import ASHAScheduler
+from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from orchestrator import events
 from orchestrator.errors import RunFailed, first_line
-from orchestrator.runs.sweep import Trial
-from orchestrator.tuning.client import Client, Desk, Request
+from orchestrator.pool.environment import with_variables
+from orchestrator.tuning.events import SearchEnded, SweepChanged
+from orchestrator.tuning.groups import WorkerGroups
 from orchestrator.tuning.halving import Halving
-from orchestrator.tuning.search import METRIC, LedgerSearch, Sampler
-from orchestrator.tuning.slots import Slots
-from orchestrator.tuning.space import Space
-from orchestrator.tuning.sweep_state import Ledger
+from orchestrator.tuning.lending import Lender
+from orchestrator.tuning.link import serving
+from orchestrator.tuning.search import SweepSearcher
+from orchestrator.tuning.sweep_state import SweepState
+from orchestrator.tuning.trainable import METRIC, TrialRun
 from orchestrator.tuning.trials import Trials
 
-CLIENT_RESTARTS = 3
-WORST_LOSS = 1e30  # Infinity would make ASHA's percentiles NaN, and then it prunes nothing.
-ENDED_AT_A_RUNG = ("pruned", "completed", "early_stopped")
-# The least of a node's own resource that can be asked for: it pins a client and starves nobody.
+PROCESS_RESTARTS = 3
+# The least of a node's own resource that can be asked for: it pins a trial and starves nobody.
 PIN = 0.0001
 TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -40,128 +35,97 @@ TUNE_SETTINGS = {
 }
 
 
-class Tuner(tune.Callback):
-    def __init__(
-        self,
-        space: Space,
-        ledger: Ledger,
-        trials: Trials,
-        slots: Slots,
-        seed: int,
-        show: Callable[[], None],
-    ) -> None:
-        self._space, self._ledger, self._trials, self._slots = space, ledger, trials, slots
-        self._show = show
-        self._tune_trials: list[TuneTrial] = []
-        self._fatal: Exception | None = None
-        self._out_of_time = False
-        guess = Sampler(space, ledger, seed).guess if space.search == "optuna" else None
-        self._search = LedgerSearch(ledger, self._size, guess, self._has_room)
+def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
+    """Returns when every trial has ended, or `sweep.minutes` have passed."""
+    settings, searcher = state.space.settings, SweepSearcher(state, groups)
+    if not events.verbose.get():
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    try:
+        with (
+            serving(Lender(trials, groups, searcher.by_id)) as driver,
+            with_variables(TUNE_SETTINGS),
+        ):
+            trainable = tune.with_parameters(
+                TrialRun,
+                driver=driver,
+                sweep_folder=state.folder.path,
+                retries=state.config.parallel.retries,
+                reduction=settings.reduction,
+                import_path=sys.path,
+            )
+            # Not `Tuner`: it pickles the searcher and the callbacks to a file, and they reach `env`.
+            tune.run(
+                trainable,
+                resources_per_trial=_on_this_node(),
+                metric=METRIC,
+                mode="min",
+                search_alg=searcher,
+                scheduler=_scheduler(state, searcher),
+                num_samples=-1,
+                reuse_actors=True,
+                time_budget_s=settings.minutes and 60 * settings.minutes - state.seconds,
+                max_failures=PROCESS_RESTARTS,
+                raise_on_failed_trial=False,
+                callbacks=[StateCallback(state, searcher, groups)],
+                storage_path=str(state.folder.staging / "tune"),
+                verbose=0,
+            )
+        groups.recall()
+        groups.recalled = False
+        for trial in state.trials:
+            if not trial.finished:
+                trial.status = "out_of_time"
+        events.emit(SweepChanged(state))
+    finally:
+        events.emit(SearchEnded(state))
 
-    def run(self, *, verbose: bool) -> None:
-        if not verbose:
-            logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        name = f"raysft-desk-{uuid.uuid4().hex}"
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        desk = ray.remote(num_cpus=0, label_selector=here)(Desk).options(name=name).remote()
-        threading.Thread(target=events.bound(self._serve), args=[desk], daemon=True).start()
-        pinned = tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": PIN}])
-        try:
-            with mock.patch.dict(os.environ, TUNE_SETTINGS):
-                tune.Tuner(
-                    tune.with_resources(Client, pinned),
-                    param_space={"desk": name},
-                    tune_config=tune.TuneConfig(
-                        search_alg=self._search,
-                        scheduler=self._scheduler(),
-                        num_samples=-1,
-                        reuse_actors=True,
-                        trial_dirname_creator=lambda trial: trial.trial_id,
-                    ),
-                    run_config=tune.RunConfig(
-                        storage_path=str(self._ledger.folder.staging / "tune"),
-                        verbose=0,
-                        callbacks=[self],
-                        failure_config=tune.FailureConfig(max_failures=CLIENT_RESTARTS),
-                        checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                    ),
-                ).fit()
-        finally:
-            ray.kill(desk)
-        if self._fatal:
-            raise self._fatal
-        self._slots.resume()
 
-    def _scheduler(self) -> Any:
-        settings, rungs = self._space.settings, len(self._ledger.rungs)
-        if not rungs:
-            return None
-        if settings.scheduler == "asha":
-            factor = settings.reduction
-            return ASHAScheduler("budget", METRIC, "min", factor**rungs, reduction_factor=factor)
-        return Halving(
-            settings.reduction, lambda: self._search.exhausted, self._has_room, self._promote
-        )
+def _on_this_node() -> tune.PlacementGroupFactory:
+    """A trial writes its run folder, which may be on the driver's own disk. It takes no CPU."""
+    return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": PIN}])
 
-    def _size(self) -> int:
-        return len(self._ledger.trials) if self._out_of_time or self._fatal else self._space.size
 
-    def _has_room(self) -> bool:
-        """One more than can train, so that a slot's next order is ready when it is."""
-        active = (TuneTrial.PENDING, TuneTrial.RUNNING)
-        return sum(t.status in active for t in self._tune_trials) <= max(1, len(self._slots))
+def _scheduler(state: SweepState, searcher: SweepSearcher) -> TrialScheduler | None:
+    settings = state.space.settings
+    if not state.rungs:
+        return None
+    if settings.scheduler == "halving":
+        return Halving(searcher, settings.reduction)
+    # ASHA's rungs lie at powers of the reduction, so a trial reports its n-th rung as the n-th power.
+    most = settings.reduction ** len(state.rungs)
+    return ASHAScheduler(time_attr="budget", max_t=most, reduction_factor=settings.reduction)
 
-    def _promote(self, number: int) -> None:
-        if not (trial := self._ledger.trials[number - 1]).finished:
-            trial.status = "waiting"
 
-    def _serve(self, desk: Any) -> None:
-        with suppress(RayError):
-            while True:
-                request = ray.get(desk.next_request.remote())
-                threading.Thread(
-                    target=events.bound(self._answer), args=[desk, request], daemon=True
-                ).start()
-
-    def _answer(self, desk: Any, request: Request) -> None:
-        number, rung = request
-        trial = self._ledger.trials[number - 1]
-        try:
-            self._trials.advance(trial, rung, self._slots)
-        except Exception as error:
-            self._fatal = self._fatal or error
-            self._slots.pause()
-        reached = rung < len(trial.rung_losses)
-        if self._out_of_time and not reached and not trial.finished:
-            trial.status = "out_of_time"
-        # One that diverged beyond this rung took a place in the next, and must again in a replay.
-        ended_here = trial.status in ENDED_AT_A_RUNG and rung == len(trial.rung_losses) - 1
-        result = {
-            METRIC: trial.rung_losses[rung] if reached else WORST_LOSS,
-            "budget": self._space.settings.reduction**rung,
-            "done": ended_here or not reached,
-        }
-        desk.answer.remote(request, result)
+class StateCallback(tune.Callback):
+    def __init__(self, state: SweepState, searcher: SweepSearcher, groups: WorkerGroups) -> None:
+        self._state, self._searcher, self._groups = state, searcher, groups
 
     def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
-        self._tune_trials = trials
-        minutes = self._space.settings.minutes
-        if minutes and self._ledger.seconds > 60 * minutes and not self._out_of_time:
-            self._out_of_time = True
-            self._slots.pause()
-        self._show()
+        self._searcher.tune_trials = trials
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
+    ) -> None:
+        ours = self._searcher.by_id[trial.trial_id]
+        ours.status, ours.error = result["status"], result["error"]
+        ours.rung_losses = result["rung_losses"]
+        with suppress(OSError):  # The disk may be what the trial failed of.
+            self._state.write()
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        ours: Trial = self._ledger.trials[trial.config["number"] - 1]
-        if not ours.finished and not self._fatal:
+        if not (ours := self._searcher.by_id[trial.trial_id]).finished:
             ours.status = "pruned"
-            self._ledger.write()
-            self._ledger.folder_of(ours).drop_checkpoints()
+            self._state.write()
+            self._state.folder_of(ours).drop_checkpoints()
 
-    def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        cause = first_line(trial.get_error() or RuntimeError("no cause was given"))
-        self._fatal = self._fatal or RunFailed(f"Ray Tune lost a trial's client: {cause}")
-        self._slots.pause()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its parts for `Tuner.restore`; the ledger is our state.
+    def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
+        if self._groups.failure:
+            raise self._groups.failure
+        for trial in trials:
+            if trial.is_finished() and not self._searcher.by_id[trial.trial_id].finished:
+                # The time is up, or a process keeps dying. Tune would not wait for the others to save.
+                self._groups.recall()
+            if trial.status == TuneTrial.ERROR:
+                cause = first_line(trial.get_error() or RuntimeError("no cause was given"))
+                raise RunFailed(f"Ray Tune lost a trial's process: {cause}")
+        events.emit(SweepChanged(self._state))

@@ -1,6 +1,5 @@
 """Makes the sweep's folder the best trial's run folder, and gives that trial alone the blind test."""
 
-from functools import partial
 from typing import Any
 
 import yaml
@@ -10,7 +9,7 @@ from orchestrator.config.environment import REDACTED
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunFailed
 from orchestrator.files.atomic import (
     copy_folder,
     link_or_copy,
@@ -20,20 +19,78 @@ from orchestrator.files.atomic import (
 from orchestrator.runs.delivery import is_as_delivered, restore_result
 from orchestrator.runs.record import Record
 from orchestrator.runs.recorded_config import RecordedConfig
+from orchestrator.runs.scores import Scores
 from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import SPLITS, store_tokens
 from orchestrator.training.attempt import new_attempt
 from orchestrator.training.inputs import Inputs
 from orchestrator.training.retries import Retries
-from orchestrator.tuning.slots import Slots
-from orchestrator.tuning.sweep_state import Ledger
+from orchestrator.tuning.groups import WorkerGroups
+from orchestrator.tuning.sweep_state import SweepState
 
 BEST_CONFIG = "best.yaml"
 
 
-def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> Record:
+class NothingLearnt(RunFailed):
+    """The same command would end the same way."""
+
+
+def choose_winner(state: SweepState) -> Trial:
+    if (best := state.best) is None:
+        if broken := next((trial for trial in state.trials if trial.error), None):
+            raise RunFailed(f"No trial succeeded. Trial {broken.number}: {broken.error}")
+        raise RunFailed("No trial reached a validation in time. Raise sweep.minutes.")
+    statuses = [trial.status for trial in state.trials]
+    if late := statuses.count("out_of_time"):
+        events.warn(f"sweep.minutes cut {late} trials short. With more, the same command goes on.")
+    if failed := statuses.count("failed"):
+        events.warn(f"{failed} of {len(statuses)} trials failed; sweep.json gives each cause.")
+    refuse_untrained(best)
+    state.hints = state.space.hints(best.params)
+    state.write()
+    return best
+
+
+def refuse_untrained(best: Trial) -> None:
+    if best.best_step == 0:
+        raise NothingLearnt(
+            "No trial lowered the validation loss, so there is no winner. Under another name, try "
+            "other values of train.lr, or more train.steps."
+        )
+
+
+def deliver_winner(trial: Trial, inputs: Inputs, state: SweepState, groups: WorkerGroups) -> Record:
     """Gives the winner's record."""
-    home, source = ledger.folder, ledger.folder_of(trial)
+    home, record = state.folder, _copy_run(trial, inputs, state)
+    config = load(inputs.config, {"output": state.config.output, "name": state.config.name})
+    write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
+    attempt = new_attempt(inputs, home)
+    record.become_winner(RecordedConfig.of(config), attempt.record.data)
+    home.write_record(record)
+    if (evaluator := attempt.evaluator) and record.blind_test is None:
+
+        def blind_test() -> Scores:
+            result = home.result(full=record.full)
+            with groups.borrow(inputs) as pool:
+                return evaluator.evaluate(pool, result, home.staging, home.path)
+
+        try:
+            record.blind_test = Retries(config.parallel.retries).run(
+                blind_test,
+                lambda error, _: events.say(f"{error} The blind test will be tried again."),
+            )
+        except Exception as error:
+            record.fail("blind_test", str(error))
+            home.write_record(record)
+            raise
+    record.finish()
+    home.write_record(record)
+    return record
+
+
+def _copy_run(trial: Trial, inputs: Inputs, state: SweepState) -> Record:
+    """The trial's result, tokenizer, tokens and curve. Gives its record."""
+    home, source = state.folder, state.folder_of(trial)
     full = inputs.config.lora is None
     result, record = home.result(full=full), source.read_record()
     if record is None:
@@ -54,25 +111,6 @@ def crown(trial: Trial, inputs: Inputs, ledger: Ledger, slots: Slots) -> Record:
     for name in SPLITS:
         link_or_copy(source.tokens(name), home.tokens(name))
     write_atomically(home.metrics_file, source.metrics_file.read_text())
-    config = load(inputs.config, {"output": ledger.config.output, "name": ledger.config.name})
-    write_atomically(home.path / BEST_CONFIG, _as_yaml(config, trial, inputs.model.spec.revision))
-
-    attempt = new_attempt(inputs, home)
-    record.become_winner(RecordedConfig.of(config), attempt.record.data)
-    home.write_record(record)
-    if (evaluator := attempt.evaluator) and record.blind_test is None:
-        test = partial(evaluator.evaluate, result=result, staging=home.staging, folder=home.path)
-        try:
-            record.blind_test = Retries(config.parallel.retries).run(
-                partial(slots.run, inputs, test),
-                lambda error, _: events.say(f"{error} The blind test will be tried again."),
-            )
-        except Exception as error:
-            record.fail("blind_test", str(error))
-            home.write_record(record)
-            raise
-    record.finish()
-    home.write_record(record)
     return record
 
 

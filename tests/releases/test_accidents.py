@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from orchestrator import InputError, load_config, sweep
-from orchestrator.tuning.sweep_state import Ledger, SweepFolder
+from orchestrator.tuning.space import Space
+from orchestrator.tuning.sweep_state import SweepFolder, SweepState
 from tests.support.cli import raysft
 from tests.support.releases import SWEEP, unpack_release
 from tests.support.tiny import chat
@@ -65,10 +66,10 @@ def test_a_sweep_without_its_file_is_told_so(stored, name):
 def test_a_trial_whose_folder_is_gone_is_run_again_and_does_not_win_meanwhile(stored):
     folder = SweepFolder(stored / "runs/interrupted-sweep")
     config = job(stored, folder.path.name)
-    assert Ledger(config, folder, folder.read_sweep()).best.status == "completed"
+    assert SweepState(Space(config), folder, folder.read_sweep()).best.status == "completed"
     shutil.rmtree(folder.path / "trials/001")
-    ledger = Ledger(config, folder, folder.read_sweep())
-    assert (ledger.best, ledger.trials[0].status) == (None, "waiting")
+    state = SweepState(Space(config), folder, folder.read_sweep())
+    assert (state.best, state.trials[0].status) == (None, "waiting")
 
 
 def test_a_sweep_that_goes_on_without_its_trials_refuses_changed_data(stored):

@@ -8,10 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.runs.sweep import Trial
+from orchestrator.runs.sweep import SweepRecord, Trial
 from orchestrator.tuning.events import SearchEnded, SweepChanged, SweepFinished, SweepStarted
-from orchestrator.tuning.space import Space, described, shown
-from orchestrator.tuning.sweep_state import Ledger
+from orchestrator.tuning.space import described, shown
+from orchestrator.tuning.sweep_state import SweepState, ranked
 from orchestrator.wording import printable
 
 MOST_ROWS, REDRAW_SECONDS = 20, 0.5
@@ -29,61 +29,60 @@ class SweepView:
 
     def __call__(self, event: object) -> None:
         match event:
-            case SweepStarted(space, ledger):
-                self._said = {trial.number: _line(trial) for trial in ledger.trials}
-                _show_start(space, ledger, self._terminal)
-            case SweepChanged(space, ledger):
-                self._redraw(space, ledger)
+            case SweepStarted(state):
+                self._said = {trial.number: _line(trial) for trial in state.trials}
+                _show_start(state, self._terminal)
+            case SweepChanged(state):
+                self._redraw(state.trials)
             case SearchEnded():
                 self._live.stop()
-            case SweepFinished(space, ledger):
-                _show_end(space, ledger, self._terminal)
+            case SweepFinished(sweep):
+                _show_end(sweep, self._terminal)
 
-    def _redraw(self, space: Space, ledger: Ledger) -> None:
+    def _redraw(self, trials: list[Trial]) -> None:
         live = self._console.is_terminal
-        if live and time.monotonic() - self._drawn > REDRAW_SECONDS:
+        if live and trials and time.monotonic() - self._drawn > REDRAW_SECONDS:
             self._drawn, rows = time.monotonic(), min(MOST_ROWS, self._console.height - 7)
             self._live.start()
-            self._live.update(leaderboard(space, ledger, rows), refresh=True)
-        for trial in ledger.trials:
+            self._live.update(leaderboard(trials, rows), refresh=True)
+        for trial in trials:
             line = _line(trial)
             if line and (trial.error or not live) and self._said.get(trial.number) != line:
                 self._said[trial.number] = line
                 self._terminal.say(line)
 
 
-def _show_start(space: Space, ledger: Ledger, terminal: Terminal) -> None:
-    keys, rungs = " and ".join(space.dimensions), ledger.rungs
+def _show_start(state: SweepState, terminal: Terminal) -> None:
+    space, rungs = state.space, state.rungs
+    keys = " and ".join(space.dimensions)
     terminal.say(
-        f"{ledger.folder.path.name}: {space.size} trials ({space.search}) of {keys}", "bold"
+        f"{state.folder.path.name}: {space.size} trials ({space.search}) of {keys}", "bold"
     )
     if rungs:
         steps = " and ".join(map(str, rungs))
         terminal.say(
             f"One in {space.settings.reduction} goes on at step{'s' * (len(rungs) > 1)} {steps}."
         )
-    if begun := sum(trial.steps > 0 for trial in ledger.trials):
+    if begun := sum(trial.steps > 0 for trial in state.trials):
         terminal.say(f"Going on: {begun} of them have begun.")
 
 
-def leaderboard(space: Space, ledger: Ledger, rows: int = MOST_ROWS) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("trial", *space.dimensions, "steps", "best step", "validation loss"):
+def leaderboard(trials: list[Trial], rows: int = MOST_ROWS) -> Table:
+    """Best first. If not all fit, those that are running are among the ones shown."""
+    table, keys = Table(box=box.SIMPLE_HEAD, pad_edge=False), list(trials[0].params)
+    for heading in ("trial", *keys, "steps", "best step", "validation loss"):
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     table.add_column("status")
-    ranked = ledger.ranked()
-    running = [trial for trial in ranked if trial.status == "running"]
-    listed = [*running, *(trial for trial in ranked if trial not in running)][:rows]
-    for trial in (trial for trial in ranked if trial in listed):
-        best = (
-            ("", "") if trial.best_step is None else (trial.best_step, f"{trial.best_val_loss:.4f}")
-        )
-        values = (shown(trial.params[key]) for key in space.dimensions)
+    trials = ranked(trials)
+    for trial in ranked(sorted(trials, key=lambda trial: trial.status != "running")[:rows]):
+        loss = trial.best_val_loss
+        best = ("", "") if loss is None else (trial.best_step, f"{loss:.4f}")
+        values = (shown(trial.params[key]) for key in keys)
         cells = (trial.number, *values, trial.steps, *best, trial.status.replace("_", " "))
-        style = "bold" if trial is ledger.best else STYLES.get(trial.status)
+        style = "bold" if trial is trials[0] and trial.can_win else STYLES.get(trial.status)
         table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
-    if len(ranked) > rows:
-        table.caption = f"and {len(ranked) - rows} more"
+    if len(trials) > rows:
+        table.caption = f"and {len(trials) - rows} more"
     return table
 
 
@@ -96,10 +95,9 @@ def _line(trial: Trial) -> str | None:
     return f"trial {trial.number} ({described(trial.params)}) {state}{loss}{cause}"
 
 
-def _show_end(space: Space, ledger: Ledger, terminal: Terminal) -> None:
-    terminal.show(leaderboard(space, ledger))
-    summary = ledger.record()
-    ran, whole = summary.steps_run, summary.steps_unpruned
+def _show_end(sweep: SweepRecord, terminal: Terminal) -> None:
+    terminal.show(leaderboard(sweep.trials))
+    ran, whole = sweep.steps_run, sweep.steps_unpruned
     terminal.say(f"Ran {ran:,} of {whole:,} steps, which saved {1 - ran / whole:.0%}.")
-    for hint in ledger.hints:
+    for hint in sweep.hints:
         terminal.say(hint, "yellow")

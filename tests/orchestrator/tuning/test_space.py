@@ -1,7 +1,5 @@
 """What a sweep decides without Ray: its points, its rungs, and what it refuses."""
 
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -89,8 +87,8 @@ def test_a_range_of_a_whole_number_gives_whole_numbers(search):
     swept = space(f"sweep={{space: {ranges}, search: {search}}}")
     points = list(swept.points())
     if search == "optuna":
-        guesser = Sampler(swept, SimpleNamespace(trials=[]), seed=0)
-        points = [guesser.guess() for _ in range(12)]
+        sampler = Sampler(swept, [])
+        points = [sampler.draw() for _ in range(12)]
     ranks = {swept.config_of(point).lora.rank for point in points}
     assert len(ranks) > 6 and min(ranks) >= 4 and max(ranks) <= 64
 

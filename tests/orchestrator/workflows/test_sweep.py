@@ -1,31 +1,80 @@
-"""Sweeps on real Ray Tune and Ray Train, on one cluster of logical GPUs."""
+"""Sweeps on real Ray Tune. The workers are gloo's, except where a test is about Ray's own."""
 
 import json
+import os
+import signal
 from collections import Counter
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
+import psutil
 import pytest
+import ray
+from ray.tune.stopper import TimeoutStopper
 
-from orchestrator import InputError, RunFailed, load_config, sweep, train
+from orchestrator import InputError, RunFailed, events, load_config, sweep, train
+from orchestrator.errors import WorkersLost
+from orchestrator.pool.failures import WorkerOutOfMemory
+from orchestrator.runs.copies import local_run
 from orchestrator.runs.names import TRAIN_TOKENS
-from orchestrator.tuning.sweep_state import Ledger
-from tests.support import plain
+from orchestrator.tuning.events import SearchEnded, SweepChanged
+from orchestrator.tuning.space import Space
+from orchestrator.tuning.tuner import StateCallback
+from orchestrator.workflows.sweep import run_sweep
+from tests.support import plain, s3
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
+from tests.support.gloo import GlooPool
 from tests.support.processes import Command
 from tests.support.releases import SWEEP, unpack_release
 from tests.support.runs import Run, assert_same_curves
+from trainers.job import TrainJob
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 SCHEDULE = ["train.steps=9", "train.eval_every=3", "train.patience=null"]
 GRID = "sweep.space={train.lr: [3e-4, 1e-2, 3e-3], lora.rank: [2, 4]}"
+SECRET = "planted-env-secret"
 
 
 @pytest.fixture(scope="module")
 def nodes():
     with ray_cluster() as nodes:
-        nodes.add(1, size="small")
-        nodes.add(2, size="large")
         yield nodes
+
+
+@pytest.fixture
+def sweep_on_gloo(nodes):
+    """One group at a time. `before_job` may raise, and `starts` counts the groups."""
+
+    def run(config, before_job=lambda job: None):
+        class OneNode(GlooPool):
+            ready = False
+
+            def cpu_nodes(self, layout):
+                return 1
+
+            def sibling(self, config, model, groups):
+                return OneNode(config, model)
+
+            def start(self, layout, wanted=None):
+                run.starts += not self.ready
+                super().start(layout)
+                self.ready = True
+
+            def pause(self):
+                """These jobs end soon enough by themselves."""
+
+            def run(self, job, *rest):
+                self.ready = False
+                before_job(job)
+                outcome = super().run(job, *rest)
+                self.ready = True
+                return outcome
+
+        return run_sweep(config, Space(config), OneNode).document()
+
+    run.starts = 0
+    return run
 
 
 def trial_runs(config, summary):
@@ -37,38 +86,55 @@ def assert_as_if_alone(run):
     assert_same_curves(run.curves, alone)
 
 
-def test_one_slot_stops_four_trials_and_spoils_none(
-    nodes, make_config, data_files, train_on_gloo, monkeypatch
+def assert_delivered(summary, winner):
+    best = summary["best"]["best_val_loss"]
+    assert plain.delivered_val_loss(winner) == pytest.approx(best, abs=1e-4)
+
+
+def test_one_group_stops_four_trials_and_spoils_none(
+    sweep_on_gloo, make_config, data_files, train_on_gloo, monkeypatch
 ):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
-    config = make_config(*SCHEDULE, GRID, *blind, "parallel.labels={size: small}")
-    summary = sweep(config)
+    config = make_config(*SCHEDULE, GRID, *blind, f"env.DB_PWD={SECRET}")
+    reports, files, on_result = [], {}, StateCallback.on_trial_result
+
+    def overhear(self, trial, result, **rest):
+        reports.append((trial.config, result["step"], result["val_loss"]))
+        on_result(self, trial=trial, result=result, **rest)
+
+    def read_files(event):
+        if isinstance(event, SearchEnded):  # Tune's own are in the staging folder until the end.
+            session = Path(ray.get_runtime_context().get_temp_dir(), "session_latest")
+            for path in filter(Path.is_file, (*config.output.rglob("*"), *session.rglob("*"))):
+                files[path] = path.read_bytes()
+
+    monkeypatch.setattr(StateCallback, "on_trial_result", overhear)
+    with events.listening(read_files):
+        summary = sweep_on_gloo(config)
     assert_nothing_left()
     trials, runs = summary["trials"], trial_runs(config, summary)
     assert Counter((t["status"], t["steps"]) for t in trials) == {
         ("pruned", 3): 4,
         ("completed", 9): 2,
     }
-    assert (summary["steps_run"], summary["steps_unpruned"]) == (30, 54)
+    assert reports[:6] == [(trial["params"], 3, trial["rung_losses"][0]) for trial in trials]
+    assert any(path.name.startswith("experiment_state") for path in files)
+    assert [path for path, content in files.items() if SECRET.encode() in content] == []
+    assert (summary["steps_run"], summary["steps_unpruned"], sweep_on_gloo.starts) == (30, 54, 1)
     by_rung = sorted(trials, key=lambda trial: trial["rung_losses"][0])
     assert [trial["status"] for trial in by_rung[:2]] == ["completed"] * 2
     assert summary["best"] == min(trials, key=lambda trial: trial["best_val_loss"])
     assert sum(run.metrics[0]["val_seconds"] > 0 for run in runs) == 1
-    assert len({run.record["hardware"][0]["group"] for run in runs}) == 1
     assert [run.record["blind_test"] for run in runs] == [None] * 6
     for trial in by_rung[:2]:
         assert_as_if_alone(runs[trial["number"] - 1])
 
     winner = Run(config.output / "run")
-    assert json.loads((winner.folder / "sweep.json").read_text()) == {
-        **summary,
-        "seconds": pytest.approx(summary["seconds"], abs=5),
-    }
+    stored = json.loads((winner.folder / "sweep.json").read_text())
+    assert stored == summary | {"seconds": stored["seconds"]}
     assert (winner.record["status"], len(winner.predictions)) == ("finished", 5)
-    assert (winner.folder / TRAIN_TOKENS).is_file()
-    assert plain.delivered_val_loss(winner) == pytest.approx(
-        summary["best"]["best_val_loss"], abs=1e-4
-    )
+    assert (winner.folder / TRAIN_TOKENS).is_file() and "trial" not in winner.record
+    assert_delivered(summary, winner)
     assert sweep(config)["trials"] == trials
     with pytest.raises(InputError, match=r"would change: sweep\.space"):
         sweep(config, ["sweep.space.lora.rank=[8]"])
@@ -79,31 +145,48 @@ def test_one_slot_stops_four_trials_and_spoils_none(
     )
 
 
-def test_two_slots_outlive_a_diverging_trial_under_asha(nodes, make_config):
-    space = "sweep={space: {train.lr: [1e30, 1e-2, 1e-5, 3e-3, 2e-5, 3e-5]}, scheduler: asha, concurrent: 2}"
-    # Long enough for the second group to be in place before the first has done all the work.
-    config = make_config(
-        space, "train.steps=600", "train.eval_every=100", "parallel.labels={size: large}"
-    )
-    summary = sweep(config)
+def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
+    sweep_on_gloo, make_config, data_files, capsys
+):
+    space = "sweep={space: {train.lr: [1e30, 1e-2, 1e-5, 3e-3, 2e-5, 3e-5]}, scheduler: asha}"
+    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
+    config, losses = make_config(*SCHEDULE, space, *blind), {"run-002", "blind test"}
+
+    def fail(job):
+        name = job.label if isinstance(job, TrainJob) else "blind test"
+        if name in losses:
+            losses.remove(name)
+            raise WorkersLost("A node left.")
+        if name == "run-005":
+            raise RunFailed("A kernel is broken.")
+        if isinstance(job, TrainJob) and job.micro_batch > 2:
+            raise WorkerOutOfMemory("No room.")
+
+    summary = sweep_on_gloo(config, fail)
     assert_nothing_left()
-    statuses = [trial["status"] for trial in summary["trials"]]
-    assert (statuses[0], "pruned" in statuses, summary["status"]) == ("diverged", True, "finished")
-    assert "NaN or infinite" in summary["trials"][0]["error"]
+    trials, runs = summary["trials"], trial_runs(config, summary)
+    statuses = [trial["status"] for trial in trials]
+    assert statuses[:3] + statuses[4:5] == ["diverged", "completed", "pruned", "failed"]
+    assert "NaN or infinite" in trials[0]["error"]
+    assert trials[4]["error"] == "A kernel is broken."
+    assert "1 of 6 trials failed" in summary["warnings"][-1]
+    assert "as the plan's choice has run out of memory before" in "".join(summary["warnings"])
+    assert [len(run.record["out_of_memory"]) for run in runs] == [1, 0, 0, 0, 0, 0]
+    assert "Trial 2 will be tried again. A node left." in capsys.readouterr().out
+    assert_as_if_alone(runs[1])
     assert summary["best"]["params"]["train.lr"] in (1e-2, 3e-3)
-    assert len({run.record["hardware"][0]["group"] for run in trial_runs(config, summary)}) == 2
+    assert not losses and len(Run(config.output / "run").predictions) == 5
 
 
-def test_optuna_trials_on_two_workers_under_zero_3(nodes, make_config):
+def test_optuna_trials_on_two_workers_under_zero_3(sweep_on_gloo, make_config):
     pytest.importorskip("deepspeed")
     space = "{train.lr: {loguniform: [3e-3, 2e-2]}, lora.rank: [2, 4]}"
     config = make_config(
         *SCHEDULE,
         f"sweep={{space: {space}, search: optuna, trials: 5, alpha_per_rank: 3}}",
-        "parallel={engine: deepspeed, zero: 3, workers: 2, labels: {size: large}}",
+        "parallel={engine: deepspeed, zero: 3, workers: 2}",
     )
-    summary = sweep(config)
-    assert_nothing_left()
+    summary = sweep_on_gloo(config)
     assert len({trial["params"]["train.lr"] for trial in summary["trials"]}) == 5
     finished = [run for run in trial_runs(config, summary) if run.record["status"] == "finished"]
     assert len(finished) == 2
@@ -112,79 +195,10 @@ def test_optuna_trials_on_two_workers_under_zero_3(nodes, make_config):
         assert_as_if_alone(run)
 
 
-def test_megatron_trials_get_fresh_workers(nodes, make_config):
-    pytest.importorskip("swift")
-    config = make_config(
-        *SCHEDULE,
-        "sweep.space={train.lr: [1e-4, 3e-3]}",
-        "parallel={engine: megatron, labels: {size: small}}",
-        kind="qwen3_moe",
-    )
-    summary = sweep(config)
-    assert_nothing_left()
-    assert [(t["status"], t["steps"]) for t in summary["trials"]] == [
-        ("pruned", 3),
-        ("completed", 9),
-    ]
-    winner = Run(config.output / "run")
-    assert winner.steps_with("loss") == list(range(1, 10))
-    assert plain.delivered_val_loss(winner) == pytest.approx(
-        summary["best"]["best_val_loss"], abs=1e-4
-    )
-
-
-def test_a_killed_driver_and_a_lost_node_cost_no_finished_work(nodes, make_config, tmp_path):
-    spot = nodes.add(1, size="spot")
-    config = make_config(*SCHEDULE, GRID, "parallel.labels={size: spot}")
-    path, folder = write_config(config, tmp_path / "c.yaml"), config.output / "run"
-    with Command("sweep", path, folder=tmp_path) as command:
-        command.wait_until((folder / "trials/003/checkpoints/step-000000").exists)
-        command.process.kill()
-    assert_nothing_left()
-    before = [Run(folder / "trials" / name).metrics for name in ("001", "002")]
-
-    with Command("sweep", path, folder=tmp_path) as command:
-        command.wait_until((folder / "trials/005/checkpoints/step-000000").exists)
-        nodes.remove(spot)
-        nodes.add(1, size="spot")
-        assert command.finish() == 0
-    assert_nothing_left()
-    assert "Traceback" not in command.output
-    summary = json.loads((folder / "sweep.json").read_text())
-    runs = trial_runs(config, summary)
-    assert [run.metrics[: len(lines)] for run, lines in zip(runs, before, strict=False)] == before
-    assert Counter(trial["status"] for trial in summary["trials"]) == {"pruned": 4, "completed": 2}
-    assert len({run.record["hardware"][0]["node"] for run in runs}) == 2
-
-    # The winner that halving must find, by the plain loop's losses.
-    alone = [plain.train(load_config(run.record["config"]), ALL_LINEAR)["val_loss"] for run in runs]
-    finalists = sorted(alone, key=lambda losses: losses[1])[:2]
-    assert summary["best"]["number"] == 1 + alone.index(min(finalists, key=min))
-
-
-def test_a_time_budget_delivers_the_best_so_far(nodes, make_config, monkeypatch):
-    def seconds(ledger):
-        """The hour is over as soon as there is something to deliver."""
-        return 7200.0 * any(trial.best_step for trial in ledger.trials)
-
-    monkeypatch.setattr(Ledger, "seconds", property(seconds))
-    endless = ["train.steps=1000000", "train.eval_every=5", "train.patience=null", "train.warmup=0"]
-    summary = sweep(
-        config := make_config(*endless, GRID, "parallel.labels={size: small}", "sweep.minutes=60")
-    )
-    assert_nothing_left()
-    assert {trial["status"] for trial in summary["trials"]} == {"out_of_time"}
-    assert "sweep.minutes cut" in summary["warnings"][-1]
-    winner = Run(config.output / "run")
-    assert plain.delivered_val_loss(winner) == pytest.approx(
-        summary["best"]["best_val_loss"], abs=1e-4
-    )
-
-
-def test_a_sweep_that_the_first_release_left_goes_on_to_its_own_curves(nodes, tmp_path):
+def test_a_sweep_that_the_first_release_left_goes_on_to_its_own_curves(sweep_on_gloo, tmp_path):
     stored = unpack_release(tmp_path)
-    keys = {"name": "interrupted-sweep", "parallel.labels": {"size": "small"}, **SWEEP}
-    assert sweep(stored / "job.yaml", keys)["best"]["number"] == 2
+    config = load_config(stored / "job.yaml", {"name": "interrupted-sweep", **SWEEP})
+    assert sweep_on_gloo(config)["best"]["number"] == 2
     for trial in ("trials/001", "trials/002"):
         resumed, unbroken = (
             Run(stored / "runs" / name / trial) for name in ("interrupted-sweep", "finished-sweep")
@@ -199,14 +213,127 @@ def test_a_sweep_that_the_first_release_left_goes_on_to_its_own_curves(nodes, tm
         ["sweep.space={data.train_on: [all, last]}"],
     ],
 )
-def test_losses_over_different_tokens_are_not_compared(nodes, make_config, keys):
+def test_losses_over_different_tokens_are_not_compared(make_config, keys):
     with pytest.raises(InputError, match="changes the tokens that validation scores"):
         sweep(make_config(*keys))
 
 
-def test_a_sweep_in_which_nothing_was_learnt_has_no_winner(nodes, make_config):
-    config = make_config("sweep.space={train.lr: [0]}", "parallel.labels={size: small}")
+def test_ctrl_c_waits_for_the_trial_and_nothing_learnt_gives_no_winner(sweep_on_gloo, make_config):
+    config = make_config("sweep.space={train.lr: [0]}")
+    with pytest.raises(KeyboardInterrupt):
+        sweep_on_gloo(config, lambda _job: os.kill(os.getpid(), signal.SIGINT))
+    assert_nothing_left()
+    stored = json.loads((config.output / "run/sweep.json").read_text())
+    assert (stored["status"], stored["steps_run"]) == ("interrupted", 6)
     for _ in range(2):
         with pytest.raises(RunFailed, match="No trial lowered the validation loss"):
-            sweep(config)
+            sweep_on_gloo(config)
+    assert sweep_on_gloo.starts == 1
     assert not (config.output / "run" / "adapter").exists()
+
+
+def process_of_a_running_trial():
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            paths = process.open_files() if process.name().startswith("ray::") else ()
+            if any(Path(file.path).match("trials/*/.lock") for file in paths):
+                return process
+    return None
+
+
+def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
+    nodes, sweep_on_gloo, make_config, tmp_path
+):
+    for _ in range(2):
+        nodes.add(1, kind="spot")
+    config = make_config(*SCHEDULE, GRID, "parallel.labels={kind: spot}")
+    folder = config.output / "run"
+
+    def nodes_used():
+        records = [json.loads(file.read_text()) for file in folder.glob("trials/*/record.json")]
+        return {
+            record["name"]: record["hardware"][0]["node"] for record in records if record["best"]
+        }
+
+    with Command("sweep", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
+        # It keeps its group meanwhile, so the next trial can run only on a second one.
+        (held := command.wait_until(process_of_a_running_trial)).suspend()
+        lost = command.wait_until(lambda: nodes_used().get("002"))
+        nodes.remove(nodes.by_id[lost])
+        command.wait_until(lambda: "will be tried again" in command.output)
+        held.resume()
+        command.wait_until(lambda: len(nodes_used()) >= 5)
+        command.process.kill()
+    assert_nothing_left()
+    assert "Traceback" not in command.output and len(set(nodes_used().values())) == 2
+    before = {
+        trial["number"]: Run(folder / trial["folder"]).metrics
+        for trial in json.loads((folder / "sweep.json").read_text())["trials"]
+        if trial["rung_losses"]
+    }
+
+    runs = trial_runs(config, summary := sweep_on_gloo(config))
+    assert len(before) >= 2
+    assert {n: runs[n - 1].metrics[: len(lines)] for n, lines in before.items()} == before
+    assert Counter(trial["status"] for trial in summary["trials"]) == {"pruned": 4, "completed": 2}
+    # The winner that halving must find, by the plain loop's losses.
+    alone = [plain.train(load_config(run.record["config"]), ALL_LINEAR)["val_loss"] for run in runs]
+    finalists = sorted(alone, key=lambda losses: losses[1])[:2]
+    assert summary["best"]["number"] == 1 + alone.index(min(finalists, key=min))
+
+
+def test_a_time_budget_delivers_the_best_so_far_to_a_store(
+    nodes, make_config, data_files, tmp_path, monkeypatch
+):
+    """To a folder, where no store is installed."""
+    endless = ["train.steps=1000000", "train.eval_every=5", "train.patience=null", "train.warmup=0"]
+    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
+    budgets, best_steps = set(), [None]
+
+    def stop_all(stopper):
+        """The hour is over as soon as there is something to deliver."""
+        budgets.add(stopper._timeout_seconds)
+        return bool(best_steps[-1])
+
+    def watch(event):
+        if isinstance(event, SweepChanged):
+            best_steps.append(event.state.trials[0].best_step)
+
+    monkeypatch.setattr(TimeoutStopper, "stop_all", stop_all)
+    with s3.s3_server(tmp_path) if s3.WEED else nullcontext(), events.listening(watch):
+        with monkeypatch.context() as node:
+            node.setenv("RAYSFT_CACHE", str(tmp_path / "node"))
+            nodes.add(1, kind="own")
+        output = "s3://bucket/runs" if s3.WEED else tmp_path
+        place = [f"output={output}", "parallel.labels={kind: own}"]
+        config = make_config(*endless, *blind, *place, GRID, "sweep.minutes=60")
+        summary = run_sweep(config, Space(config)).document()
+        winner = Run(local_run(f"{output}/run"))
+    assert_nothing_left()
+    assert 1800 < min(budgets) <= 3600
+    assert {trial["status"] for trial in summary["trials"]} == {"out_of_time"}
+    assert "sweep.minutes cut" in summary["warnings"][-1]
+    assert [attempt["status"] for attempt in winner.record["attempts"]] == ["paused"]
+    assert (winner.record["last_step"], len(winner.predictions)) == (summary["steps_run"], 5)
+    assert_delivered(summary, winner)
+
+
+@pytest.mark.slow
+def test_megatron_trials_get_fresh_workers(nodes, make_config):
+    pytest.importorskip("swift")
+    nodes.add(1, kind="megatron")
+    config = make_config(
+        *SCHEDULE,
+        "sweep.space={train.lr: [1e-4, 3e-3]}",
+        "parallel={engine: megatron, labels: {kind: megatron}}",
+        kind="qwen3_moe",
+    )
+    summary = sweep(config)
+    assert_nothing_left()
+    assert [(t["status"], t["steps"]) for t in summary["trials"]] == [
+        ("pruned", 3),
+        ("completed", 9),
+    ]
+    winner = Run(config.output / "run")
+    assert winner.steps_with("loss") == list(range(1, 10))
+    assert_delivered(summary, winner)

@@ -1,0 +1,104 @@
+"""All that can be refused before a trial has workers."""
+
+from orchestrator import events
+from orchestrator.config.environment import swept_secrets
+from orchestrator.data.tokens.writer import label_sha256
+from orchestrator.errors import InputError
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.parallel_keys import layout_keys
+from orchestrator.pool.protocol import WorkerPool
+from orchestrator.runs.identity import begun_run, refuse_changes
+from orchestrator.runs.sweep import Trial
+from orchestrator.training.attempt import changed_inputs, new_attempt
+from orchestrator.training.inputs import Inputs, with_chosen_layout
+from orchestrator.tuning.rungs import rung_steps
+from orchestrator.tuning.space import Space, described
+from orchestrator.tuning.sweep_state import SweepState
+from orchestrator.tuning.trials import Trials
+from trainers.job import TrainJob
+
+
+def refuse_secrets(space: Space) -> None:
+    for key in swept_secrets(space.dimensions):
+        raise InputError(
+            f"sweep.space: {key} may hold secrets, and swept values are recorded. Only harmless "
+            "variables, such as NCCL_*, can be swept."
+        )
+
+
+def check_trials(state: SweepState, trials: Trials) -> list[Inputs]:
+    """Optuna's trials are not known yet, so each value of each key is checked in their place."""
+    for trial in state.trials:
+        # Those that have begun go first, so that the others get the tokens that they have.
+        if trial.steps or state.folder_of(trial).last_saved_step():
+            trials.inputs(trial.number, trial.params)
+    corners = state.space.corners if state.space.search == "optuna" else []
+    stand_ins = [Trial.new(0, params) for params in corners]
+    return [check_trial(trial, state, trials) for trial in (*stand_ins, *state.trials)]
+
+
+def check_trial(trial: Trial, state: SweepState, trials: Trials) -> Inputs:
+    """The first trial that is checked sets the rungs."""
+    try:
+        inputs = trials.inputs(trial.number, trial.params)
+        attempt = new_attempt(inputs, state.folder_of(trial))
+    except InputError as error:
+        if not trials.reference_steps:
+            raise
+        raise InputError(f"sweep.space, at {described(trial.params)}: {error}") from None
+    if previous := begun_run(attempt.folder, inputs.config):
+        refuse_changes(changed_inputs(attempt, previous), state.folder.path)
+        trials.note_earlier_work(trial, attempt, previous)
+    trial.planned_steps = attempt.job.steps
+    if not trials.reference_steps:
+        trials.reference_steps, state.rungs = attempt.job.steps, _rungs(attempt.job, state.space)
+    return inputs
+
+
+def _rungs(job: TrainJob, space: Space) -> list[int]:
+    if not (settings := space.settings).prune:
+        return []
+    earliest = max(job.optimizer.warmup_steps + 1, settings.first_rung or 0)
+    return rung_steps(job.steps, job.eval_every, space.size, settings.reduction, earliest)
+
+
+def refuse_unlike_losses(space: Space, checked: list[Inputs]) -> None:
+    """The winner would be the trial that was asked the easiest tokens."""
+    files = {inputs.data.validation.tokens for inputs in checked}
+    if len(files) > 1 and len(set(map(label_sha256, files))) > 1:
+        keys = [key for key in space.dimensions if key.split(".")[0] in ("seed", "data", "model")]
+        held_out = checked[0].data.validation.held_out
+        remedy = "Give data.validation, so that all have the same rows; or s" if held_out else "S"
+        raise InputError(
+            f"sweep.space: {', '.join(keys)} changes the tokens that validation scores, so the "
+            f"trials' losses cannot be compared. {remedy}weep once for each value, and compare "
+            "the blind tests."
+        )
+
+
+def warn_of_idle_settings(state: SweepState) -> None:
+    if state.config.parallel.max_workers:
+        events.warn("Each trial takes the fewest of parallel.workers; more nodes run more trials.")
+    if state.space.settings.prune and state.space.size > 1 and not state.rungs:
+        events.warn(
+            "No trial can be pruned: none validates after its warm-up and before its end. "
+            "Lower train.eval_every."
+        )
+
+
+def check_cluster(
+    pool: WorkerPool, largest: Inputs, checked: list[Inputs], state: SweepState, trials: Trials
+) -> Inputs:
+    """Gives the largest trial's inputs with `parallel: auto` settled. All trials take that layout."""
+    if largest.config.parallel.engine == "auto":
+        largest = with_chosen_layout(largest, pool)
+        chosen = layout_keys(largest.config)
+        trials.chosen_layout = {f"parallel.{key}": value for key, value in chosen.items()}
+    for layout in {inputs.layout for inputs in checked}:
+        pool.check(layout)
+    if (gpus := pool.survey()) and (evaluator := new_attempt(largest, state.folder).evaluator):
+        if gpus.memory_gib is None:  # Then only a worker can tell.
+            pool.start(Layout(1))
+            gpus = pool.hardware
+        evaluator.check_memory(gpus)
+    return largest
