@@ -4,13 +4,14 @@ from orchestrator import events
 from orchestrator.config.environment import swept_secrets
 from orchestrator.data.tokens.writer import label_sha256
 from orchestrator.errors import InputError
-from orchestrator.planning.layout import Layout
 from orchestrator.planning.parallel_keys import layout_keys
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.identity import begun_run, refuse_changes
 from orchestrator.runs.sweep import Trial
-from orchestrator.training.attempt import changed_inputs, new_attempt
-from orchestrator.training.inputs import Inputs, with_chosen_layout
+from orchestrator.training.attempt import new_attempt
+from orchestrator.training.inputs import Inputs
+from orchestrator.training.placement import known_hardware, with_chosen_layout
+from orchestrator.training.takeover import changed_inputs
 from orchestrator.tuning.rungs import rung_steps
 from orchestrator.tuning.space import Space, described
 from orchestrator.tuning.sweep_state import SweepState
@@ -87,7 +88,7 @@ def warn_of_idle_settings(state: SweepState) -> None:
 
 
 def check_cluster(
-    pool: WorkerPool, largest: Inputs, checked: list[Inputs], state: SweepState, trials: Trials
+    pool: WorkerPool, largest: Inputs, checked: list[Inputs], trials: Trials
 ) -> Inputs:
     """Gives the largest trial's inputs with `parallel: auto` settled. All trials take that layout."""
     if largest.config.parallel.engine == "auto":
@@ -96,9 +97,6 @@ def check_cluster(
         trials.chosen_layout = {f"parallel.{key}": value for key, value in chosen.items()}
     for layout in {inputs.layout for inputs in checked}:
         pool.check(layout)
-    if (gpus := pool.survey()) and (evaluator := new_attempt(largest, state.folder).evaluator):
-        if gpus.memory_gib is None:  # Then only a worker can tell.
-            pool.start(Layout(1))
-            gpus = pool.hardware
-        evaluator.check_memory(gpus)
+    if pool.survey() and (evaluator := largest.new_evaluator()):
+        evaluator.check_memory(known_hardware(pool))
     return largest

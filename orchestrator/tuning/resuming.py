@@ -12,7 +12,8 @@ from orchestrator.runs.record import Record
 from orchestrator.runs.resuming import mend_finished
 from orchestrator.runs.sweep import SweepRecord, Trial
 from orchestrator.runs.tokens import store_tokens
-from orchestrator.training.attempt import changed_inputs, new_attempt
+from orchestrator.training.attempt import new_attempt
+from orchestrator.training.takeover import changed_inputs
 from orchestrator.tuning.checks import check_trial
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.sweep_state import SweepFolder, SweepState

@@ -9,7 +9,7 @@ from ray import tune
 
 from orchestrator import events
 from orchestrator.errors import InputError, RunFailed, first_line
-from orchestrator.runs.endings import NOTHING_LEARNT, explain_error
+from orchestrator.runs.endings import explain_error
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.sweep import Trial
 from orchestrator.training.retries import Retries
@@ -88,15 +88,15 @@ class TrialRun(tune.Trainable):
         pool = BorrowedPool(link, *link.receive())
         base_validation, attempt.others_shortfalls = link.receive()
         attempt.job = replace(attempt.job, base_validation=base_validation)
+        attempt.record.follow_warnings(turn.warnings)
         try:
             with attempt.folder.locked(), events.listening(turn.warnings):
-                attempt.run(pool, turn.until, restarts=False, warnings=turn.warnings)
+                attempt.run(pool, turn.until, restarts=False)
         finally:
             if attempt.record.ending == "diverged":
                 trial.status = "diverged"
         for warning in turn.warnings:
-            if warning != NOTHING_LEARNT:
-                self._tell(events.Warned(warning))
+            self._tell(events.Warned(warning))
 
     def _tell(self, event: object) -> None:
         with self._driver.ask(Lender.tell, event):

@@ -16,8 +16,10 @@ from orchestrator.runs.parts import TrialOrigin
 from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import is_whole
-from orchestrator.training.attempt import Attempt, new_attempt, shortfalls_in, take_over
+from orchestrator.training.attempt import Attempt, new_attempt
 from orchestrator.training.inputs import Checker, Inputs
+from orchestrator.training.micro_batch import shortfalls_in
+from orchestrator.training.takeover import take_over
 from orchestrator.tuning.rungs import rescaled
 from orchestrator.tuning.space import Params
 from orchestrator.tuning.sweep_state import SweepState
@@ -83,12 +85,12 @@ class Trials:
             origin = TrialOrigin(
                 sweep=state.folder.path.name, number=trial.number, params=trial.params
             )
-            attempt.record.trial = origin
+            attempt.record.join_sweep(origin)
             if stored is None:
                 folder.write_record(attempt.record)
             self._share_tokens(attempt)
-        model = self._share_tokenizer(inputs.model)
-        return Turn(until, replace(attempt, job=job, model=model, evaluator=None), warnings)
+        inputs = replace(inputs, model=self._share_tokenizer(inputs.model))
+        return Turn(until, replace(attempt, inputs=inputs, job=job, evaluator=None), warnings)
 
     def lessons(self, attempt: Attempt) -> tuple[Validation | None, list[Shortfall]]:
         """The base's validation, and what has run out of memory in trials that another choice saved."""
@@ -123,7 +125,7 @@ class Trials:
 
     def _share_tokens(self, attempt: Attempt) -> None:
         """So that the sweep holds one copy, and not one for each trial."""
-        for split in (attempt.data.train, attempt.data.validation):
+        for split in (attempt.inputs.data.train, attempt.inputs.data.validation):
             with self._sharing:
                 shared = self._state.folder.tokens(split.key)
                 if not is_whole(shared, split.name, attempt.record):

@@ -1,8 +1,11 @@
 """Runs the sweep's trials with Ray Tune, and keeps the sweep's state up with what they report."""
 
 import logging
+import signal
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
@@ -11,10 +14,11 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from orchestrator import events
-from orchestrator.errors import RunFailed, first_line
+from orchestrator.errors import RunFailed
 from orchestrator.pool.environment import with_variables
+from orchestrator.training.termination import pausing_on_sigterm
 from orchestrator.tuning.events import SearchEnded, SweepChanged
-from orchestrator.tuning.groups import WorkerGroups
+from orchestrator.tuning.groups import NoWorkers, WorkerGroups
 from orchestrator.tuning.halving import Halving
 from orchestrator.tuning.lending import Lender
 from orchestrator.tuning.link import serving
@@ -44,6 +48,7 @@ def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
         with (
             serving(Lender(trials, groups, searcher.by_id)) as driver,
             with_variables(TUNE_SETTINGS),
+            _ending_in_order(groups),
         ):
             trainable = tune.with_parameters(
                 TrialRun,
@@ -78,6 +83,24 @@ def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
         events.emit(SweepChanged(state))
     finally:
         events.emit(SearchEnded(state))
+
+
+@contextmanager
+def _ending_in_order(groups: WorkerGroups) -> Iterator[None]:
+    """Tune ends its actors after an error, but not after a `KeyboardInterrupt`. So that comes later."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def stop() -> None:
+        groups.failure = NoWorkers("The sweep was interrupted.")
+
+    before = signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
+    try:
+        with pausing_on_sigterm(stop):
+            yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _on_this_node() -> tune.PlacementGroupFactory:
@@ -119,13 +142,17 @@ class StateCallback(tune.Callback):
             self._state.folder_of(ours).drop_checkpoints()
 
     def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
-        if self._groups.failure:
-            raise self._groups.failure
-        for trial in trials:
-            if trial.is_finished() and not self._searcher.by_id[trial.trial_id].finished:
-                # The time is up, or a process keeps dying. Tune would not wait for the others to save.
-                self._groups.recall()
+        groups, ours = self._groups, self._searcher.by_id
+        # Only the time budget, or a process that keeps dying, ends a trial that has not ended itself.
+        cut_short = [t for t in trials if t.is_finished() and not ours[t.trial_id].finished]
+        if cut_short or groups.failure:
+            groups.recall()  # Tune would not wait for running trials to save.
+        if groups.failure:
+            raise groups.failure
+        for trial in cut_short:
             if trial.status == TuneTrial.ERROR:
-                cause = first_line(trial.get_error() or RuntimeError("no cause was given"))
-                raise RunFailed(f"Ray Tune lost a trial's process: {cause}")
+                number = ours[trial.trial_id].number
+                raise RunFailed(
+                    f"The process of trial {number} keeps failing. --verbose shows why."
+                )
         events.emit(SweepChanged(self._state))

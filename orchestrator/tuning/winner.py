@@ -75,7 +75,7 @@ def deliver_winner(trial: Trial, inputs: Inputs, state: SweepState, groups: Work
                 return evaluator.evaluate(pool, result, home.staging, home.path)
 
         try:
-            record.blind_test = Retries(config.parallel.retries).run(
+            scores = Retries(config.parallel.retries).run(
                 blind_test,
                 lambda error, _: events.say(f"{error} The blind test will be tried again."),
             )
@@ -83,6 +83,7 @@ def deliver_winner(trial: Trial, inputs: Inputs, state: SweepState, groups: Work
             record.fail("blind_test", str(error))
             home.write_record(record)
             raise
+        record.note_blind_test(scores)
     record.finish()
     home.write_record(record)
     return record

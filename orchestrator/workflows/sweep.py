@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
@@ -30,7 +31,11 @@ from orchestrator.workflows.train import emit_result
 
 
 def run_sweep(
-    config: Config, space: Space, new_pool: Callable[..., SweepPool] = Pool
+    config: Config,
+    space: Space,
+    new_pool: Callable[..., SweepPool] = Pool,
+    *,
+    report: Callable[[Path], None] | None = write_report,
 ) -> SweepRecord:
     with events.gathering_warnings() as warnings, ExitStack() as held:
         check_tracking(config)
@@ -59,7 +64,7 @@ def run_sweep(
         events.emit(SweepStarted(state))
         checks.warn_of_idle_settings(state)
 
-        with _recording(state, warnings), tracked(state.config, path):
+        with _recording(state, warnings, report), tracked(state.config, path):
             private = held.enter_context(connected(verbose=events.verbose.get()))
             groups = _worker_groups(state, trials, checked, new_pool, mirror)
             with closing(groups):
@@ -85,7 +90,7 @@ def _worker_groups(
     """As many as the GPUs hold, up to `sweep.concurrent`; on CPU, one for each node."""
     largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
     with new_pool(largest.config, largest.model, mirror=mirror) as pool:
-        largest = checks.check_cluster(pool, largest, checked, state, trials)
+        largest = checks.check_cluster(pool, largest, checked, trials)
         cpu_nodes = pool.cpu_nodes(largest.layout)
     size = state.space.size
     most = min(size, state.space.settings.concurrent or cpu_nodes or size)
@@ -96,7 +101,9 @@ def _worker_groups(
 
 
 @contextmanager
-def _recording(state: SweepState, warnings: list[str]) -> Iterator[None]:
+def _recording(
+    state: SweepState, warnings: list[str], report: Callable[[Path], None] | None
+) -> Iterator[None]:
     """However the block ends, short of SIGKILL, sweep.json and the report say how."""
     try:
         state.write()
@@ -119,7 +126,8 @@ def _recording(state: SweepState, warnings: list[str]) -> Iterator[None]:
                 trial.status = "paused"
         with suppress(OSError):  # The disk may be the cause.
             state.write()
-        write_report(state.folder.path)
+        if report:
+            report(state.folder.path)
 
 
 def _show_result(

@@ -71,7 +71,7 @@ def sweep_on_gloo(nodes):
                 self.ready = True
                 return outcome
 
-        return run_sweep(config, Space(config), OneNode).document()
+        return run_sweep(config, Space(config), OneNode, report=None).document()
 
     run.starts = 0
     return run
@@ -159,7 +159,7 @@ def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
             raise WorkersLost("A node left.")
         if name == "run-005":
             raise RunFailed("A kernel is broken.")
-        if isinstance(job, TrainJob) and job.micro_batch > 2:
+        if isinstance(job, TrainJob) and (job.micro_batch.sequences or 4) > 2:
             raise WorkerOutOfMemory("No room.")
 
     summary = sweep_on_gloo(config, fail)
@@ -315,6 +315,7 @@ def test_a_time_budget_delivers_the_best_so_far_to_a_store(
     assert "sweep.minutes cut" in summary["warnings"][-1]
     assert [attempt["status"] for attempt in winner.record["attempts"]] == ["paused"]
     assert (winner.record["last_step"], len(winner.predictions)) == (summary["steps_run"], 5)
+    assert (winner.folder / "report.html").is_file()
     assert_delivered(summary, winner)
 
 
