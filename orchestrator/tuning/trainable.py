@@ -25,7 +25,7 @@ ENDED_AT_A_RUNG = ("pruned", "completed", "early_stopped")
 class TrialRun(tune.Trainable):
     """Its config is the swept values, by dotted key. One iteration takes the run to its next rung."""
 
-    def setup(  # type: ignore[override]
+    def setup(
         self,
         config: dict[str, Any],
         driver: Driver,

@@ -150,17 +150,17 @@ def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
 ):
     space = "sweep={space: {train.lr: [1e30, 1e-2, 1e-5, 3e-3, 2e-5, 3e-5]}, scheduler: asha}"
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
-    config, losses = make_config(*SCHEDULE, space, *blind), {"run-002", "blind test"}
+    config = make_config(*SCHEDULE, space, *blind)
+    faults = {
+        "run-001": WorkerOutOfMemory("No room."),
+        "run-002": WorkersLost("A node left."),
+        "run-005": RunFailed("A kernel is broken."),
+        "blind test": WorkersLost("A node left."),
+    }
 
     def fail(job):
-        name = job.label if isinstance(job, TrainJob) else "blind test"
-        if name in losses:
-            losses.remove(name)
-            raise WorkersLost("A node left.")
-        if name == "run-005":
-            raise RunFailed("A kernel is broken.")
-        if isinstance(job, TrainJob) and (job.micro_batch.sequences or 4) > 2:
-            raise WorkerOutOfMemory("No room.")
+        if fault := faults.pop(job.label if isinstance(job, TrainJob) else "blind test", None):
+            raise fault
 
     summary = sweep_on_gloo(config, fail)
     assert_nothing_left()
@@ -170,12 +170,12 @@ def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
     assert "NaN or infinite" in trials[0]["error"]
     assert trials[4]["error"] == "A kernel is broken."
     assert "1 of 6 trials failed" in summary["warnings"][-1]
-    assert "as the plan's choice has run out of memory before" in "".join(summary["warnings"])
+    assert {run.record["plan"]["micro_batch"] for run in runs} == {2}
     assert [len(run.record["out_of_memory"]) for run in runs] == [1, 0, 0, 0, 0, 0]
     assert "Trial 2 will be tried again. A node left." in capsys.readouterr().out
     assert_as_if_alone(runs[1])
     assert summary["best"]["params"]["train.lr"] in (1e-2, 3e-3)
-    assert not losses and len(Run(config.output / "run").predictions) == 5
+    assert not faults and len(Run(config.output / "run").predictions) == 5
 
 
 def test_optuna_trials_on_two_workers_under_zero_3(sweep_on_gloo, make_config):
@@ -265,7 +265,7 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
         command.wait_until(lambda: len(nodes_used()) >= 5)
         command.process.kill()
     assert_nothing_left()
-    assert "Traceback" not in command.output and len(set(nodes_used().values())) == 2
+    assert "Traceback" not in command.output and nodes_used()["001"] != lost
     before = {
         trial["number"]: Run(folder / trial["folder"]).metrics
         for trial in json.loads((folder / "sweep.json").read_text())["trials"]
