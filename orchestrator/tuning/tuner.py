@@ -36,6 +36,7 @@ TUNE_SETTINGS = {
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",
     "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
     "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # Of the trials that were under way when Tune stopped.
 }
 
 

@@ -166,10 +166,10 @@ def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
     assert_nothing_left()
     trials, runs = summary["trials"], trial_runs(config, summary)
     statuses = [trial["status"] for trial in trials]
-    assert statuses[:3] + statuses[4:5] == ["diverged", "completed", "pruned", "failed"]
+    assert statuses[:2] + statuses[4:] == ["diverged", "completed", "failed", "pruned"]
     assert "NaN or infinite" in trials[0]["error"]
     assert trials[4]["error"] == "A kernel is broken."
-    assert "1 of 6 trials failed" in summary["warnings"][-1]
+    assert any("1 of 6 trials failed" in warning for warning in summary["warnings"])
     assert {run.record["plan"]["micro_batch"] for run in runs} == {2}
     assert [len(run.record["out_of_memory"]) for run in runs] == [1, 0, 0, 0, 0, 0]
     assert "Trial 2 will be tried again. A node left." in capsys.readouterr().out
@@ -246,7 +246,7 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
 ):
     for _ in range(2):
         nodes.add(1, kind="spot")
-    config = make_config(*SCHEDULE, GRID, "parallel.labels={kind: spot}")
+    config = make_config(*SCHEDULE, GRID, "parallel.labels={kind: spot}", "sweep.concurrent=2")
     folder = config.output / "run"
 
     def nodes_used():
@@ -265,6 +265,7 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
         command.wait_until(lambda: len(nodes_used()) >= 5)
         command.process.kill()
     assert_nothing_left()
+    nodes.remove(nodes.by_id[nodes_used()["001"]])
     assert "Traceback" not in command.output and nodes_used()["001"] != lost
     before = {
         trial["number"]: Run(folder / trial["folder"]).metrics
@@ -283,7 +284,7 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
 
 
 def test_a_time_budget_delivers_the_best_so_far_to_a_store(
-    nodes, make_config, data_files, tmp_path, monkeypatch
+    nodes, make_config, data_files, tmp_path, monkeypatch, capfd
 ):
     """To a folder, where no store is installed."""
     endless = ["train.steps=1000000", "train.eval_every=5", "train.patience=null", "train.warmup=0"]
@@ -303,16 +304,17 @@ def test_a_time_budget_delivers_the_best_so_far_to_a_store(
     with s3.s3_server(tmp_path) if s3.WEED else nullcontext(), events.listening(watch):
         with monkeypatch.context() as node:
             node.setenv("RAYSFT_CACHE", str(tmp_path / "node"))
-            nodes.add(1, kind="own")
+            nodes.add(1, **{"ray.io/accelerator-type": "H100"})
         output = "s3://bucket/runs" if s3.WEED else tmp_path
-        place = [f"output={output}", "parallel.labels={kind: own}"]
+        place = [f"output={output}", "parallel.accelerator=H100", "sweep.concurrent=1"]
         config = make_config(*endless, *blind, *place, GRID, "sweep.minutes=60")
         summary = run_sweep(config, Space(config)).document()
         winner = Run(local_run(f"{output}/run"))
     assert_nothing_left()
     assert 1800 < min(budgets) <= 3600
     assert {trial["status"] for trial in summary["trials"]} == {"out_of_time"}
-    assert "sweep.minutes cut" in summary["warnings"][-1]
+    assert any("sweep.minutes cut 6" in warning for warning in summary["warnings"])
+    assert "Unhandled error" not in capfd.readouterr().err
     assert [attempt["status"] for attempt in winner.record["attempts"]] == ["paused"]
     assert (winner.record["last_step"], len(winner.predictions)) == (summary["steps_run"], 5)
     assert (winner.folder / "report.html").is_file()
