@@ -127,8 +127,8 @@ def train(config, lora, *, frozen=(), balance=0.0, start=None):
         "balance": balance,
     }
     key = json.dumps([settings, *(path and _digest(path) for path in paths)], sort_keys=True)
-    shared = os.environ.get("RAYSFT_TEST_SHARED") or os.environ["RAYSFT_CACHE"]
-    file = Path(shared, f"plain-{hashlib.sha256(key.encode()).hexdigest()}.json")
+    name = f"plain-{hashlib.sha256(key.encode()).hexdigest()}.json"
+    file = Path(os.environ["RAYSFT_TEST_SHARED"], name)
     if not file.exists():
         draft = file.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps(_train(*paths, SimpleNamespace(**settings))))

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from orchestrator import InputError, inspect_data, load_config, train
+from orchestrator import InputError, inspect_data, load_config
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import make_plan
 from orchestrator.runs.folder import RunFolder
@@ -23,15 +23,14 @@ class SmallGpus(GlooPool):
 
 @pytest.mark.parametrize("keys", [[], ["data.overlong=drop"], ["parallel=auto"]])
 def test_the_refusal_gives_the_length_that_fits_and_its_cost(
-    keys, make_config, tiny_model, tmp_path, monkeypatch
+    keys, make_config, tiny_model, tmp_path, train_on_gloo
 ):
     rows = write_jsonl(tmp_path / "r.jsonl", [chat("a", " red" * n) for n in (9, 20, 90_000)])
     model = tiny_model(max_position_embeddings=2**17, hidden_size=256, intermediate_size=2048)
     config = make_config(f"data.train={rows}", f"model.path={model}")
     shape = Checker().check(config, None, RunFolder(tmp_path)).shape
-    monkeypatch.setattr("orchestrator.workflows.train.Pool", partial(SmallGpus, 1.5))
     with pytest.raises(InputError) as refusal:
-        train(config, keys)
+        train_on_gloo(load_config(config, keys), new_pool=partial(SmallGpus, 1.5))
     advice = r"data.max_length=(\d+) does, and would (?:cut|drop) 1 of 10 rows and lose ([\d.]+)%"
     length, share = re.search(advice, str(refusal.value)).groups()
 
