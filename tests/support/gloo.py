@@ -1,5 +1,6 @@
 """The real workers in plain processes on gloo, in place of Ray's, for the many tests of numerics."""
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -7,7 +8,6 @@ import queue
 import signal
 import tempfile
 import traceback
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ ON_GPU = os.environ.get("RAYSFT_TEST_DEVICE") == "cuda"
 os.environ["DS_ACCELERATOR"] = "cuda" if ON_GPU else "cpu"
 CONTEXT = multiprocessing.get_context("forkserver")
 if not ON_GPU:  # These imports may start CUDA, which does not survive a fork.
-    CONTEXT.set_forkserver_preload(["trainers.worker", "trainers.engines.fsdp", "deepspeed"])
+    CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 PATIENCE_SECONDS = 400
 _groups = {}
 
@@ -36,11 +36,16 @@ def _serve(rank, size, local_size, meeting, jobs, events):
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    if hasattr(
+        os, "SCHED_BATCH"
+    ):  # gloo's threads spin while one that holds their lock is preempted.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # DeepSpeed refuses float16 on CPUs that are slow at it; its loss scaling is worth the wait.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     ranks = Ranks(rank, size, local_size, torch.device(f"cuda:{rank}" if ON_GPU else "cpu"))
     join(ranks, file_store(ranks, meeting))
-    worker, taken = Worker(ranks), _recycle_subgroups()
+    worker = Worker(ranks)
+    _reuse_subgroups()
     gc.freeze()  # Each job collects garbage, and need not look through the libraries for it.
     while True:
         job = jobs.get()
@@ -52,31 +57,25 @@ def _serve(rank, size, local_size, meeting, jobs, events):
         except Exception as error:
             events.put(RunFailed(str(error), traceback.format_exc()))
             jobs.get()
-        taken.clear()
+        # Megatron's choice of attention backend, which the next job may not share.
         for name in [name for name in os.environ if name.startswith("NVTE_")]:
-            del os.environ[
-                name
-            ]  # Megatron's choice of attention backend, which the next job may not share.
-        if rank == 0:
-            events.put((outcome,))
+            del os.environ[name]
+        events.put((rank, outcome if rank == 0 else None))
 
 
-def _recycle_subgroups():
+def _reuse_subgroups():
     """Megatron makes dozens for each job and never lets go of them, and gloo's threads poll for as
-    long as one lives. So each job is handed the groups of those before. Clear the result between jobs."""
+    long as one lives. So the same ranks always get the same group."""
     import torch.distributed as dist
 
-    made, taken, new_group = {}, Counter(), dist.new_group
+    made, new_group = {}, dist.new_group
 
-    def recycled(ranks=None, **options):
-        members = tuple(ranks or ())
-        taken[members] += 1
-        if (members, taken[members]) not in made:
-            made[members, taken[members]] = new_group(ranks, **options)
-        return made[members, taken[members]]
+    def reused(ranks=None, **options):
+        if (members := tuple(ranks or ())) not in made:
+            made[members] = new_group(ranks, **options)
+        return made[members]
 
-    dist.new_group, dist.destroy_process_group = recycled, lambda _group: None
-    return taken
+    dist.new_group, dist.destroy_process_group = reused, lambda _group: None
 
 
 class Group:
@@ -112,24 +111,28 @@ def run_on(size, job, report=None, local_size=None, megatron=False):
     key = (size, local_size or size, megatron)  # Megatron leaves a process unfit for the others.
     if key not in _groups:
         _groups[key] = Group(*key[:2])
-    group = _groups[key]
+    group, outcomes = _groups[key], {}
     try:
         group.send(signal.SIGCONT)
         for jobs in group.queues:
             jobs.put(job)
-        while not isinstance(event := group.next_event(), tuple):
+        while len(outcomes) < size:
+            event = group.next_event()
             if isinstance(event, RunFailed):
                 print(event.details)
                 raise event
-            report(event)
+            if isinstance(event, tuple):
+                outcomes.update([event])
+            else:
+                report(event)
     except BaseException:
         _groups.pop(key).end()
         raise
-    if megatron:  # Its dozens of process groups each have a thread that polls.
-        group.send(signal.SIGSTOP)
-    return event[0]
+    group.send(signal.SIGSTOP)  # Or gloo's threads would poll through all the other tests.
+    return outcomes[0]
 
 
+@atexit.register
 def end_groups():
     while _groups:
         _groups.popitem()[1].end()
