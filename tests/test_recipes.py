@@ -55,7 +55,7 @@ def test_recipe(recipe, tiny_model, tmp_path, train_on_gloo):
         shrunk["parallel"] = {"engine": "fsdp", "workers": 2}
     run = train_on_gloo(load_config(recipe, shrunk))
     assert (run.record["status"], run.record["best"]["step"]) == ("finished", 3)
-    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+    plain.assert_delivers_its_best(run)
 
 
 def test_the_opsroute_recipe_reads_its_gold(shared_data, tiny_model, tmp_path, train_on_gloo):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.planning.plan import Plan
-from trainers.batching.order import MicroBatchLimit
 from trainers.events import Activity
+from trainers.job import MicroBatchLimit
 
 # A choice that failed is tried again only where its estimate fills less than this share of what it
 # filled then: on larger cards, say, or with the model shared among more of them.

@@ -13,7 +13,7 @@ from orchestrator.planning.pipeline import format_stages
 from orchestrator.planning.shape import ModelShape
 from orchestrator.planning.traffic import Traffic, traffic_of
 from orchestrator.planning.workload import Workload
-from trainers.batching.order import MicroBatchLimit
+from trainers.job import MicroBatchLimit
 
 # More tokens than this at once make a step no faster.
 ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 4096

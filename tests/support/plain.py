@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -92,6 +93,10 @@ def delivered_val_loss(run):
     config = run.record["config"]
     rows = encoded(config["model"]["path"], Path(config["data"]["validation"][0]))
     return mean_loss(delivered_model(run), rows).item()
+
+
+def assert_delivers_its_best(run):
+    assert delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
 
 
 def assert_stock_answers(run):

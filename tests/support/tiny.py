@@ -67,7 +67,6 @@ ARCHITECTURES = {
         **dict.fromkeys(
             ["q_lora_rank", "o_lora_rank", "moe_intermediate_size", "index_head_dim"], 16
         ),
-        "num_hidden_layers": 3,
         "num_key_value_heads": 1,
         "head_dim": 32,
         "partial_rotary_factor": 0.25,
@@ -78,8 +77,8 @@ ARCHITECTURES = {
         "sliding_window": 16,
         "hc_sinkhorn_iters": 3,
         "num_nextn_predict_layers": 0,
-        "layer_types": ["heavily_compressed_attention", *["compressed_sparse_attention"] * 2],
-        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
     },
     "gpt2": {"n_inner": 64, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }

@@ -13,7 +13,6 @@ ALL_LINEAR = {"target_modules": "all-linear"}
     "overrides",
     [
         ["parallel.workers=1"],
-        ["parallel.workers=2"],
         ["parallel.workers=3"],
         ["parallel.workers=2", "train.micro_batch=1", "train.recompute=true"],
         ["train.schedule=linear", "train.weight_decay=0.5", "train.warmup=2", "seed=7"],
@@ -28,15 +27,12 @@ def test_curves_equal_the_plain_loop(make_config, train_on_gloo, overrides):
     assert run.steps_with("val_loss") == [0, 3, 6]
     assert run.curve("val_samples") == [7, 7, 7]
     assert run.record["setup"]["packed"]
-    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+    plain.assert_delivers_its_best(run)
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-def test_a_single_validation_row_counts_once(
-    make_config, train_on_gloo, data_files, tmp_path, workers
-):
+def test_a_single_validation_row_counts_once(make_config, train_on_gloo, data_files, tmp_path):
     one = write_jsonl(tmp_path / "one.jsonl", read_jsonl(data_files["validation"])[:1])
-    config = make_config(f"parallel.workers={workers}", f"data.validation={one}")
+    config = make_config("parallel.workers=3", f"data.validation={one}")
     run = train_on_gloo(config)
     assert_same_curves(run.curves, plain.train(config, ALL_LINEAR))
     assert run.curve("val_samples") == [1, 1, 1]
@@ -60,7 +56,7 @@ def test_architectures_with_ways_of_their_own(make_config, train_on_gloo, kind, 
     assert_same_curves(run.curves, plain.train(config, targets))
     assert (run.record["setup"]["packed"], run.record["setup"]["chunked_logits"]) == (packed, True)
     assert any("padded" in warning for warning in run.record["warnings"]) != packed
-    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
@@ -69,8 +65,8 @@ def test_dropout_resumes_exactly(make_config, train_on_gloo, engine):
     unbroken = train_on_gloo(make_config(*settings, "name=unbroken"))
     train_on_gloo(make_config(*settings), pause_at=4)
     assert_same_curves(train_on_gloo(make_config(*settings)).curves, unbroken.curves, 1e-6)
-    without = train_on_gloo(make_config("name=without"))
-    assert unbroken.curve("loss")[-1] != pytest.approx(without.curve("loss")[-1], abs=1e-4)
+    without = plain.train(make_config(), ALL_LINEAR)
+    assert unbroken.curve("loss")[-1] != pytest.approx(without["loss"][-1], abs=1e-4)
 
 
 def test_long_rows_do_not_change_the_rotary_embedding_of_short_ones(

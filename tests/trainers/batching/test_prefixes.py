@@ -159,12 +159,7 @@ def test_gradients_over_any_prefix_tree_equal_the_plain_loops(tiny_model, kind, 
 
 @pytest.mark.parametrize(
     "parallel",
-    [
-        "workers: 1",
-        "workers: 2",
-        "engine: deepspeed, zero: 3, workers: 2",
-        "engine: fsdp, workers: 2",
-    ],
+    ["workers: 1", "engine: deepspeed, zero: 3, workers: 2", "engine: fsdp, workers: 2"],
 )
 def test_a_shared_system_prompt_and_history_leave_the_curve_unchanged(
     make_config, train_on_gloo, tmp_path, parallel

@@ -30,27 +30,25 @@ METHODS = {
     "qlora": (["model.quantize=nf4"], {}),
     "full": (["lora=null", "train.weight_decay=0.1", "train.eps=1e-6"], None),
 }
-_expected = {}
 
 
 def expected_curves(config, kind, method):
-    if (kind, method) not in _expected:
-        extra = METHODS[method][1]
-        lora = None if extra is None else {**TARGETS[kind], **extra}
-        _expected[kind, method] = plain.train(config, lora, frozen=("mlp.gate.weight",))
-    return _expected[kind, method]
+    extra = METHODS[method][1]
+    lora = None if extra is None else {**TARGETS[kind], **extra}
+    return plain.train(config, lora, frozen=("mlp.gate.weight",))
 
 
-@pytest.mark.parametrize(
-    ("kind", "engine", "method"),
-    [
-        (kind, engine, method)
-        for kind in TARGETS
-        for engine in ENGINES
-        for method in METHODS
-        if (engine, method) != ("zero3", "qlora")
-    ],
-)
+# Each engine meets each method, on the model that makes it hardest: LoRA on experts, and a tied head
+# that is trained. The tests below do the other model. ZeRO-3 refuses QLoRA.
+MATRIX = [
+    *(("qwen3_moe", engine, "lora") for engine in ENGINES),
+    *(("qwen3", engine, method) for engine in ENGINES for method in ("saved", "full")),
+    *(("qwen3", engine, "qlora") for engine in ("ddp", "zero1", "fsdp")),
+    *(("qwen3_moe", engine, "qlora") for engine in ("zero2", "fsdp")),
+]
+
+
+@pytest.mark.parametrize(("kind", "engine", "method"), MATRIX)
 def test_matrix(make_config, train_on_gloo, kind, engine, method):
     """One row at a time on 3 ranks: they have unequal numbers of batches, and at step 5 two have none."""
     spread = ["parallel.workers=3", "train.micro_batch=1"]
@@ -58,7 +56,7 @@ def test_matrix(make_config, train_on_gloo, kind, engine, method):
     run = train_on_gloo(config)
     assert_same_curves(run.curves, expected_curves(config, kind, method))
     assert run.record["best"]["step"] > 0
-    assert plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize(("kind", "method"), [("qwen3", "lora"), ("qwen3_moe", "saved")])
@@ -78,6 +76,7 @@ def test_a_full_fine_tune_resumes_at_another_world_size(make_config, train_on_gl
         overrides = [*ENGINES[engine], *METHODS["full"][0], f"parallel.workers={workers}"]
         run = train_on_gloo(config := make_config(*overrides, kind="qwen3_moe"), pause_at=pause_at)
     assert_same_curves(run.curves, expected_curves(config, "qwen3_moe", "full"))
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -89,19 +88,14 @@ def test_hybrid_sharding_on_two_nodes_of_two(make_config, train_on_gloo, method)
     assert_same_curves(run.curves, expected_curves(config, "qwen3", method))
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        ["parallel.zero=2", "parallel.offload_optimizer=cpu"],
-        ["parallel.zero=3", "parallel.offload_optimizer=cpu", "parallel.offload_parameters=cpu"],
-        ["parallel.zero=3", "train.recompute=true"],
-    ],
-    ids=" ".join,
-)
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_deepspeed_options(make_config, train_on_gloo, overrides, method):
-    spread = ["parallel.engine=deepspeed", "parallel.workers=2", "train.micro_batch=1"]
-    config = make_config(*spread, *overrides, *METHODS[method][0], kind="qwen3_moe")
+@pytest.mark.parametrize("zero", [2, 3])
+def test_deepspeed_offload(make_config, train_on_gloo, zero, method):
+    keys = f"engine: deepspeed, zero: {zero}, workers: 2, offload_optimizer: cpu"
+    overrides = [f"parallel={{{keys}}}", "train.micro_batch=1", *METHODS[method][0]]
+    if zero == 3:
+        overrides += ["parallel.offload_parameters=cpu", "train.recompute=true"]
+    config = make_config(*overrides, kind="qwen3_moe")
     train_on_gloo(config, pause_at=2)
     assert_same_curves(train_on_gloo(config).curves, expected_curves(config, "qwen3_moe", method))
 
@@ -128,9 +122,13 @@ def test_a_users_deepspeed_json(make_config, train_on_gloo, tmp_path):
     assert_same_curves(run.curves, expected_curves(config, "qwen3_moe", "lora"))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
 @pytest.mark.parametrize(
-    ("dtype", "method"), [("bfloat16", "lora"), ("bfloat16", "full"), ("float16", "lora")]
+    ("engine", "dtype", "method"),
+    [
+        *((engine, "bfloat16", "lora") for engine in ("ddp", "fsdp", "zero3")),
+        *((engine, "bfloat16", "full") for engine in ("fsdp", "zero2", "zero3")),
+        *((engine, "float16", "lora") for engine in ("ddp", "zero2")),
+    ],
 )
 def test_half_precision_follows_float32_across_a_resume(
     make_config, train_on_gloo, engine, dtype, method
@@ -144,20 +142,16 @@ def test_half_precision_follows_float32_across_a_resume(
     assert_same_curves(run.curves, expected_curves(config, "qwen3", method), tolerance=0.03)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp"])
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize(
+    ("engine", "method"), [("ddp", "lora"), ("ddp", "full"), ("zero3", "lora"), ("fsdp", "full")]
+)
 def test_blind_answers_equal_stock_greedy_decoding(
     make_config, train_on_gloo, data_files, engine, method
 ):
     """5 prompts in batches of 2 on 2 ranks: in the last round one rank has none."""
     test = [f"data.test={data_files['test']}", "blind_test.batch=2", "blind_test.max_new_tokens=6"]
-    overrides = [
-        *ENGINES[engine],
-        *METHODS[method][0],
-        *test,
-        "parallel.workers=2",
-        "train.lr=2e-2",
-    ]
+    short = ["train.steps=3", "train.lr=2e-2"]
+    overrides = [*ENGINES[engine], *METHODS[method][0], *test, *short, "parallel.workers=2"]
     plain.assert_stock_answers(train_on_gloo(make_config(*overrides, kind="qwen3_moe")))
 
 

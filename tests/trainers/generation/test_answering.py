@@ -41,18 +41,18 @@ def prompts(tmp_path):
     [
         ("llama", {"saved": ("embed_tokens", "lm_head")}, 4, (1, 1)),
         ("qwen3", {"saved": ("lm_head",)}, 3, (1, 1)),  # Tied; and the third rank has no part.
-        ("qwen3_moe", {"targets": ("all-linear", "experts")}, 2, (1, 1)),
+        ("qwen3_moe", {"targets": ("all-linear", "experts")}, 3, (1, 1, 1)),
         ("qwen3_5_moe", {"targets": ("q_proj",)}, 2, (1, 1)),  # The first rank has no target.
         ("qwen3_5_text", {}, 2, ()),
         ("gemma2", {}, 2, (1, 1)),
         ("gpt2", {}, 2, (1, 1)),
-        ("deepseek_v4", {"targets": ("all-linear", "experts")}, 3, (1, 1, 1)),
+        ("deepseek_v4", {"targets": ("all-linear", "experts")}, 2, (1, 1)),
     ],
 )
 def test_answers_equal_stock_decoding_of_each_prompt_alone(
     tiny_model, tmp_path, prompts, kind, adapter, workers, stages
 ):
-    base = tiny_model(kind)
+    base = tiny_model(kind, num_hidden_layers=sum(stages) or 2)
     folders = (write_adapter(tmp_path / "adapter", base, **adapter), None)
     expected = [stock_answers(base, folder, PROMPTS) for folder in folders]
     assert expected[0] != expected[1]
@@ -79,7 +79,7 @@ def test_in_half_precision_a_pipeline_answers_as_one_rank_does(tiny_model, tmp_p
     adapter = write_adapter(tmp_path / "adapter", base, saved=("lm_head",))
     job = answer_job(base, adapter, write_prompts(tmp_path / "one.arrow", PROMPTS[:1]))
     job = replace(job, model=ModelSpec(base, dtype="bfloat16"), stop_tokens=(0,))
-    stages = EngineSpec("pipeline", stages=(1, 1 + (kind == "deepseek_v4")))
+    stages = EngineSpec("pipeline", stages=(1, 1))
     [whole] = answers_on(2, job)
     assert len(whole[0]) == NEW_TOKENS and answers_on(2, replace(job, engine=stages)) == [whole]
 
@@ -142,7 +142,7 @@ def test_long_prompts_do_not_rescale_the_positions_of_short_ones(tmp_path, promp
 def test_chat_spreads_layers_over_devices(tiny_model, tmp_path, kind):
     base = tiny_model(kind)
     adapter = write_adapter(tmp_path / "adapter", base, saved=("lm_head",))
-    talker = Streamer(ModelSpec(base), adapter, [CPU] * 3, (1, 1 + (kind == "deepseek_v4")))
+    talker = Streamer(ModelSpec(base), adapter, [CPU] * 3, (1, 1))
     for tuned in (True, False, True):
         tokens = []
         ended = talker.answer(PROMPTS[1], STOPS, NEW_TOKENS, tokens.append, tuned=tuned)

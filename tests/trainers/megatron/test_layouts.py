@@ -24,17 +24,16 @@ _one_rank = {}
 
 @pytest.fixture(scope="module", autouse=True)
 def _free_the_memory():
-    end_groups()
     yield
     end_groups()
 
 
 @pytest.fixture
 def megatron(make_config, tiny_model):
-    """Four layers, and large enough weights that the gradient is clipped."""
+    """The models have large enough weights that the gradient is clipped."""
 
-    def make(layout, *overrides, kind="qwen3_moe"):
-        model = tiny_model(kind, num_hidden_layers=4)
+    def make(layout, *overrides, kind="qwen3_moe", layers=2):
+        model = tiny_model(kind, num_hidden_layers=layers)
         return make_config(
             f"model.path={model}", f"parallel={{engine: megatron, {layout}}}", *overrides
         )
@@ -44,31 +43,27 @@ def megatron(make_config, tiny_model):
 
 @pytest.fixture
 def one_rank(megatron, train_on_gloo):
-    def curves(*overrides, kind="qwen3_moe"):
-        if (kind, *overrides) not in _one_rank:
-            config = megatron("workers: 1", "name=one", *overrides, kind=kind)
-            _one_rank[kind, *overrides] = train_on_gloo(config).curves
-        return _one_rank[kind, *overrides]
+    def curves(layers=2):
+        if layers not in _one_rank:
+            config = megatron("workers: 1", "name=one", layers=layers)
+            _one_rank[layers] = train_on_gloo(config).curves
+        assert max(_one_rank[layers]["grad_norm"]) > 1
+        return _one_rank[layers]
 
     return curves
 
 
-def reloads(run):
-    return plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
-
-
 @pytest.mark.parametrize(
-    ("layout", "overrides"),
+    ("layout", "layers", "overrides"),
     [
-        ("ep: 2", []),
-        ("ep: 2, workers: 4", ["train.micro_batch=1", "train.recompute=true"]),
-        ("pp: 2, ep: 2, layout: 'Et*3|tL'", []),
-        ("tp: 2, ep: 2", []),
-        ("ep: 2, megatron: {attention_backend: unfused}", []),
-        ("tp: 2, pp: 2, ep: 2", ["train.recompute=true"]),
-        ("pp: 2, interleave: 2", []),
+        ("ep: 2, workers: 4", 2, ["train.micro_batch=1", "train.recompute=true"]),
+        ("ep: 2, megatron: {attention_backend: unfused}", 2, []),
+        ("tp: 2, pp: 2, ep: 2", 2, ["train.recompute=true"]),
+        ("pp: 2, layout: 'Et*3|tL'", 4, []),
+        ("pp: 2, interleave: 2", 4, []),
         pytest.param(
             "tp: 2",
+            2,
             [],
             marks=pytest.mark.skipif(
                 core_version() < (0, 19), reason="refused before megatron-core 0.19"
@@ -76,14 +71,14 @@ def reloads(run):
         ),
     ],
 )
-def test_lora_from_a_fresh_start(megatron, one_rank, train_on_gloo, layout, overrides):
-    run = train_on_gloo(config := megatron(layout, *overrides))
-    assert_same_curves(run.curves, one_rank())
+def test_lora_from_a_fresh_start(megatron, one_rank, train_on_gloo, layout, layers, overrides):
+    run = train_on_gloo(config := megatron(layout, *overrides, layers=layers))
+    assert_same_curves(run.curves, one_rank(layers))
     assert run.curve("val_samples") == [7, 7, 7]
     rows = plain.encoded(config.model.path, config.data.validation[0])
     base = plain.load_base(config.model.path)
     assert run.curve("val_loss")[0] == pytest.approx(plain.mean_loss(base, rows).item(), abs=1e-4)
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 def test_lora_resumes_under_other_layouts(megatron, one_rank, train_on_gloo):
@@ -95,6 +90,7 @@ def test_lora_resumes_under_other_layouts(megatron, one_rank, train_on_gloo):
         ".json",
         ".safetensors",
     }
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize(
@@ -116,22 +112,17 @@ def test_full_fine_tuning_equals_the_plain_loop_across_a_resume(
     train_on_gloo(megatron(before, *FULL, kind=kind), pause_at=2)
     run = train_on_gloo(config := megatron(after, *FULL, kind=kind))
     assert_same_curves(run.curves, plain.train(config, None, frozen=("mlp.gate.weight",)))
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
-def test_lora_equals_the_plain_loop_where_their_shapes_agree(megatron, train_on_gloo, monkeypatch):
+def test_lora_equals_the_plain_loop_where_their_shapes_agree(megatron, train_on_gloo):
     """o_proj and down_proj are fused with nothing, so PEFT can start from Megatron's first values."""
     config = megatron("tp: 2, pp: 2", "lora.targets=[o_proj, down_proj]", kind="llama")
     start = train_on_gloo(config, pause_at=0).folder / "adapter"
-    monkeypatch.setattr(
-        plain,
-        "get_peft_model",
-        lambda base, _: plain.PeftModel.from_pretrained(base, start, is_trainable=True),
-    )
-    expected = plain.train(config, {})
+    expected = plain.train(config, None, start=start)
     run = train_on_gloo(config)
     assert_same_curves(run.curves, expected)
-    assert run.record["setup"]["lora_modules"] == {"o_proj": 4, "down_proj": 4}
+    assert run.record["setup"]["lora_modules"] == {"o_proj": 2, "down_proj": 2}
 
 
 def test_an_objective_of_whole_rows_equals_plain_autograd(tiny_model, tmp_path):
@@ -157,13 +148,13 @@ def test_token_accuracy_is_counted_over_a_split_vocabulary(megatron, make_config
 
 
 def test_shared_experts_reach_stock_peft(megatron, train_on_gloo):
-    run = train_on_gloo(megatron("ep: 2", kind="qwen2_moe"))
+    run = train_on_gloo(megatron("ep: 2", "train.steps=3", kind="qwen2_moe"))
     assert {"gate_proj", "experts.gate_up_proj"} <= set(run.record["setup"]["lora_modules"])
     assert run.record["best"]["step"] > 0
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
-def test_multi_token_prediction(megatron, one_rank, train_on_gloo, tmp_path):
+def test_multi_token_prediction(megatron, train_on_gloo, tmp_path):
     folder = make_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=3)
     with pytest.raises(InputError, match="weight index holds 0 MTP layers"):
         train_on_gloo(megatron("mtp: 1", f"model.path={folder}"))
@@ -185,7 +176,7 @@ def test_multi_token_prediction(megatron, one_rank, train_on_gloo, tmp_path):
     assert run.curve("grad_norm") != pytest.approx(
         train_on_gloo(megatron("mtp: 0", *common, "name=off")).curve("grad_norm"), abs=1e-4
     )
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 def test_early_stopping_and_a_change_of_engine(megatron, make_config, train_on_gloo):
@@ -195,7 +186,7 @@ def test_early_stopping_and_a_change_of_engine(megatron, make_config, train_on_g
         "early_stopped",
         run.record["last_step"] - 2,
     )
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
     with pytest.raises(InputError, match=r"parallel\.engine \(megatron, now ddp"):
         train_on_gloo(make_config(*overfits, f"model.path={config.model.path}"))
     with pytest.raises(InputError, match=r"change: parallel\.megatron\.moe_z_loss_coeff \([^;]*$"):

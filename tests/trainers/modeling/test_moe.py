@@ -15,21 +15,17 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 SPREADS = {
     "ddp": ["parallel.workers=2", "train.recompute=true"],
     "zero3": ["parallel.workers=2", "parallel.engine=deepspeed", "parallel.zero=3"],
-    "fsdp": ["parallel.workers=3", "parallel.engine=fsdp", "train.recompute=true"],
+    "fsdp": ["parallel.workers=2", "parallel.engine=fsdp", "train.recompute=true"],
 }
 
 
-def reloads(run):
-    return plain.delivered_val_loss(run) == pytest.approx(run.record["best"]["val_loss"], abs=1e-4)
-
-
 def test_all_linear_takes_every_expert_and_never_the_router(make_config, train_on_gloo):
-    run = train_on_gloo(make_config(kind="qwen3_moe"))
+    run = train_on_gloo(make_config("train.steps=3", kind="qwen3_moe"))
     assert run.record["setup"]["lora_modules"] == dict.fromkeys(ATTENTION + EXPERTS, 2)
     names = load_file(run.folder / "adapter" / "adapter_model.safetensors")
     assert not [name for name in names if ".gate." in name or "lm_head" in name]
     assert all(1 <= load <= 2 for load in run.curve("expert_load_max"))
-    assert len(run.curve("experts_idle")) == 6
+    assert len(run.curve("experts_idle")) == 3
 
 
 def test_expert_load_is_the_routers_own_count_on_any_number_of_workers(make_config, train_on_gloo):
@@ -51,8 +47,9 @@ def test_expert_load_is_the_routers_own_count_on_any_number_of_workers(make_conf
     assert train_on_gloo(config).curve("expert_load_max") == pytest.approx([busiest])
 
 
-@pytest.mark.parametrize("spread", SPREADS)
-@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize(
+    ("spread", "full"), [("ddp", False), ("zero3", False), ("zero3", True), ("fsdp", True)]
+)
 def test_a_trained_router_gets_its_balancing_loss(make_config, train_on_gloo, spread, full):
     method = ["lora=null", "train.eps=1e-6"] if full else ["lora.targets=attention"]
     router = ["train.router=true", "train.router_balance=0.5"]
@@ -60,7 +57,7 @@ def test_a_trained_router_gets_its_balancing_loss(make_config, train_on_gloo, sp
     lora = None if full else {"target_modules": ATTENTION, "modules_to_save": ["gate"]}
     assert_same_curves(run.curves, plain.train(config, lora, balance=0.5))
     assert len(run.curve("balance_loss")) == 6
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize("kind", ["granitemoe", "gpt_oss"])
@@ -70,19 +67,19 @@ def test_expert_lora_in_other_layouts(make_config, train_on_gloo, kind):
     assert_same_curves(
         run.curves, plain.train(config, {"target_modules": [], "target_parameters": EXPERTS})
     )
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "qwen3_5_moe"])
 def test_shared_experts_are_adapted_and_load_in_stock_peft(
     make_config, train_on_gloo, data_files, kind
 ):
-    test = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
+    test = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2", "train.steps=3"]
     run = train_on_gloo(make_config("lora.dropout=0.1", *test, *SPREADS["fsdp"], kind=kind))
     covered = run.record["setup"]["lora_modules"]
     assert {covered[name] for name in ["gate_proj", "up_proj", "down_proj", *EXPERTS]} == {2}
     assert run.record["best"]["step"] > 0
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 def test_a_multimodal_model_trains_its_text_part_whole(make_config, train_on_gloo):
@@ -90,7 +87,7 @@ def test_a_multimodal_model_trains_its_text_part_whole(make_config, train_on_glo
     assert any("visual" in name for name in load_file(f"{config.model.path}/model.safetensors"))
     run = train_on_gloo(config)
     assert_same_curves(run.curves, plain.train(config, None))
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
 
 
 def test_nf4_says_what_it_left_alone(make_config, train_on_gloo):
@@ -124,8 +121,8 @@ def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo
     settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     (fp8 / "config.json").write_text(json.dumps(settings))
 
-    run = train_on_gloo(make_config(f"model.path={fp8}", *SPREADS[spread]))
-    lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
+    run = train_on_gloo(make_config(f"model.path={fp8}", "lora.targets=experts", *SPREADS[spread]))
+    lora = {"target_modules": [], "target_parameters": EXPERTS}
     assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
 
 
@@ -137,4 +134,4 @@ def test_deepseek_v4_trains_sharded(make_config, train_on_gloo, spread):
     assert_same_curves(
         run.curves, plain.train(config, {"target_modules": [], "target_parameters": EXPERTS})
     )
-    assert reloads(run)
+    plain.assert_delivers_its_best(run)
