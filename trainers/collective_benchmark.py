@@ -25,7 +25,7 @@ def transports(ranks: Ranks, after: int = 0) -> list[str]:
     return sorted({name for names in ranks.gather(chosen_transports(after)) for name in names})
 
 
-def measure_links(job: CollectiveJob, ranks: Ranks, report: Report) -> Outcome:
+def measure_collectives(job: CollectiveJob, ranks: Ranks, report: Report) -> Outcome:
     for scope, members in job.scopes.items():
         logged = log_length()
         group, lines = dist.new_group(members), []

@@ -78,12 +78,12 @@ def netbench(
     sizes = [int(count) for count in counts]
     with running(verbose=verbose, as_json=as_json) as terminal:
         from orchestrator.cli.display.diagnosis import show_links, show_scaling
-        from orchestrator.workflows.netbench import measure_links, measure_training
+        from orchestrator.workflows.netbench import measure_collectives, measure_training
 
         if train and loaded:
             lines = measure_training(loaded, sizes, networks, pool_of(context))
         else:
-            lines = measure_links(loaded, sizes, networks, largest)
+            lines = measure_collectives(loaded, sizes, networks, largest)
     if as_json:
         print_json({"training" if train else "collectives": lines, "warnings": terminal.warnings})
     else:

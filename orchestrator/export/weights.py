@@ -24,7 +24,7 @@ from trainers.merging.merge import Merge
 from trainers.merging.quantized import nf4_changes
 from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import WEIGHTS_FILE, read_spec
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.quantization import nf4_config
 from trainers.storage.model_files import folder_with_weights, weight_files
 
@@ -165,7 +165,7 @@ def _setup(result: Result) -> Setup:
 
 def _nf4_config(result: Result, shapes: PreTrainedModel) -> BitsAndBytesConfig:
     dtype = getattr(torch, _setup(result).dtype)
-    return nf4_config(shapes, anatomy_of(shapes), dtype, read_spec(result.weights).saved_modules)
+    return nf4_config(shapes, map_modules(shapes), dtype, read_spec(result.weights).saved_modules)
 
 
 def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str, Change]:

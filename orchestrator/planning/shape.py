@@ -130,16 +130,16 @@ class ModelShape:
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     from trainers.kernels.fused_layers import is_llama_norm
-    from trainers.modeling.module_map import anatomy_of, is_within
+    from trainers.modeling.module_map import is_within, map_modules
     from trainers.modeling.routing import expert_count
 
-    anatomy, text = anatomy_of(skeleton), skeleton.config.get_text_config()
-    experts = expert_count(skeleton.config) if anatomy.routers else 0
+    module_map, text = map_modules(skeleton), skeleton.config.get_text_config()
+    experts = expert_count(skeleton.config) if module_map.routers else 0
     targets = tuple(f".{name}" for name in (*lora.modules, *lora.expert_parameters)) if lora else ()
-    attention = set(anatomy.attention_linears)
+    attention = set(module_map.attention_linears)
 
     def matrix(name: str, prefix: str) -> Matrix:
-        if name in anatomy.expert_parameters:
+        if name in module_map.expert_parameters:
             copies, outputs, inputs = skeleton.get_parameter(name).shape
             if getattr(skeleton.get_submodule(name.rpartition(".")[0]), "is_transposed", False):
                 inputs, outputs = outputs, inputs
@@ -149,10 +149,10 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         own, routed = name.removeprefix(prefix), ".experts." in name
         return Matrix(own, inputs, outputs, copies, routed, name in attention, adapted)
 
-    names = anatomy.linears + anatomy.odd_linears + anatomy.expert_parameters
+    names = module_map.linears + module_map.odd_linears + module_map.expert_parameters
     kinds = chain(getattr(text, "layer_types", None) or (), repeat("full_attention"))
     layers = []
-    for prefix, kind in zip(anatomy.layers, kinds, strict=False):
+    for prefix, kind in zip(module_map.layers, kinds, strict=False):
         matrices = tuple(matrix(name, prefix) for name in names if name.startswith(f"{prefix}."))
         layers.append(_layer_of(skeleton.get_submodule(prefix), kind, matrices, text.hidden_size))
     saved = [

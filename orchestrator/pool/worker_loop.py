@@ -89,9 +89,9 @@ class WorkerLoop:
     def _work(self, assignment: Assignment, number: int) -> Outcome:
         ranks, job, post = self._ranks, assignment.job, self._outbox.put
         if isinstance(job, CollectiveJob):
-            from trainers.collective_benchmark import measure_links
+            from trainers.collective_benchmark import measure_collectives
 
-            return measure_links(job, ranks, post)
+            return measure_collectives(job, ranks, post)
         if self._worker is None:
             from trainers.worker import Worker
 

@@ -26,7 +26,7 @@ SMALLEST_BYTES, SIZE_FACTOR, COLLECTIVE_ROUNDS = 2**10, 16, 10
 ROUNDS, WARM_UP_STEPS, TIMED_STEPS = 3, 3, 5
 
 
-def measure_links(
+def measure_collectives(
     config: Config | None, workers: list[int], networks: list[str], largest_mib: int
 ) -> list[dict[str, Any]]:
     labels, env = (selected_labels(config.parallel), config.env) if config else ({}, {})

@@ -12,7 +12,7 @@ from trainers.batching.tokens import SCHEMA
 from trainers.events import Answered
 from trainers.job import AnswerJob, EngineSpec, LoraSpec, ModelSpec
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.targets import resolve_targets
 
 NEW_TOKENS = 6
@@ -39,7 +39,7 @@ def write_prompts(path, prompts):
 
 def write_adapter(folder, base, targets=("all-linear",), saved=()):
     model = load_base(base)
-    modules, experts = resolve_targets(model, anatomy_of(model), list(targets), saved)
+    modules, experts = resolve_targets(model, map_modules(model), list(targets), saved)
     spec = LoraSpec(4, 8, modules, experts, saved)
     adapter = Adapter(model, spec, 0, torch.device("cpu"), torch.Tensor.detach)
     adapter.write_config(folder, ModelSpec(base))

@@ -5,8 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from trainers.job import MicroBatchLimit as MicroBatchLimit
-
 
 def steps_per_epoch(rows: int, global_batch: int) -> int:
     return math.ceil(rows / global_batch)

@@ -23,7 +23,7 @@ from trainers.events import WorkerError
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
 from trainers.modeling.forward import Scores
 from trainers.modeling.loading import load_model, replace_parameters, shard_of, skeleton
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.precision import float32_parameters, in_float32
 from trainers.storage.model_files import folder_with_weights
 
@@ -77,7 +77,7 @@ class DeepSpeedEngine(Engine):
         self.model = load(cut=partition)
         replace_parameters(self.model, shard_of)  # type: ignore[arg-type]
         # Gathered whole: within a layer, ranks may call different modules, or none of an expert's.
-        for name in anatomy_of(self.model).layers:
+        for name in map_modules(self.model).layers:
             zero_state.set_z3_leaf_module(self.model.get_submodule(name), True)
 
     def config(self, sizes: Sizes, max_grad_norm: float | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from trainers.engines.base import FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW
 from trainers.job import DEEPSPEED_BUCKET, LARGE_LAYER, EngineSpec
 from trainers.modeling.coverage import element_count
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Sizes:
 
     @classmethod
     def of(cls, model: PreTrainedModel, trained: Iterable[nn.Parameter]) -> "Sizes":
-        layers = map(model.get_submodule, anatomy_of(model).layers)
+        layers = map(model.get_submodule, map_modules(model).layers)
         return cls(
             model.config.get_text_config().hidden_size,
             max(_elements(layer.parameters()) for layer in layers),

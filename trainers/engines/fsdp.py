@@ -16,7 +16,7 @@ from trainers.events import WorkerError
 from trainers.job import ModelSpec, OptimizerSpec
 from trainers.modeling.forward import Scores
 from trainers.modeling.loading import load_model, replace_parameters, shard_of
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.precision import float32_parameters, in_float32
 
 
@@ -43,7 +43,7 @@ class FsdpEngine(Engine):
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         )
-        layers = [self.model.get_submodule(name) for name in anatomy_of(self.model).layers]
+        layers = [self.model.get_submodule(name) for name in map_modules(self.model).layers]
         for module in [*layers, self.model]:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
 

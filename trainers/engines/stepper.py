@@ -21,7 +21,7 @@ from trainers.kernels.linear_attention import missing_kernels
 from trainers.modeling.attention import has_varlen
 from trainers.modeling.coverage import coverage
 from trainers.modeling.forward import Scores, StepMode, scoring
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.probe import choose_mode
 from trainers.modeling.routing import DEFAULT_BALANCE, RouterWatch
 from trainers.objectives.base import Predictions, create_objective
@@ -34,7 +34,7 @@ class Base:
     """A loaded model. The jobs that are open on it take turns."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.anatomy = engine, anatomy_of(engine.model)
+        self.engine, self.module_map = engine, map_modules(engine.model)
         self.probed: dict[object, tuple[StepMode, str | None]] = {}
         """The probe's findings, for jobs that differ only in their numbers."""
         self.user: EngineStepper | None = None
@@ -51,7 +51,7 @@ class EngineStepper:
         self.objective = create_objective(job.objective)
 
         self._claim_base()
-        self._state = TrainState(job, base.engine, base.anatomy)
+        self._state = TrainState(job, base.engine, base.module_map)
         self._checkpoints = Checkpoints(job, base.engine, self._state)
         if self.ranks.device.type != "cpu":
             _warn_of_missing_kernels(base.engine, report)
@@ -59,7 +59,9 @@ class EngineStepper:
         self._batcher = self._make_batcher()
         self._add_hooks()
         dtype = str(base.engine.dtype).removeprefix("torch.")
-        report(Ready({**coverage(self._model, base.anatomy), "dtype": dtype, **vars(self._mode)}))
+        report(
+            Ready({**coverage(self._model, base.module_map), "dtype": dtype, **vars(self._mode)})
+        )
 
     @property
     def progress(self) -> Progress:
@@ -81,10 +83,10 @@ class EngineStepper:
             self._add_hooks()
 
     def _add_hooks(self) -> None:
-        job, model, anatomy = self._job, self._model, self._base.anatomy
+        job, model, module_map = self._job, self._model, self._base.module_map
         self._hooks, self._routers = ExitStack(), None
-        if anatomy.routers:
-            routers = [model.get_submodule(name) for name in anatomy.routers]
+        if module_map.routers:
+            routers = [model.get_submodule(name) for name in module_map.routers]
             self._routers = RouterWatch(routers, model.config, self.ranks, balance=job.train_router)
             self._hooks.callback(self._routers.close)
         if job.recompute:
@@ -95,7 +97,7 @@ class EngineStepper:
             self._hooks.callback(model.gradient_checkpointing_disable)
         dtype, summed = self._engine.dtype, self.objective.token_sum
         self._hooks.enter_context(scoring(model, self._mode, dtype, self._routers, summed=summed))
-        self._timer.watch(map(model.get_submodule, anatomy.layers), self._hooks)
+        self._timer.watch(map(model.get_submodule, module_map.layers), self._hooks)
 
     def _make_batcher(self) -> Batcher:
         text, mode, limit = self._model.config.get_text_config(), self._mode, self._job.micro_batch
@@ -117,7 +119,7 @@ class EngineStepper:
             whole_rows=not self.objective.token_sum,
             least_width=max(rates.values(), default=0),
             shared=mode.shared_prefixes,
-            costs=Costs.of(text.hidden_size, len(self._base.anatomy.layers), text.vocab_size),
+            costs=Costs.of(text.hidden_size, len(self._base.module_map.layers), text.vocab_size),
             long_from=rope["original_max_position_embeddings"]
             if rope.get("rope_type") == "longrope"
             else None,

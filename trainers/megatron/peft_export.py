@@ -20,7 +20,7 @@ from trainers.job import LoraSpec, ModelSpec
 from trainers.merging.changes import adapted_weight
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
 from trainers.modeling.coverage import coverage
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.stored_names import StoredNames
 from trainers.modeling.targets import shortest_suffixes
 
@@ -39,16 +39,19 @@ class PeftExport:
         spec: LoraSpec,
         exported: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
-        anatomy, weights = anatomy_of(skeleton), skeleton.state_dict()
+        module_map, weights = map_modules(skeleton), skeleton.state_dict()
         names = StoredNames(skeleton)
-        adaptable = {*anatomy.expert_parameters, *(f"{name}.weight" for name in anatomy.linears)}
+        adaptable = {
+            *module_map.expert_parameters,
+            *(f"{name}.weight" for name in module_map.linears),
+        }
         self._sources: dict[str, list[str]] = defaultdict(list)
         self.left_out: list[str] = []
         for module in _factors(exported):
             key = names.destination(f"{module}.weight").key
             (self._sources[key] if key in adaptable else self.left_out).append(module)
 
-        experts = self._sources.keys() & set(anatomy.expert_parameters)
+        experts = self._sources.keys() & set(module_map.expert_parameters)
         linears = {key.removesuffix(".weight") for key in self._sources.keys() - experts}
         found = replace(
             spec,
@@ -57,7 +60,7 @@ class PeftExport:
         )
         with torch.device("meta"):
             self._adapter = Adapter(skeleton, found, 0, torch.device("meta"), torch.Tensor.detach)
-        self.coverage = coverage(skeleton, anatomy)
+        self.coverage = coverage(skeleton, module_map)
         self._holders = {
             adapted_weight(name, module): name
             for name, module in skeleton.named_modules()

@@ -24,7 +24,7 @@ from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
 from trainers.modeling.coverage import coverage
 from trainers.modeling.loading import compute_dtype, skeleton
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.objectives.base import Predictions, create_objective
 from trainers.schedule import Progress
 from trainers.stepper import Step, StepResult
@@ -83,7 +83,7 @@ class MegatronStepper:
             return
         shapes = skeleton(self._folder, job.model.trust_remote_code)
         if job.lora is None:
-            covered = coverage(shapes, anatomy_of(shapes))
+            covered = coverage(shapes, map_modules(shapes))
         else:
             self._export = PeftExport(shapes, job.lora, factors)
             covered = self._export.coverage

@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
-from trainers.modeling.module_map import Anatomy
+from trainers.modeling.module_map import ModuleMap
 from trainers.modeling.quantization import nf4_layers
 
 
@@ -18,7 +18,7 @@ def element_count(parameter: torch.Tensor) -> int:
     return math.prod(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def coverage(model: PreTrainedModel, anatomy: Anatomy) -> dict[str, Any]:
+def coverage(model: PreTrainedModel, module_map: ModuleMap) -> dict[str, Any]:
     adapted: Counter[str] = Counter()
     whole: Counter[str] = Counter()
     for name, module in model.named_modules():
@@ -41,7 +41,7 @@ def coverage(model: PreTrainedModel, anatomy: Anatomy) -> dict[str, Any]:
         "trainable_parameters": sum(
             sizes[n] for n, p in model.named_parameters() if p.requires_grad
         ),
-        "expert_parameters": sum(base[name] for name in anatomy.expert_parameters),
+        "expert_parameters": sum(base[name] for name in module_map.expert_parameters),
         "quantized_parameters": quantized_count,
         "lora_modules": dict(adapted),
         "saved_modules": dict(whole),

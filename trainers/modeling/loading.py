@@ -20,7 +20,7 @@ from trainers.events import WorkerError
 from trainers.job import ModelSpec
 from trainers.kernels.linear_attention import keep_kernels_off_the_cpu
 from trainers.memory_use import keep_freed_tensors, return_freed_tensors
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.modeling.precision import float32_names, mark_float32
 from trainers.modeling.quantization import nf4_config, steady_nf4_layers
 from trainers.storage.model_files import folder_with_weights
@@ -76,7 +76,7 @@ def load_model(
 
     options: dict[str, Any] = {}
     if spec.quantize:
-        options["quantization_config"] = nf4_config(shapes, anatomy_of(shapes), dtype, unquantized)
+        options["quantization_config"] = nf4_config(shapes, map_modules(shapes), dtype, unquantized)
     elif getattr(shapes.config, "quantization_config", None):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     with _cutting(cut, dtype_of):

@@ -12,7 +12,7 @@ EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModuleMap:
     layers: list[str]
     linears: list[str]
     """Linear layers inside the text layers, routers aside."""
@@ -26,7 +26,7 @@ class Anatomy:
     """Vision and audio models beside the text model."""
 
 
-def anatomy_of(model: PreTrainedModel) -> Anatomy:
+def map_modules(model: PreTrainedModel) -> ModuleMap:
     """Of a model with no adapter on it."""
     modules = dict(model.named_modules())
     decoder = model.get_decoder()
@@ -53,7 +53,7 @@ def anatomy_of(model: PreTrainedModel) -> Anatomy:
         if isinstance(module, nn.Linear | Conv1D) and not is_within(name, routers)
     }
     linears = [name for name, module in candidates.items() if _is_plain(module)]
-    return Anatomy(
+    return ModuleMap(
         layers=layers,
         linears=linears,
         attention_linears=[name for name in linears if is_within(name, attentions)],

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from trainers.job import ModelSpec
 from trainers.modeling.loading import Cut, load_model, skeleton
-from trainers.modeling.module_map import anatomy_of
+from trainers.modeling.module_map import map_modules
 from trainers.storage.model_files import folder_with_weights
 
 
@@ -41,7 +41,7 @@ def load_layers(
     Each holder gets the embeddings, from which models make masks, positions and other inputs.
     """
     shapes = skeleton(folder_with_weights(spec), spec.trust_remote_code)
-    layers, head = anatomy_of(shapes).layers, shapes.get_output_embeddings()
+    layers, head = map_modules(shapes).layers, shapes.get_output_embeddings()
     head_name = next(name for name, module in shapes.named_modules() if module is head)
     absent = [name for index, name in enumerate(layers) if index not in own]
     headless = layers[-1] in absent

@@ -10,16 +10,16 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trainers.modeling.module_map import Anatomy, is_within
+from trainers.modeling.module_map import ModuleMap, is_within
 
 
 def nf4_config(
-    shapes: PreTrainedModel, anatomy: Anatomy, dtype: torch.dtype, unquantized: tuple[str, ...]
+    shapes: PreTrainedModel, module_map: ModuleMap, dtype: torch.dtype, unquantized: tuple[str, ...]
 ) -> BitsAndBytesConfig:
     """The text layers' linear layers, less those that are trained whole."""
     modules = dict(shapes.named_modules())
     trained = [name for name in modules if name.endswith(unquantized)]
-    quantized = {name for name in anatomy.linears if not is_within(name, trained)}
+    quantized = {name for name in module_map.linears if not is_within(name, trained)}
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",

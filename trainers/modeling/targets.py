@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedModel
 
-from trainers.modeling.module_map import Anatomy, is_within
+from trainers.modeling.module_map import ModuleMap, is_within
 
 # How people name the experts' projections, from the time when each was a linear layer.
 FUSED_NAMES = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
@@ -16,21 +16,21 @@ class TargetError(ValueError):
 
 
 def resolve_targets(
-    model: PreTrainedModel, anatomy: Anatomy, targets: Sequence[str], saved: Sequence[str]
+    model: PreTrainedModel, module_map: ModuleMap, targets: Sequence[str], saved: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Suffixes that select exactly the linear layers, and the expert weights, that get LoRA."""
     groups = {
-        "all-linear": anatomy.linears + anatomy.expert_parameters,
-        "attention": anatomy.attention_linears,
-        "experts": [name for name in anatomy.linears if ".experts." in name]
-        + anatomy.expert_parameters,
+        "all-linear": module_map.linears + module_map.expert_parameters,
+        "attention": module_map.attention_linears,
+        "experts": [name for name in module_map.linears if ".experts." in name]
+        + module_map.expert_parameters,
     }
     chosen: set[str] = set()
     for target in targets:
         found = groups.get(target)
         if found is None:
             found = matching(groups["all-linear"], target) + matching(
-                anatomy.expert_parameters, FUSED_NAMES.get(target, target)
+                module_map.expert_parameters, FUSED_NAMES.get(target, target)
             )
         if not found:
             known = [name for name, members in groups.items() if members]
@@ -47,32 +47,32 @@ def resolve_targets(
         raise TargetError(
             "lora.modules_to_save covers all of it; use `lora: null` to train all weights."
         )
-    experts = chosen & set(anatomy.expert_parameters)
+    experts = chosen & set(module_map.expert_parameters)
     names = [name for name, _ in model.named_modules()]
     weights = [name for name, _ in model.named_parameters()]
     return shortest_suffixes(chosen - experts, names), shortest_suffixes(experts, weights)
 
 
 def resolve_saved_modules(
-    model: PreTrainedModel, anatomy: Anatomy, wanted: Sequence[str], *, routers: bool
+    model: PreTrainedModel, module_map: ModuleMap, wanted: Sequence[str], *, routers: bool
 ) -> tuple[str, ...]:
     holders = [
         name
         for name, module in model.named_modules()
         if name and any(True for _ in module.parameters())
-        and not is_within(name, anatomy.other_towers)
+        and not is_within(name, module_map.other_towers)
     ]  # fmt: skip
-    chosen = set(anatomy.routers if routers else [])
+    chosen = set(module_map.routers if routers else [])
     for suffix in wanted:
         found = matching(holders, suffix)
         if not found:
             leaves = {_leaf(name) for name in holders}
             raise TargetError(_no_match(suffix, sorted(n for n in leaves if not n.isdigit())))
-        if any(is_within(layer, found) for layer in anatomy.layers):
+        if any(is_within(layer, found) for layer in module_map.layers):
             raise TargetError(
                 f"{suffix!r} holds whole layers; name their parts, or use `lora: null`."
             )
-        if not routers and any(is_within(router, found) for router in anatomy.routers):
+        if not routers and any(is_within(router, found) for router in module_map.routers):
             raise TargetError(f"{suffix!r} holds the router; set train.router: true to train it.")
         chosen.update(found)
     chosen = {name for name in chosen if not is_within(name, chosen - {name})}
