@@ -96,10 +96,14 @@ def test_one_group_stops_four_trials_and_spoils_none(
 ):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
     config = make_config(*SCHEDULE, GRID, *blind, f"env.DB_PWD={SECRET}")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     reports, files, on_result = [], {}, StateCallback.on_trial_result
 
     def overhear(self, trial, result, **rest):
         reports.append((trial.config, result["step"], result["val_loss"]))
+        if actor := trial.temporary_state.ray_actor:
+            shown = actor.__ray_call__.remote(lambda _: repr(ray.get_runtime_context().runtime_env))
+            files[Path("the trial's runtime environment")] = ray.get(shown).encode()
         on_result(self, trial=trial, result=result, **rest)
 
     def read_files(event):
@@ -119,6 +123,7 @@ def test_one_group_stops_four_trials_and_spoils_none(
     }
     assert reports[:6] == [(trial["params"], 3, trial["rung_losses"][0]) for trial in trials]
     assert any(path.name.startswith("experiment_state") for path in files)
+    assert b"env_vars" in files[Path("the trial's runtime environment")]
     assert [path for path, content in files.items() if SECRET.encode() in content] == []
     assert (summary["steps_run"], summary["steps_unpruned"], sweep_on_gloo.starts) == (30, 54, 1)
     by_rung = sorted(trials, key=lambda trial: trial["rung_losses"][0])
