@@ -13,8 +13,8 @@ from orchestrator import InputError, load_config
 from orchestrator.config.schema import Config
 from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.answering import plan_answering
 from orchestrator.planning.checks import check_layout
+from orchestrator.planning.generation.plan import plan_answering
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.shape import shape_of

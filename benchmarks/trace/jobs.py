@@ -9,9 +9,9 @@ import torch
 from benchmarks.trace import group, kernels, values
 from benchmarks.trace.tensors import FakeTensors
 from orchestrator.models.model import Model
-from orchestrator.planning.answering import AnsweringPlan
+from orchestrator.planning.estimates.workload import Workload
+from orchestrator.planning.generation.plan import AnsweringPlan
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.workload import Workload
 from orchestrator.training.jobs import engine_spec
 from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, OptimizerSpec, TrainJob
 from trainers.worker import Worker
@@ -44,7 +44,7 @@ def trace_training(plan: Plan, model: Model, lora: LoraSpec | None, home: Path) 
         steps=STEPS,
         global_batch=rows,
         eval_every=STEPS,
-        micro_batch=plan.micro_batch,
+        micro_batch=plan.work.micro_batch,
         recompute=work.recompute,
         train_router=config.train.router,
         base_validation={"step": 0, "val_loss": 0.0},

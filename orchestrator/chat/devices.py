@@ -6,7 +6,7 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.answering import plan_answering
+from orchestrator.planning.generation.plan import plan_answering
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.shape import shape_of
 

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.answering import AnsweringPlan, plan_answering
+from orchestrator.planning.generation.plan import AnsweringPlan, plan_answering
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.shape import ModelShape, shape_of
 from trainers.generation.decoding_rules import shared_prefix

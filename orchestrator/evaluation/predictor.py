@@ -13,7 +13,7 @@ from orchestrator import events
 from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.evaluation.memory import MemoryPlanner
 from orchestrator.evaluation.predictions import Example, Prediction
-from orchestrator.planning.answering import AnsweringPlan, Limits, after_running_out, wider
+from orchestrator.planning.generation.plan import AnsweringPlan, Limits, after_running_out, wider
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.templates.dialect import OPEN_THINKING

@@ -7,8 +7,8 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model
-from orchestrator.planning import megatron_rules, megatron_software
 from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron import rules, software
 from orchestrator.planning.shape import ModelShape
 
 
@@ -16,11 +16,11 @@ def check_layout(
     config: Config, model: Model, shape: ModelShape, *, on_gpu: bool = False
 ) -> tuple[Layout, list[str]]:
     """The layout, and the software that it lacks."""
-    layout = megatron_rules.layout_of(config, shape)
+    layout = rules.layout_of(config, shape)
     if config.parallel.engine == "megatron":
-        megatron_rules.megatron_targets(config)
-        megatron_software.check_pass_through(config)
-        if doubt := megatron_rules.check_mtp(config.parallel.mtp, shape, model.spec.folder):
+        rules.megatron_targets(config)
+        software.check_pass_through(config)
+        if doubt := rules.check_mtp(config.parallel.mtp, shape, model.spec.folder):
             events.warn(doubt)
         if "auto_map" in model.settings and not config.model.trust_remote_code:
             raise InputError(
@@ -33,10 +33,10 @@ def check_layout(
 def elastic_layouts(config: Config, shape: ModelShape) -> list[Layout]:
     """The legal ones above the smallest, up to one row of a step for each replica."""
     parallel, layouts = config.parallel, []
-    step = megatron_rules.layout_of(config, shape).replica
+    step = rules.layout_of(config, shape).replica
     for workers in range(parallel.workers + step, (parallel.max_workers or 0) + 1, step):
         with suppress(InputError):
-            layouts.append(megatron_rules.layout_of(with_workers(config, workers), shape))
+            layouts.append(rules.layout_of(with_workers(config, workers), shape))
     return [layout for layout in layouts if layout.dense_dp <= config.train.global_batch]
 
 
@@ -59,7 +59,7 @@ def missing_software(
         if needed and find_spec(module) is None
     ]
     if shape and engine == "megatron":
-        missing += megatron_software.missing_software(config, shape, on_gpu=on_gpu)
+        missing += software.missing_software(config, shape, on_gpu=on_gpu)
     return missing
 
 

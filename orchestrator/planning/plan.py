@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.answering import AnsweringPlan, plan_answering
+from orchestrator.planning.estimates.memory import Memory, stage_memories
+from orchestrator.planning.estimates.traffic import Traffic, traffic_of
+from orchestrator.planning.estimates.workload import Workload
+from orchestrator.planning.generation.plan import AnsweringPlan, plan_answering
 from orchestrator.planning.hardware import ESTIMATE_ERROR, Footprint, Hardware, in_gib
-from orchestrator.planning.megatron_rules import layout_of
-from orchestrator.planning.memory import Memory, stage_memories
-from orchestrator.planning.pipeline import format_stages
+from orchestrator.planning.megatron.pipeline import format_stages
+from orchestrator.planning.megatron.rules import layout_of
 from orchestrator.planning.shape import ModelShape
-from orchestrator.planning.traffic import Traffic, traffic_of
-from orchestrator.planning.workload import Workload
-from trainers.job import MicroBatchLimit
 
 # More tokens than this at once make a step no faster.
 ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 4096
@@ -43,14 +42,6 @@ class Plan(Footprint):
     @property
     def tight(self) -> bool:
         return (self.fullness or 0) > 1 - ESTIMATE_ERROR
-
-    @property
-    def micro_batch(self) -> MicroBatchLimit:
-        """Where it is ours to choose, short rows may fill the room of the longest."""
-        work = self.work
-        if work.config.train.micro_batch or work.layout.pp > 1:
-            return MicroBatchLimit(sequences=work.rows)
-        return MicroBatchLimit(tokens=work.rows * work.length)
 
     @cached_property
     def blind_test(self) -> AnsweringPlan:

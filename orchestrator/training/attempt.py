@@ -10,7 +10,7 @@ from orchestrator import events
 from orchestrator.errors import ChosenAgain, InputError, RunFailed
 from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.files.atomic import publish_folder
-from orchestrator.planning.fallback import Shortfall
+from orchestrator.planning.advice.fallback import Shortfall
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.delivery import result_of
 from orchestrator.runs.endings import (

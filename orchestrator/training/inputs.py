@@ -10,10 +10,10 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.evaluator import Evaluator
 from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
+from orchestrator.planning.advice.length import Cost, cost_of_cut
 from orchestrator.planning.checks import check_layout, missing_software, refuse_missing
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.length import Cost, cost_of_cut
-from orchestrator.planning.megatron_rules import check_mtp
+from orchestrator.planning.megatron.rules import check_mtp
 from orchestrator.planning.parallel_keys import LAYOUT_KEYS, with_layout
 from orchestrator.planning.shape import ModelShape, shape_of
 from orchestrator.runs.folder import RunFolder

@@ -7,8 +7,8 @@ from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config, TrainSection
 from orchestrator.errors import InputError
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.megatron_rules import megatron_targets
-from orchestrator.planning.pipeline import format_stages
+from orchestrator.planning.megatron.pipeline import format_stages
+from orchestrator.planning.megatron.rules import megatron_targets
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.inputs import Inputs
 from trainers.batching.order import steps_per_epoch

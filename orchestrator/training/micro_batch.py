@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from orchestrator import events
 from orchestrator.errors import ChosenAgain
-from orchestrator.planning.fallback import Choice, Shortfall, next_choice, starting_choice
+from orchestrator.planning.advice.fallback import Choice, Shortfall, next_choice, starting_choice
 from orchestrator.planning.plan import Plan
 from orchestrator.runs.endings import explain_error
 from orchestrator.runs.parts import RecordedShortfall

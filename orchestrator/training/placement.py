@@ -5,8 +5,8 @@ from dataclasses import replace
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.evaluation.evaluator import Evaluator
+from orchestrator.planning.advice.fitting import best_runnable, refuse_what_cannot_fit
 from orchestrator.planning.checks import check_layout, elastic_layouts, with_workers
-from orchestrator.planning.fitting import best_runnable, refuse_what_cannot_fit
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.parallel_keys import flow_style

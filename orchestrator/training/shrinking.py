@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.models.model import Model
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.megatron_rules import MTP_KEYS
+from orchestrator.planning.megatron.rules import MTP_KEYS
 
 MOST_RANKS = 4
 SMALL_SIZES = {

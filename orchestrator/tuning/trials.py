@@ -10,7 +10,7 @@ from orchestrator import events
 from orchestrator.config.loading import load
 from orchestrator.files.atomic import copy_file, copy_folder, link_or_copy
 from orchestrator.models.model import Model
-from orchestrator.planning.fallback import Shortfall
+from orchestrator.planning.advice.fallback import Shortfall
 from orchestrator.runs.identity import begun_run
 from orchestrator.runs.parts import TrialOrigin
 from orchestrator.runs.record import Record

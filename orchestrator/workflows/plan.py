@@ -15,17 +15,17 @@ from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
+from orchestrator.planning.advice.fitting import shorter_rows
+from orchestrator.planning.advice.idle import idle_advice, no_rows_for
+from orchestrator.planning.advice.length import cost_of_cut
+from orchestrator.planning.advice.proposals import Proposal, Search, all_busy_first, fewest_first
 from orchestrator.planning.checks import check_layout, check_nodes
 from orchestrator.planning.cluster_file import hardware_of, read_cluster_file
-from orchestrator.planning.fitting import shorter_rows
+from orchestrator.planning.estimates.speed import Speed, Volume, card_of, speed_of
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.idle import idle_advice, no_rows_for
-from orchestrator.planning.length import cost_of_cut
 from orchestrator.planning.parallel_keys import flow_style, layout_keys, with_layout
 from orchestrator.planning.plan import Plan, make_plan
-from orchestrator.planning.proposals import Proposal, Search, all_busy_first, fewest_first
 from orchestrator.planning.shape import shape_of
-from orchestrator.planning.speed import Volume, card_of, speed_of
 from orchestrator.training.jobs import total_steps
 
 ASSUMED_LENGTH, ASSUMED_ROWS = 2048, 10_000
@@ -42,6 +42,9 @@ class Planned:
     warnings: list[str]
     advice: list[str]
     """The length, and the number of GPUs, that would fit where these do not."""
+
+    def speed(self, plan: Plan) -> Speed:
+        return speed_of(plan.work, plan.hardware, self.volume)
 
     def summary(self) -> dict[str, Any]:
         proposals = [
@@ -62,7 +65,7 @@ class Planned:
         }
 
     def _described(self, plan: Plan) -> dict[str, Any]:
-        speed = asdict(speed_of(plan, self.volume))
+        speed = asdict(self.speed(plan))
         return {
             "parallel": layout_keys(plan.work.config),
             **plan.summary(),

@@ -7,13 +7,13 @@ from rich import box
 from rich.table import Table
 
 from orchestrator.cli.terminal import Terminal
+from orchestrator.planning.advice.idle import idle_advice
+from orchestrator.planning.advice.proposals import Proposal
+from orchestrator.planning.estimates.speed import SHARE_OF_PEAK, Speed, card_of
 from orchestrator.planning.hardware import GIB
-from orchestrator.planning.idle import idle_advice
+from orchestrator.planning.megatron.pipeline import format_stages
 from orchestrator.planning.parallel_keys import flow_style
-from orchestrator.planning.pipeline import format_stages
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.proposals import Proposal
-from orchestrator.planning.speed import SHARE_OF_PEAK, Speed, card_of, speed_of
 from orchestrator.wording import amount
 from orchestrator.workflows.plan import ASSUMED_ROWS, Planned
 
@@ -49,7 +49,7 @@ def show_plan(planned: Planned, terminal: Terminal) -> None:
     terminal.show(_memory_table(plan))
     _show_verdicts(plan, terminal)
     if plan.fits is not False:
-        terminal.say(f"Estimated: {_speed(speed_of(plan, planned.volume))}.")
+        terminal.say(f"Estimated: {_speed(planned.speed(plan))}.")
     others = [p for p in planned.proposals if p.plan.work.config != config]
     for changes, group in groupby(others, lambda proposal: proposal.changes_result):
         effect = "but change the result" if changes else "and keep the result"
@@ -72,7 +72,7 @@ def _show_proposal(proposal: Proposal, planned: Planned, terminal: Terminal) -> 
     if plan.traffic.rdma_matters:
         needs.append("RDMA")
     terminal.say(f"  {proposal}")
-    terminal.say(f"      {', '.join(needs)}. Estimated: {_speed(speed_of(plan, planned.volume))}.")
+    terminal.say(f"      {', '.join(needs)}. Estimated: {_speed(planned.speed(plan))}.")
     if (idle := idle_advice(plan)) and idle not in planned.warnings:
         terminal.say(f"      {idle}")
 

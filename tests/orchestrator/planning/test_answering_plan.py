@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orchestrator import load_config
-from orchestrator.planning.answering import (
+from orchestrator.planning.generation.memory import AnsweringMemory, Load
+from orchestrator.planning.generation.plan import (
     Limits,
     after_running_out,
     balanced_partition,
     plan_answering,
 )
-from orchestrator.planning.answering_memory import AnsweringMemory, Load
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.shape import shape_of
 from tests.support.answering import random_prompts

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator import load_config
 from orchestrator.models.model import open_model
-from orchestrator.planning.fallback import Choice, Shortfall, next_choice, starting_choice
+from orchestrator.planning.advice.fallback import Choice, Shortfall, next_choice, starting_choice
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.shape import shape_of
@@ -57,10 +57,10 @@ def test_what_the_user_set_stands_and_no_choice_comes_twice(
 ):
     plan = plan_of(global_batch=batch, micro_batch=rows, recompute=recompute)
     shortfalls = tried(plan, doings)
-    assert shortfalls[0].limit(plan) == plan.micro_batch
+    assert shortfalls[0].limit(plan) == plan.work.micro_batch
     assert len(set(summary(shortfalls))) == len(shortfalls)
     for choice in [*shortfalls, starting_choice(plan, shortfalls)]:
-        assert rows is None or choice.limit(plan) == plan.micro_batch
+        assert rows is None or choice.limit(plan) == plan.work.micro_batch
         assert recompute in (None, choice.recompute)
 
 

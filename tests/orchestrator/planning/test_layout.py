@@ -7,14 +7,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.megatron_software import core_version
-from orchestrator.planning.pipeline import (
+from orchestrator.planning.megatron.pipeline import (
     StageError,
     check_stages,
     derive_stages,
     format_stages,
     parse_stages,
 )
+from orchestrator.planning.megatron.software import core_version
 
 pytestmark = pytest.mark.skipif(not core_version(), reason="megatron-core is not installed")
 SIZES = st.integers(1, 4)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from orchestrator import InputError, events
-from orchestrator.planning import megatron_software
+from orchestrator.planning.megatron import software
 from tests.support.gloo import run_on
 
-TABLE = Path(megatron_software.__file__).with_name(megatron_software.ARGUMENTS_FILE)
+TABLE = Path(software.__file__).with_name(software.ARGUMENTS_FILE)
 
 
 def arguments_of_ms_swift(_worker, ranks):
@@ -34,8 +34,8 @@ def test_an_unknown_argument_is_refused_only_by_the_version_that_is_listed(
 ):
     config = make_config("parallel={engine: megatron, megatron: {moe_permute_fuson: true}}")
     with pytest.raises(InputError, match="Did you mean moe_permute_fusion") as refusal:
-        megatron_software.check_pass_through(config)
+        software.check_pass_through(config)
     monkeypatch.setattr(metadata, "version", lambda _: "4.6.99")
     monkeypatch.setattr(events, "warn", (warnings := []).append)
-    megatron_software.check_pass_through(config)
+    software.check_pass_through(config)
     assert warnings == [str(refusal.value)]

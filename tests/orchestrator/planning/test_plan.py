@@ -3,7 +3,7 @@ import json
 import pytest
 
 from orchestrator import InputError, load_config, plan
-from orchestrator.planning import megatron_rules, megatron_software
+from orchestrator.planning.megatron import rules, software
 from tests.support.cli import raysft, write_config
 
 PUBLISHED = {"train": {"micro_batch": 1, "recompute": True, "global_batch": 16}}
@@ -134,10 +134,10 @@ def test_illegal_layouts_are_refused_with_the_fix(make_config, kind, layout, mes
 
 def test_refusals_that_depend_on_the_installation(make_config, monkeypatch, train_on_gloo):
     config = make_config("parallel={engine: megatron, tp: 2}", kind="qwen3_moe")
-    monkeypatch.setattr(megatron_rules, "core_version", lambda: (0, 16))
+    monkeypatch.setattr(rules, "core_version", lambda: (0, 16))
     with pytest.raises(InputError, match="wrongly, with no error"):
         plan(config)
-    for module in (megatron_rules, megatron_software):
+    for module in (rules, software):
         monkeypatch.setattr(module, "core_version", lambda: None)
     lacks_extra, lacks_engine = plan(config)["warnings"]
     assert ("`megatron` extra" in lacks_extra, "Transformer Engine" in lacks_engine) == (True, True)

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from orchestrator import InputError, inspect_data, load_config, plan
 from orchestrator.models.model import open_model
-from orchestrator.planning import proposals
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.fitting import best_runnable, refuse_what_cannot_fit
+from orchestrator.planning.advice import proposals
+from orchestrator.planning.advice.fitting import best_runnable, refuse_what_cannot_fit
+from orchestrator.planning.advice.idle import idle_advice
 from orchestrator.planning.hardware import Hardware
-from orchestrator.planning.idle import idle_advice
 from orchestrator.planning.parallel_keys import layout_keys
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.shape import shape_of

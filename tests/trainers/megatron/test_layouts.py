@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from orchestrator import InputError
-from orchestrator.planning.megatron_rules import ARCHITECTURES
-from orchestrator.planning.megatron_software import core_version
+from orchestrator.planning.megatron.rules import ARCHITECTURES
+from orchestrator.planning.megatron.software import core_version
 from tests.support import pairs, plain
 from tests.support.engines import assert_curves_agree, train_job
 from tests.support.gloo import end_groups, run_on

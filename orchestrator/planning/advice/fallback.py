@@ -22,7 +22,7 @@ class Choice:
 
     @classmethod
     def of(cls, plan: Plan) -> "Choice":
-        return cls(plan.work.rows, plan.micro_batch.sequences is None, plan.work.recompute)
+        return cls(plan.work.rows, plan.work.micro_batch.sequences is None, plan.work.recompute)
 
     def applied_to(self, plan: Plan) -> Plan:
         return replace(
@@ -31,7 +31,7 @@ class Choice:
 
     def limit(self, plan: Plan) -> MicroBatchLimit:
         if self.filled:
-            return self.applied_to(plan).micro_batch
+            return self.applied_to(plan).work.micro_batch
         return MicroBatchLimit(sequences=self.micro_batch)
 
     def describe(self, plan: Plan) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.activations import activations_of
+from orchestrator.planning.estimates.activations import activations_of
+from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32, in_gib
 from orchestrator.planning.shape import Layer, Matrix
-from orchestrator.planning.workload import Workload
 from trainers.job import DEEPSPEED_BUCKET, LOGITS_PER_CHUNK
 
 ADAM_MOMENTS = 2 * FLOAT32

@@ -6,9 +6,9 @@
 import math
 from dataclasses import dataclass
 
+from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32
 from orchestrator.planning.shape import Layer, Matrix, Scan
-from orchestrator.planning.workload import Workload
 
 DELTA_RULE_CHUNK = 64
 """The gated delta rule works on this many tokens at a time."""

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.answering_memory import AnsweringMemory, Load, StageMemory
+from orchestrator.planning.generation.memory import AnsweringMemory, Load, StageMemory
 from orchestrator.planning.hardware import Footprint, Hardware, in_gib
 from orchestrator.planning.shape import ModelShape
 from trainers.generation.decoding_rules import last_cut

@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+from orchestrator.planning.estimates.traffic import RDMA_BYTES_PER_SECOND, matmul_flops, traffic_of
+from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32, Hardware
-from orchestrator.planning.plan import Plan
-from orchestrator.planning.traffic import RDMA_BYTES_PER_SECOND, matmul_flops
-from orchestrator.planning.workload import Workload
 
 SHARE_OF_PEAK = 0.35
 PCIE_BYTES_PER_SECOND = 20e9
@@ -57,22 +56,21 @@ def card_of(hardware: Hardware) -> Card:
     return next(card for gib, card in CARDS_UP_TO_GIB.items() if (hardware.memory_gib or 80) <= gib)
 
 
-def speed_of(plan: Plan, volume: Volume) -> Speed:
+def speed_of(work: Workload, hardware: Hardware, volume: Volume) -> Speed:
     """Of the steps alone, without loading, validation or the blind test."""
-    work = plan.work
     length = min(volume.row_tokens, work.length)
-    rows = work.rows * (work.length // length if plan.micro_batch.tokens else 1)
+    rows = work.rows * (work.length // length if work.micro_batch.tokens else 1)
     mean = replace(work, length=length, rows=min(rows, work.local_batch))
-    seconds = step_seconds(Plan(mean, plan.hardware))
+    seconds = step_seconds(mean, hardware)
     hours = volume.steps * seconds / 3600
     tokens = work.config.train.global_batch * volume.row_tokens
     return Speed(tokens / seconds, hours, hours * work.layout.world)
 
 
-def step_seconds(plan: Plan) -> float:
+def step_seconds(work: Workload, hardware: Hardware) -> float:
     """Transfers are not taken to overlap with the work."""
-    work, card = plan.work, card_of(plan.hardware)
-    traffic, parallel, layout = plan.traffic, work.config.parallel, work.layout
+    card, traffic = card_of(hardware), traffic_of(work)
+    parallel, layout = work.config.parallel, work.layout
     # Each pass reads all the weights that a rank uses; NF4 writes them out first.
     weights = work.shape.parameters * work.itemsize / (layout.pp * max(layout.tp, layout.ep))
     passes = work.micro_batches * (2 + work.recompute)

@@ -10,12 +10,12 @@ from orchestrator.config.loading import load
 from orchestrator.config.schema import Config, LoraSection
 from orchestrator.errors import InputError
 from orchestrator.planning.checks import missing_software
+from orchestrator.planning.estimates.speed import step_seconds
 from orchestrator.planning.hardware import GIB, Hardware
-from orchestrator.planning.megatron_rules import divisors, megatron_targets
+from orchestrator.planning.megatron.rules import divisors, megatron_targets
 from orchestrator.planning.parallel_keys import flow_style, with_layout
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.shape import Matrix, ModelShape
-from orchestrator.planning.speed import step_seconds
 
 MOST_WORKERS = 1024
 PLAIN_ENGINES = ("ddp", "fsdp", "deepspeed")
@@ -116,7 +116,7 @@ class Search:
                         megatron_targets(config)
                     plans.append(make_plan(config, self.shape, self.hardware, self.length))
             if fitting := [plan for plan in plans if plan.fits and _host_suffices(plan)]:
-                return min(fitting, key=step_seconds)
+                return min(fitting, key=lambda plan: step_seconds(plan.work, plan.hardware))
         return None
 
     def _candidates(self, kind: str, workers: int) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from orchestrator.planning.shape import ModelShape
 from trainers.megatron.arguments import NEEDS_TRANSFORMER_ENGINE
 
 # A version of ms-swift, and the arguments of its `megatron sft`. A test holds it to the library.
-ARGUMENTS_FILE = "megatron_arguments.txt"
+ARGUMENTS_FILE = "arguments.txt"
 OTHER_ENGINES = "parallel.engine=fsdp, or deepspeed with zero: 3"
 DEEPSEEK_V4_NEEDS = (
     "No released megatron-core runs DeepSeek V4 under mcore-bridge 1.6: 0.16 to 0.19 lack its "

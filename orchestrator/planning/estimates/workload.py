@@ -9,7 +9,7 @@ from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import Layer, Matrix, ModelShape
-from trainers.job import LARGE_LAYER
+from trainers.job import LARGE_LAYER, MicroBatchLimit
 
 # In Megatron these are one matmul with the layer before them, and share its A factor.
 SHARES_INPUT = (".k_proj", ".v_proj", ".up_proj")
@@ -63,6 +63,13 @@ class Workload:
     @property
     def micro_batches(self) -> int:
         return math.ceil(self.local_batch / self.rows)
+
+    @property
+    def micro_batch(self) -> MicroBatchLimit:
+        """Where it is ours to choose, short rows may fill the room of the longest."""
+        if self.config.train.micro_batch or self.layout.pp > 1:
+            return MicroBatchLimit(sequences=self.rows)
+        return MicroBatchLimit(tokens=self.rows * self.length)
 
     def stage(self, rank: int) -> tuple[list[Layer], str]:
         """A pipeline rank's layers, and all that it runs, in the layout's letters."""

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from orchestrator.planning.estimates.memory import weight_bytes
+from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32
-from orchestrator.planning.memory import weight_bytes
-from orchestrator.planning.workload import Workload
 
 # Round figures for current hardware.
 FLOPS = 100e12

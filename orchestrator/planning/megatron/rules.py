@@ -10,14 +10,14 @@ from safetensors import SafetensorError, safe_open
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.layout import Layout
-from orchestrator.planning.megatron_software import OTHER_ENGINES, core_version
-from orchestrator.planning.pipeline import (
+from orchestrator.planning.megatron.pipeline import (
     StageError,
     check_stages,
     derive_stages,
     format_stages,
     parse_stages,
 )
+from orchestrator.planning.megatron.software import OTHER_ENGINES, core_version
 from orchestrator.planning.shape import ModelShape
 from trainers.megatron.arguments import FUSED_TARGETS
 from trainers.storage.model_files import INDEX_FILE, SINGLE_FILE

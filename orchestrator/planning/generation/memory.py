@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.answering_mixers import Mixer
+from orchestrator.planning.estimates.memory import NF4_SCALE_BYTES, nf4_sizes, weight_bytes
+from orchestrator.planning.generation.mixers import Mixer
 from orchestrator.planning.hardware import FLOAT32, Hardware
-from orchestrator.planning.memory import NF4_SCALE_BYTES, nf4_sizes, weight_bytes
 from orchestrator.planning.shape import Layer, ModelShape
 from trainers.generation.decoding_rules import chunk_width, layer_kinds, takes_chunks
 

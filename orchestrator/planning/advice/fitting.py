@@ -6,11 +6,11 @@ from functools import partial
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.planning.advice.idle import idle_advice
+from orchestrator.planning.advice.length import Cost, length_advice
+from orchestrator.planning.advice.proposals import Proposal, Search, fewest_first
 from orchestrator.planning.hardware import GIB, Hardware
-from orchestrator.planning.idle import idle_advice
-from orchestrator.planning.length import Cost, length_advice
 from orchestrator.planning.plan import Plan, make_plan
-from orchestrator.planning.proposals import Proposal, Search, fewest_first
 from orchestrator.planning.shape import ModelShape
 
 

@@ -1,0 +1,1 @@
+"""What to change when a plan does not fit, or leaves GPUs idle."""

@@ -1,0 +1,1 @@
+"""What a training step takes: memory, network traffic and time."""

@@ -1,0 +1,1 @@
+"""What Megatron allows, what it needs installed, and its pipeline layouts."""
