@@ -9,6 +9,8 @@ demo: install
 	$(BIN)/raysft train examples/triage/train.yaml
 
 test: install
+	@# Hundreds of processes import these, and where Python writes no bytecode each would compile them.
+	$(BIN)/python -m compileall -q orchestrator trainers tests/support
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow" $(TESTS)
 
 test-slow: install
