@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.cli.display.chat import showing
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError
-from orchestrator.files.text import first_undecodable
+from orchestrator.files.encodings import SURROGATE
 from orchestrator.templates.conversation import BadRow
 from orchestrator.workflows.chat import start_chat
 
@@ -70,5 +70,5 @@ def _answer_lines(session: "Session") -> None:
 def _check(line: str) -> None:
     if len(line) > LONGEST_LINE:
         raise BadRow(f"the line is over {LONGEST_LINE // 2**20} MiB")
-    if first_undecodable(line) is not None or "\0" in line:
+    if SURROGATE.search(line) or "\0" in line:
         raise BadRow("not UTF-8 text")

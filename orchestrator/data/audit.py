@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orchestrator.data import cache
 from orchestrator.data.similarity import near_duplicates
-from orchestrator.data.tokens import facts
+from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.splits import Split
 from orchestrator.files import findings
 
@@ -48,8 +48,8 @@ class Audit:
 
 
 def audit(split: Split, train: Split) -> Audit:
-    lengths, repeats, prompts, answers = facts.read_columns(
-        split.facts, "length", "repeat", "prompt", "answer"
+    lengths, repeats, prompts, answers = metadata.read_columns(
+        split.metadata, "length", "repeat", "prompt", "answer"
     )
     dropped = split.counts.dropped_lengths
     lost = np.repeat(np.array([*map(int, dropped)], dtype=np.int64), [*dropped.values()] or 0)
@@ -90,8 +90,8 @@ def _leaks(held: Split, train: Split) -> list[RowPairs]:
     """The held rows whose prompt is in training; and of the others, those that nearly are."""
     key = cache.key_of("leaks", cache.METADATA_VERSION, held.key, train.key)
     if (leaks := findings.recall(key)) is None:
-        prompts, wordings = facts.read_columns(held.facts, "prompt", "wording")
-        theirs = facts.read_columns(train.facts, "opening", "prompt", "wording")
+        prompts, wordings = metadata.read_columns(held.metadata, "prompt", "wording")
+        theirs = metadata.read_columns(train.metadata, "opening", "prompt", "wording")
         exact = _matches(prompts, theirs[0]) | _matches(prompts, theirs[1])
         near = near_duplicates(
             pa.concat_arrays(list(_words(held))), lambda: _words(train), train.counts.kept
@@ -102,7 +102,7 @@ def _leaks(held: Split, train: Split) -> list[RowPairs]:
 
 
 def _words(split: Split) -> Iterator[Any]:
-    return (batch["words"] for batch in facts.batches_of(split.facts))
+    return (batch["words"] for batch in metadata.batches_of(split.metadata))
 
 
 def _matches(ours: np.ndarray, theirs: np.ndarray) -> dict[int, int]:

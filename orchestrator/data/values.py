@@ -30,13 +30,8 @@ TOO_DEEP = f"nested over {DEEPEST} deep"
 class Spelled(float):
     """A number that remembers how it was written: the answer 2.50 is not the answer 2.5."""
 
-    spelling: str
-
-
-def _spelled(text: str) -> Spelled:
-    number = Spelled(text)
-    number.spelling = text
-    return number
+    def __init__(self, text: str) -> None:
+        self.spelling = text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -48,7 +43,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-_DECODER = json.JSONDecoder(strict=False, parse_float=_spelled, object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(strict=False, parse_float=Spelled, object_pairs_hook=_without_repeats)
 
 
 def parse_json(text: str) -> Any:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.data.tokens.facts import batches_of
+from orchestrator.data.tokens.metadata import batches_of
 from orchestrator.evaluation.template_markers import TemplateMarkers
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.replies import final_text

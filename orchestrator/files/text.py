@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.files.encodings import SURROGATE, decoded
+from orchestrator.files.encodings import decoded
 
 LARGEST, DEEPEST = 2**20, 32
 
@@ -47,10 +47,6 @@ def deeper_than(value: Any, limit: int) -> bool:
         return False
     inner = value.values() if isinstance(value, dict) else value
     return limit == 0 or any(deeper_than(item, limit - 1) for item in inner)
-
-
-def first_undecodable(text: str) -> int | None:
-    return found.start() if (found := SURROGATE.search(text)) else None
 
 
 def file_sha256(path: Path) -> str:

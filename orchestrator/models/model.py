@@ -77,7 +77,7 @@ class Model:
             "path": self.section.path,
             "revision": self.spec.revision,
             "type": self.settings.get("model_type"),
-            "fingerprint": self.fingerprint(),
+            "fingerprint": self.fingerprint,
             "tensors": None if self.spec.revision else self._tensors,
             "tokenizer": self._tokenizer,
         }
@@ -94,7 +94,7 @@ class Model:
         # A snapshot in the hub's cache, named as a folder, is still that commit.
         if self.spec.folder.name == recorded["revision"]:
             return True
-        return self.fingerprint() == recorded["fingerprint"] and (
+        return self.fingerprint == recorded["fingerprint"] and (
             not recorded.get("tensors") or self._tensors == recorded["tensors"]
         )
 
@@ -106,13 +106,10 @@ class Model:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
+    @cached_property
     def fingerprint(self) -> str:
         """A hub model's commit. For a folder: its config, and samples of each weight file."""
-        return self.spec.revision or self._files
-
-    @cached_property
-    def _files(self) -> str:
-        return files_fingerprint(self.spec, self.settings)
+        return self.spec.revision or files_fingerprint(self.spec, self.settings)
 
     @cached_property
     def _tensors(self) -> str:

@@ -16,9 +16,9 @@ from orchestrator.config.environment import is_harmless, swept_secrets
 from orchestrator.config.keys import SOURCE_KEYS
 from orchestrator.config.loading import TEMPLATE_SUFFIXES, parse_overrides
 from orchestrator.config.schema import Config
-from orchestrator.data.readers.formats import is_row, read_records
-from orchestrator.data.readers.sources import source_paths
-from orchestrator.data.schemas.layout import Layout
+from orchestrator.data.layout import Layout
+from orchestrator.data.readers.formats import read_records
+from orchestrator.data.readers.sources import is_row, source_paths
 from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_text
 from orchestrator.submitting.model_files import model_files

@@ -9,7 +9,7 @@ import numpy as np
 from orchestrator import events
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
-from orchestrator.data.schemas.layout import AUTO, Layout
+from orchestrator.data.layout import AUTO, Layout
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import RunFailed, first_line
 from orchestrator.planning.parallel_keys import flow_style

@@ -1,23 +1,25 @@
-"""The formats of data files. What a file holds decides its reader; its name breaks ties."""
+"""The formats of data files. What a file holds decides its reader; its name breaks ties.
+
+To add a format, write a `Reader` in a module beside this one, and give it a line in `FORMATS`. If
+`OTHER_FILES` refuses such files, take them out of it. docs/sources.md lists the formats.
+"""
 
 import gzip
 import io
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from orchestrator.data.layout import AUTO, KNOWN_NAMES, Layout
+from orchestrator.data.layout import AUTO, Layout
 from orchestrator.data.readers import arrow_reader, csv_reader, json_reader, txt_reader
 from orchestrator.data.readers.records import Note, Record, head_of
-from orchestrator.data.values import plain_name
 from orchestrator.errors import InputError, first_line
 from orchestrator.files.encodings import decoded
 from orchestrator.files.text import open_bytes
-from orchestrator.templates.conversation import BadRow
 
 Reader = Callable[[Any, Path, Layout, Note], Iterator[Record]]
+"""Takes the open file, and gives its rows."""
 
 
 class Format(NamedTuple):
@@ -38,8 +40,6 @@ NAME_THE_ENCODING = (
     "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252 (Western), "
     "cp1251 (Cyrillic), gb18030 (Chinese) or utf-16-le."
 )
-# Rows have fields of these names, but so do settings and keys.
-SETTINGS_NAMES = {"user", "system", "context", "target", "input", "output", "tools", "from", "role"}
 GZIP = b"\x1f\x8b"
 OTHER_FILES = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive. Save it as CSV UTF-8, or unpack it",
@@ -75,31 +75,6 @@ def read_records(
         raise InputError(
             f"{path}: cannot be read ({first_line(error)}). It may have been cut short."
         ) from None
-
-
-def is_row(record: Record, layout: Layout) -> bool:
-    """Whether it is meant as one, good or bad."""
-    try:
-        value = record.value()
-    except BadRow:
-        return False
-    items = value[:1] if isinstance(value, list) else [value]
-    names = {plain_name(name) for item in items if isinstance(item, dict) for name in item}
-    known = names & (KNOWN_NAMES | {"role", "from", "chosen", "rejected"})
-    return len(known) > 1 or bool(known - SETTINGS_NAMES or names & set(layout.columns.values()))
-
-
-def is_settings_file(path: Path, layout: Layout, encoding: str | None) -> bool:
-    """A .json that is one object and no row, such as a service account's key."""
-    if suffix_of(path) != ".json":
-        return False
-    try:
-        first = list(islice(read_records(path, layout, encoding=encoding), 2))
-        return (
-            len(first) == 1 and isinstance(first[0].value(), dict) and not is_row(first[0], layout)
-        )
-    except (InputError, BadRow):  # Reading it will say what is wrong.
-        return False
 
 
 def _refuse_other_files(path: Path, start: bytes) -> None:

@@ -113,7 +113,7 @@ def _split_files(repository: Repository, source: Source, split: str) -> Files:
         )
     usual = SPLIT_WORDS.get(split, SPLIT_WORDS["test"]) + SPLIT_WORDS[HELD_OUT] * (split != "train")
     for name in [source.split] if source.split else usual:
-        with suppress(KeyError):
+        if name in splits:
             return splits[name]
     raise InputError(
         f"{source.hub} has no split {source.split or split}. Set `split` to one of "

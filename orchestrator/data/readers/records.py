@@ -54,9 +54,7 @@ def head_of(file: TextIO) -> str:
 
 
 def lines_of(file: TextIO, path: Path) -> Iterator[str]:
-    number = 0
-    while line := file.readline(LONGEST_ROW + 1):
-        number += 1
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise too_long(path, number)
         # Files that were joined keep each part's byte order mark.

@@ -12,17 +12,21 @@ from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.data_section import Source
-from orchestrator.data.layout import Layout
-from orchestrator.data.readers.formats import is_settings_file, read_records, suffix_of
+from orchestrator.data.layout import KNOWN_NAMES, Layout
+from orchestrator.data.readers.formats import read_records, suffix_of
 from orchestrator.data.readers.listing import Listing, in_order, list_files, some, without_notes
 from orchestrator.data.readers.records import Record
 from orchestrator.data.readers.split_names import files_for
+from orchestrator.data.values import plain_name
 from orchestrator.errors import InputError
 from orchestrator.files.remote import local_data
 from orchestrator.files.text import file_sha256
+from orchestrator.templates.conversation import BadRow
 
 # What `Dataset.map` leaves beside a saved dataset: its rows once more, changed.
 MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+# Rows have fields of these names, but so do settings and keys.
+SETTINGS_NAMES = {"user", "system", "context", "target", "input", "output", "tools", "from", "role"}
 
 
 @dataclass(frozen=True)
@@ -124,15 +128,38 @@ def _listing(source: Source) -> Listing:
 
 
 def _data_files(listing: Listing, source: Source) -> list[Path]:
-    layout = Layout.of(source)
     rows = [
         file
         for file in listing.data
-        if not MAP_CACHE.fullmatch(file.name)
-        and not is_settings_file(listing.root / file, layout, source.encoding)
+        if not MAP_CACHE.fullmatch(file.name) and not _is_settings_file(listing.root / file, source)
     ]
     # With nothing else there, reading them tells the user which columns to name.
     return without_notes(rows or listing.data)
+
+
+def _is_settings_file(path: Path, source: Source) -> bool:
+    """A .json that is one object and no row, such as a service account's key."""
+    if suffix_of(path) != ".json":
+        return False
+    layout = Layout.of(source)
+    try:
+        first = list(islice(read_records(path, layout, encoding=source.encoding), 2))
+        is_one_object = len(first) == 1 and isinstance(first[0].value(), dict)
+    except (InputError, BadRow):  # Reading it will say what is wrong.
+        return False
+    return is_one_object and not is_row(first[0], layout)
+
+
+def is_row(record: Record, layout: Layout) -> bool:
+    """Whether it is meant as one, good or bad."""
+    try:
+        value = record.value()
+    except BadRow:
+        return False
+    items = value[:1] if isinstance(value, list) else [value]
+    names = {plain_name(name) for item in items if isinstance(item, dict) for name in item}
+    known = names & (KNOWN_NAMES | {"role", "from", "chosen", "rejected"})
+    return len(known) > 1 or bool(known - SETTINGS_NAMES or names & set(layout.columns.values()))
 
 
 def _claimed(source: Source, listing: Listing, split: str, others: Sequence[Source]) -> set[Path]:

@@ -5,8 +5,8 @@ from typing import Any
 from orchestrator.data.layout import AUTO, Layout, is_pair
 from orchestrator.data.schemas.feedback import UNLESS_IGNORED
 from orchestrator.data.schemas.flags import take_flag, unused_keys
-from orchestrator.data.schemas.layout import SEGMENTS, recognise
 from orchestrator.data.schemas.messages import Text, Turn, joined
+from orchestrator.data.schemas.recognition import SEGMENTS, recognise
 from orchestrator.data.schemas.row_flags import apply_row_flags, refuse_bad_answer
 from orchestrator.data.schemas.row_turns import RowTurns
 from orchestrator.data.schemas.tool_calls import in_order_of_calls

@@ -91,6 +91,12 @@ def not_an_answer(name: str) -> BadRow:
     )
 
 
+def unclear_flag(what: str) -> BadRow:
+    return BadRow(
+        f"{what} may say what is trained; remove it and {WEIGHT_ADVICE}, or {UNLESS_IGNORED}"
+    )
+
+
 def spans_left_out(details: Any, length: int) -> list[Span]:
     """Axolotl's offsets include their end, and it trains only what a detail asks for."""
     details = unpacked(details, '"train_detail"')
@@ -118,10 +124,7 @@ def unused_keys(fields: dict[str, Any], *, of_answer: bool) -> set[str]:
         if says_cut_short(name, value) or (name, value) == ("status", "incomplete"):
             raise BadRow(f"{quoted(name)} says that the answer was cut short; {WEIGHT_ADVICE}")
         if _may_be_flag(name, value) or flag_within(value):
-            raise BadRow(
-                f"has the unknown key {quoted(name)}, which may say what is trained; "
-                f"remove it and {WEIGHT_ADVICE}, or {UNLESS_IGNORED}"
-            )
+            raise unclear_flag(f"has the unknown key {quoted(name)}, which")
     return {name[:40] for name in names}
 
 

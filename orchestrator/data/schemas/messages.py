@@ -50,7 +50,6 @@ CALL_PARTS = (CALL, "tool_use", "function_call")
 MEDIA_WORDS = ("image", "video", "audio", "file")
 MEDIA_NAMES = ("images", "image", "videos", "video", "audios", "audio")
 SWIFT_FLAGS = ("loss", "loss_scale")
-NO_MASK = Mask()
 TEXT_ONLY = "raysft trains on text alone"
 
 
@@ -108,8 +107,6 @@ class Turn:
 
     @property
     def mask(self) -> Mask:
-        if not (self.content.masked or self.reasoning.masked or self.calls):
-            return NO_MASK
         calls = tuple(index for index, (_, flag) in enumerate(self.calls) if flag is False)
         return Mask(tuple(self.content.masked), tuple(self.reasoning.masked), calls)
 

@@ -17,10 +17,10 @@ from orchestrator.data.schemas.flags import (
     FILTER_WORDS,
     FLAG_KEYS,
     LOSS_WORDS,
-    WEIGHT_ADVICE,
     flag_of,
     flag_within,
     not_an_answer,
+    unclear_flag,
 )
 from orchestrator.data.schemas.messages import Turn
 from orchestrator.data.schemas.turn_fields import role_of
@@ -43,6 +43,7 @@ NOTE_NAMES = ("metadata", "meta", "extra", "extra_info", "annotation", "annotati
 JUDGING_NAMES = FEEDBACK_NAMES.union(NOTE_NAMES, ENDING_NAMES)
 CLASS_COLUMN = re.compile("label|class|categor|intent|sentiment|topic")
 SENTIMENTS = ("negative", "neutral", "positive")
+TurnFlags = list[tuple[Turn, bool | None]]
 
 
 def apply_row_flags(
@@ -73,9 +74,7 @@ def _unpacked(value: Any) -> Any:
     return value
 
 
-def _flags(
-    name: str, value: Any, turns: list[Turn], *, has_turns: bool
-) -> list[tuple[Turn, bool | None]]:
+def _flags(name: str, value: Any, turns: list[Turn], *, has_turns: bool) -> TurnFlags:
     answers = [turn for turn in turns if turn.answers]
     if isinstance(value, list):
         return _listed(name, value, turns, has_turns=has_turns)
@@ -100,19 +99,11 @@ def _spelled_out(name: str, value: Any, answers: int) -> bool | None:
     if SOME_TURNS.isdisjoint(words):
         return truth != sum(word in NEGATIONS for word in words) % 2
     if truth and answers > 1:
-        raise _unclear(quoted(name))
+        raise unclear_flag(quoted(name))
     return None
 
 
-def _unclear(what: str) -> BadRow:
-    return BadRow(
-        f"{what} may say what is trained; remove it and {WEIGHT_ADVICE}, or {UNLESS_IGNORED}"
-    )
-
-
-def _listed(
-    name: str, values: list[Any], turns: list[Turn], *, has_turns: bool
-) -> list[tuple[Turn, bool | None]]:
+def _listed(name: str, values: list[Any], turns: list[Turn], *, has_turns: bool) -> TurnFlags:
     given = [value for value in values if not is_blank(value)]
     answers = [turn for turn in turns if turn.answers]
     if name in LABELS:
@@ -120,7 +111,7 @@ def _listed(
         if not given or not all(isinstance(value, bool) for value in given):
             # PaddleFormers flags answers so, and other sets list their classes.
             if has_turns and fits and {truth_of(value) for value in given} == {False, True}:
-                raise _unclear(f"the list {quoted(name)}")
+                raise unclear_flag(f"the list {quoted(name)}")
             return []
         if not has_turns and len(values) != len(answers):
             return []
@@ -134,7 +125,7 @@ def _listed(
             return []
         if not all(isinstance(value, int | float) or is_spelled_truth(value) for value in given):
             return []
-        raise _unclear(f"the list {quoted(name)}")
+        raise unclear_flag(f"the list {quoted(name)}")
     for flagged in (turns, answers):
         if len(flagged) == len(values):
             return [(turn, flag_of(single, v)) for turn, v in zip(flagged, values, strict=True)]
@@ -166,7 +157,7 @@ def _is_class(name: str, label: Any, parts: dict[str, str], answer: str) -> bool
     said = answer.strip().lower()
     if said == str(label).lower():
         return True
-    return name in ("label", "labels") and bool(
+    return name in LABELS and bool(
         parts.get("prompt") in ("text", "sentence")
         or CLASS_COLUMN.search(parts.get("response", ""))
         or (said in SENTIMENTS and not is_spelled_truth(label))

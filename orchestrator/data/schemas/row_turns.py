@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from orchestrator.data.schemas.flags import FLAG_KEYS, unused_keys
-from orchestrator.data.schemas.layout import missing
 from orchestrator.data.schemas.messages import Text, Turn, TurnReader
 from orchestrator.data.schemas.preferences import pair_in, split_at_fork
+from orchestrator.data.schemas.recognition import missing
 from orchestrator.data.schemas.tool_calls import Toolbox
 from orchestrator.data.schemas.turn_fields import (
     BODY_KEYS,
@@ -129,7 +129,12 @@ class RowTurns:
         prompt, extra = self._read("prompt"), self._read("input")
         if "input" in self._listed and prompt:
             if self._parts["input"] != "context" or not extra[-1].answers:
-                raise self._turns_beside_prompt()
+                name, other = self._parts["prompt"], self._parts["input"]
+                raise BadRow(
+                    f"{quoted(other)} holds turns, and {quoted(name)} a prompt; "
+                    f"set data.columns.history={other} if they come before it, "
+                    f"or data.columns={{system: {name}, prompt: {other}}}"
+                )
             earlier, extra = earlier + extra, []
         if not prompt:
             prompt, extra = extra, []
@@ -147,13 +152,6 @@ class RowTurns:
             for turn in turns:
                 turn.flag = bool(turn.flag) if turn.answers else None
         return turns
-
-    def _turns_beside_prompt(self) -> BadRow:
-        prompt, extra = self._parts["prompt"], self._parts["input"]
-        return BadRow(
-            f"{quoted(extra)} holds turns, and {quoted(prompt)} a prompt; set data.columns.history="
-            f"{extra} if they come before it, or data.columns={{system: {prompt}, prompt: {extra}}}"
-        )
 
     def _implicit_prompt(self) -> list[Turn]:
         better, worse = self._values.get("response"), self._fields.get(self._worse or "")
@@ -221,9 +219,8 @@ def _overlapped(asked: list[Turn], whole: list[Turn]) -> list[Turn] | None:
     places = [(start, 0) for start in range(len(asked))]
     for start, offset in places + [(0, offset) for offset in range(1, len(whole))]:
         count = len(asked) - start
-        if 0 < count <= len(whole) - offset and asked[start].says_the_same(whole[offset]):
-            shared = list(zip(asked[start:], whole[offset:], strict=False))
-            if all(mine.says_the_same(theirs) for mine, theirs in shared):
-                kept = [a if a.flag is False or a.mask else b for a, b in shared]
-                return asked[:start] + whole[:offset] + kept + whole[offset + count :]
+        if 0 < count <= len(whole) - offset and _match(asked[start:], whole[offset:]):
+            shared = zip(asked[start:], whole[offset:], strict=False)
+            kept = [a if a.flag is False or a.mask else b for a, b in shared]
+            return asked[:start] + whole[:offset] + kept + whole[offset + count :]
     return None

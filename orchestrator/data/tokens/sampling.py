@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from orchestrator.data import cache
 from orchestrator.data.counts import WRITTEN, Counts
-from orchestrator.data.tokens import facts
+from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.splits import Split
 from orchestrator.data.tokens.writer import TokenWriter
 from orchestrator.errors import InputError
@@ -33,14 +33,14 @@ def hold_out(
             "data.train: one row is too few to hold any out. Add rows, or give data.validation."
         )
     wanted = min(max(1, round(rows * fraction)), MOST_HELD_OUT, rows - 1)
-    groups = facts.read_columns(whole.facts, "group")[0] if group_by else np.arange(rows)
+    groups = metadata.read_columns(whole.metadata, "group")[0] if group_by else np.arange(rows)
     if (groups == groups[0]).all():
         raise InputError(
             f"data.group_by: all rows have the same {group_by}, so none can be held out. "
             "Name another field, or give data.validation."
         )
     if by_prompt:
-        held = held_prompts(groups, *facts.read_lists(whole.facts, "openings"), wanted, seed)
+        held = held_prompts(groups, *metadata.read_lists(whole.metadata, "openings"), wanted, seed)
     else:
         held = held_groups(groups, wanted, seed)
     if held.all():
@@ -102,7 +102,7 @@ def held_groups(groups: np.ndarray, wanted: int, seed: int) -> np.ndarray:
 
 def mixed(train: Split, weights: list[float], seed: int) -> Split:
     """After the hold-out, so that no copy of a validation row is trained on."""
-    [files] = facts.read_columns(train.facts, "file")
+    [files] = metadata.read_columns(train.metadata, "file")
     sources = np.array([file.source for file in train.files])[files]
     sizes = np.bincount(sources, minlength=len(weights))
     if not sizes.all():
@@ -133,20 +133,19 @@ def _selected(whole: Split, copies: np.ndarray, counts: Counts, *identity: Any) 
     counts = replace(counts, **dict.fromkeys(WRITTEN, 0))  # type: ignore[arg-type]
 
     def build(folder: Path) -> Counts:
-        first = 0
-        batches = zip(facts.batches_of(whole.tokens), facts.batches_of(whole.facts), strict=True)
+        first, batches = 0, map(metadata.batches_of, (whole.tokens, whole.metadata))
         with closing(TokenWriter(folder, counts)) as writer:
-            for tokens, row_facts in batches:
-                own = copies[first : first + len(row_facts)].astype(np.int64)
+            for tokens, about in zip(*batches, strict=True):
+                own = copies[first : first + len(about)].astype(np.int64)
                 rows = tokens["row"].to_numpy() - first
                 for copy in range(own.max()):
                     chosen = own > copy
                     numbers = (np.cumsum(chosen) - 1)[rows[chosen[rows]]]
                     writer.add(
                         _with(tokens.filter(chosen[rows]), "row", numbers),
-                        _with(row_facts.filter(chosen), "repeat", np.full(chosen.sum(), copy > 0)),
+                        _with(about.filter(chosen), "repeat", np.full(chosen.sum(), copy > 0)),
                     )
-                first += len(row_facts)
+                first += len(about)
         return counts
 
     key = cache.key_of(whole.key, *identity)

@@ -12,7 +12,7 @@ from orchestrator.data import cache
 from orchestrator.data.counts import Counts
 from orchestrator.data.readers.records import Record, place
 from orchestrator.data.readers.sources import DataFile, find_files, records_of
-from orchestrator.data.tokens import facts
+from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.chunks import ChunkFile
 from orchestrator.data.tokens.executor import FEW_CHUNKS, executor
 from orchestrator.data.tokens.tokenization import RowTokenizer
@@ -42,7 +42,7 @@ class Split:
         return [file.path for file in self.files]
 
     @property
-    def facts(self) -> Path:
+    def metadata(self) -> Path:
         return self.tokens.with_name(cache.METADATA_FILE)
 
     def problems(self) -> list[str]:
@@ -75,7 +75,7 @@ class Split:
     def _origins(self, rows: Iterable[int]) -> list[tuple[int, int, int]]:
         if not (chosen := list(rows)):
             return []
-        columns = facts.read_columns(self.facts, "file", "line", "item")
+        columns = metadata.read_columns(self.metadata, "file", "line", "item")
         return list(zip(*(column[chosen].tolist() for column in columns), strict=True))
 
     def summary(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _tokenize(chunks: ChunkFile, tokenizer: RowTokenizer, split: Split) -> None:
         for number, part in enumerate(parts, 1):
             counts.add(part.counts)
             if part.tokens is not None:
-                writer.add(part.tokens, part.facts)
+                writer.add(part.tokens, part.metadata)
             if large:
                 advance(counts.rows, "")
             stops = counts.bad and not tokenizer.data.skip_bad_rows

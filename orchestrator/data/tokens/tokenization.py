@@ -12,8 +12,8 @@ from orchestrator.data.counts import Counts, tally
 from orchestrator.data.layout import Layout
 from orchestrator.data.readers.records import Record
 from orchestrator.data.schemas.conversations import conversation_of, fields_of
-from orchestrator.data.schemas.layout import format_name
-from orchestrator.data.tokens import facts
+from orchestrator.data.schemas.recognition import format_name
+from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.writer import token_batch
 from orchestrator.data.values import as_text, is_blank, plain_name, quoted
 from orchestrator.templates.chat_template import ChatTemplate
@@ -39,8 +39,8 @@ Chunk = list[tuple[int, Record]]
 class TokenizedChunk:
     counts: Counts
     tokens: Any = None
-    """An Arrow batch, as `facts` is. Both are None if no row was kept."""
-    facts: Any = None
+    """An Arrow batch, as `metadata` is. Both are None if no row was kept."""
+    metadata: Any = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ class RowTokenizer:
         if not rows:
             return TokenizedChunk(counts)
         return TokenizedChunk(
-            counts, token_batch(sequences, origins), pa.RecordBatch.from_pylist(rows, facts.SCHEMA)
+            counts,
+            token_batch(sequences, origins),
+            pa.RecordBatch.from_pylist(rows, metadata.SCHEMA),
         )
 
     def _row(
@@ -118,7 +120,7 @@ class RowTokenizer:
         for remark in self._remarks(conversation, texts) + [FORGED] * forged:
             tally(counts.remarks, remark)
         _note_json_answer(conversation, counts)
-        found = facts.fingerprints(conversation, for_test=self.for_test)
+        found = metadata.fingerprints(conversation, for_test=self.for_test)
         return kept, {"length": length, "repeat": False, "group": group, **found._asdict()}
 
     def _group(self, fields: dict[str, Any]) -> int:
@@ -131,7 +133,7 @@ class RowTokenizer:
                 value = fields_of(value).get(plain_name(name)) if isinstance(value, dict) else None
         if is_blank(value):
             raise BadRow(f"has no {quoted(self.group_by)}, which data.group_by names")
-        return facts.digest(
+        return metadata.digest(
             value if isinstance(value, list) else as_text(value, "its group").strip()
         )
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orchestrator.data.cache import METADATA_FILE, TOKENS_FILE
 from orchestrator.data.counts import Counts
-from orchestrator.data.tokens import facts
+from orchestrator.data.tokens import metadata
 from trainers.batching.tokens import SCHEMA, TokenSequence
 
 IGNORED_LABEL = -100
@@ -34,23 +34,23 @@ class TokenWriter:
 
     def __init__(self, folder: Path, counts: Counts) -> None:
         self._tokens = pa.ipc.new_file(str(folder / TOKENS_FILE), SCHEMA)
-        self._facts = pa.ipc.new_file(str(folder / METADATA_FILE), facts.SCHEMA)
+        self._metadata = pa.ipc.new_file(str(folder / METADATA_FILE), metadata.SCHEMA)
         self._counts = counts
         self._digest = hashlib.sha256()
 
-    def add(self, tokens: Any, row_facts: Any) -> None:
+    def add(self, tokens: Any, row_metadata: Any) -> None:
         """The rows of `tokens` are numbered from 0."""
         counts = self._counts
         rows = tokens["row"].to_numpy()
         numbers = rows + counts.kept
         self._tokens.write_batch(pa.record_batch([numbers, *tokens.columns[1:]], schema=SCHEMA))
-        self._facts.write_batch(row_facts)
+        self._metadata.write_batch(row_metadata)
 
         lengths, ids, flags = _flat(tokens)
         flags = flags.view(bool)
         self._digest.update(_hashed_form(numbers, lengths, ids, flags))
-        counts.kept += len(row_facts)
-        counts.repeated += row_facts["repeat"].true_count
+        counts.kept += len(row_metadata)
+        counts.repeated += row_metadata["repeat"].true_count
         counts.split_by_turn += int((np.bincount(rows) > 1).sum())
         counts.tokens += len(ids)
         counts.labelled_tokens += int(flags.sum())
@@ -60,7 +60,7 @@ class TokenWriter:
 
     def close(self) -> None:
         self._tokens.close()
-        self._facts.close()
+        self._metadata.close()
         self._counts.token_sha256 = self._digest.hexdigest()
 
 
@@ -68,7 +68,7 @@ def token_sha256(path: Path) -> str | None:
     """What `TokenWriter` counted for this file. None if it is missing, or at odds with itself."""
     digest = hashlib.sha256()
     try:
-        for batch in facts.batches_of(path):
+        for batch in metadata.batches_of(path):
             batch.validate(full=True)
             lengths, ids, flags = _flat(batch)
             stored = [
@@ -88,7 +88,7 @@ def token_sha256(path: Path) -> str | None:
 def label_sha256(path: Path) -> str:
     """Of the labelled tokens alone: two losses can be compared if they are over the same ones."""
     digest = hashlib.sha256()
-    for _, ids, flags in map(_flat, facts.batches_of(path)):
+    for _, ids, flags in map(_flat, metadata.batches_of(path)):
         digest.update(ids[flags.view(bool)].tobytes())
     return digest.hexdigest()
 

@@ -105,7 +105,7 @@ def test_data_and_model_at_a_uri_are_the_same_as_in_a_folder(inputs, make_config
         )
     ]
     assert hashes[0] == hashes[1] == hashes[2]
-    assert len({open_model(config).fingerprint() for config in (here, there)}) == 1
+    assert len({open_model(config).fingerprint for config in (here, there)}) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 """Recognises a row's schema: which of its fields is the prompt, which the answer, and so on."""
 
-from functools import lru_cache
 from typing import Any
 
-from orchestrator.data.layout import AUTO, FORMATS, PROMPT_NAMES, USUAL_NAMES, Layout
+from orchestrator.data.layout import FORMATS, PROMPT_NAMES, USUAL_NAMES, Layout
 from orchestrator.data.schemas.messages import refuse_media
 from orchestrator.data.schemas.preferences import CHOSEN, pair_in, refusal_of_pair
 from orchestrator.data.schemas.turn_fields import (
@@ -29,23 +28,17 @@ SHAPES = {
 SEGMENTS = "segments"
 # Beside turns that end in a question, these hold its answer. An "answer" may be a grader's key.
 REPLY_NAMES = ("output", "completion", "response")
-MOST_OUTLINED = 100
 LABEL_NAMES = ("label", "labels", "summary", *USUAL_NAMES["response"])
 
 
-def recognise(fields: dict[str, Any], layout: Layout = AUTO, *, for_test: bool) -> dict[str, str]:
+def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict[str, str]:
     """For each part of the row, the name of the field that holds it."""
     refuse_media(fields)
     named = _named_for(fields, layout.named, for_test)
-    parts = None
-    if len(fields) <= MOST_OUTLINED:
-        # Most rows are decided by their names and blanks alone, and those repeat down the file.
-        outline = tuple([(name, is_blank(value)) for name, value in fields.items()])
-        parts = _by_outline(outline, tuple(named.items()), for_test)
-    parts = parts or _by_values(fields, named, for_test)
+    parts = _parts(fields, named, for_test)
     if "text" in parts and _holds_turns(fields, parts["text"]):
         others = {part: name for part, name in named.items() if part != "text"}
-        parts = _by_values(fields, others | {"messages": parts["text"]}, for_test)
+        parts = _parts(fields, others | {"messages": parts["text"]}, for_test)
     return _with_reply(fields, parts) if "messages" in parts else parts
 
 
@@ -80,18 +73,7 @@ def _with_reply(fields: dict[str, Any], parts: dict[str, str]) -> dict[str, str]
     return parts | {"response": replies[0]} if asks and not copied else parts
 
 
-@lru_cache(maxsize=256)
-def _by_outline(
-    outline: tuple[tuple[str, bool], ...], named: tuple[tuple[str, str], ...], for_test: bool
-) -> dict[str, str] | None:
-    try:
-        stand_in = {name: "" if blank else name or "?" for name, blank in outline}
-        return _by_values(stand_in, dict(named), for_test)
-    except BadRow:
-        return None
-
-
-def _by_values(fields: dict[str, Any], named: dict[str, str], for_test: bool) -> dict[str, str]:
+def _parts(fields: dict[str, Any], named: dict[str, str], for_test: bool) -> dict[str, str]:
     shape, found = _shape(fields, named)
     named = named | found
     parts = {}
