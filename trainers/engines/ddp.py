@@ -40,7 +40,7 @@ class DdpOptimizer(TorchOptimizer):
                 process_group=dp.group,
                 # The ranks read the same files and draw from the same seed.
                 init_sync=False,
-                broadcast_buffers=False,
+                forward_sync_buffers=False,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
             )

@@ -121,9 +121,10 @@ def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo
     settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     (fp8 / "config.json").write_text(json.dumps(settings))
 
-    run = train_on_gloo(make_config(f"model.path={fp8}", "lora.targets=experts", *SPREADS[spread]))
+    own = ["lora.targets=experts", "train.lr=1e-2"]
+    run = train_on_gloo(make_config(f"model.path={fp8}", *own, *SPREADS[spread]))
     lora = {"target_modules": [], "target_parameters": EXPERTS}
-    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
+    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}", *own), lora))
 
 
 @pytest.mark.parametrize("spread", ["zero3", "fsdp"])
