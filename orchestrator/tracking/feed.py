@@ -44,28 +44,22 @@ def scalars_of(line: Mapping[str, Any]) -> Scalars:
 class Feed:
     """Reads only, and may do so at any moment of the driver's work."""
 
+    record: Record
+    """There is one once the feed has had news."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._record: Record | None = None
-        self.has_news = False
+        self.folder, self.has_news = folder, False
         self._metrics = folder / METRICS_FILE
-        self._stamps: list[tuple[int, int] | None] = [None, None]
+        self._stamps: list[tuple[int, int]] = []
         self.rewind()
 
-    @property
-    def record(self) -> Record:
-        """There is one once the feed has had news."""
-        assert self._record is not None
-        return self._record
-
     def look(self) -> None:
-        record_file = self.folder / RECORD_FILE
-        stamps = [_stamp(record_file), _stamp(self._metrics)]
-        if stamps[0] != self._stamps[0]:
-            self._record = Record.read(record_file)
-        if self._record and self._record.attempts and stamps != self._stamps:
-            self.has_news = True
-        self._stamps = stamps
+        record_file, stamps = self.folder / RECORD_FILE, []
+        with suppress(FileNotFoundError):
+            for status in map(Path.stat, (record_file, self._metrics)):
+                stamps.append((status.st_mtime_ns, status.st_size))
+        if stamps != self._stamps and (record := Record.read(record_file)) and record.attempts:
+            self.record, self.has_news, self._stamps = record, True, stamps
 
     def rewind(self) -> None:
         self._offset, self._last_text, self._reached = 0, b"", (-1, False)
@@ -95,7 +89,7 @@ class Feed:
 
     @property
     def group(self) -> str | None:
-        return self._record.trial.sweep if self._record and self._record.trial else None
+        return self.record.trial.sweep if self.record.trial else None
 
     @property
     def name(self) -> str:
@@ -132,11 +126,3 @@ class Feed:
                 values |= numbers(scores.base, f"{test}/base/")
                 values |= numbers(scores.adapter, f"{test}/adapter/")
         return record.last_step, values
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_mtime_ns, status.st_size

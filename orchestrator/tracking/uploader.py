@@ -1,15 +1,17 @@
 """Keeps one tracker level with a run's folder, or with a sweep's."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator import events
 from orchestrator.runs.names import RECORD_FILE, SWEEP_FILE
 from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord
 from orchestrator.tracking.feed import Feed
-from orchestrator.tracking.trackers.base import TrackedRun, Tracker
+from orchestrator.tracking.trackers.base import Log, Tracker
 
 # With room for one run only, trials that train side by side take turns of this length.
 TURN_SECONDS = 60.0
@@ -20,11 +22,17 @@ class Heartbeat:
     """The event by which the driver knows that a tracker is still taking lines."""
 
 
+class _OpenRun(NamedTuple):
+    log: Log
+    close: Callable[[], None]
+    since: float
+
+
 class Uploader:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker, self._folder = tracker, tracker.folder
         self._feeds: dict[Path, Feed] = {}
-        self._open: dict[Feed, tuple[TrackedRun, float]] = {}
+        self._open: dict[Feed, _OpenRun] = {}
 
     def catch_up(self) -> None:
         self._look()
@@ -35,9 +43,9 @@ class Uploader:
         sweep = SweepRecord.read(self._folder / SWEEP_FILE)
         record = Record.read(self._folder / RECORD_FILE)
         if sweep and sweep.best and record and record.blind_test and sweep.best.owns(record):
-            feed = self._feeds.get(self._folder / sweep.best.folder)
-            if feed and (feed.folder / RECORD_FILE).exists():
-                feed.record.blind_test, feed.has_news = record.blind_test, True
+            winner = self._feeds.get(self._folder / sweep.best.folder)
+            if winner:
+                winner.record.blind_test, winner.has_news = record.blind_test, True
         self._send(self._feeds.values(), turn=0)
         for feed in list(self._open):
             self._close(feed)
@@ -46,7 +54,9 @@ class Uploader:
         trials = self._folder / "trials"
         is_sweep = trials.exists() or (self._folder / SWEEP_FILE).exists()
         for folder in sorted(trials.glob("*/")) if is_sweep else [self._folder]:
-            self._feeds.setdefault(folder, Feed(folder)).look()
+            (feed := self._feeds.get(folder) or Feed(folder)).look()
+            if feed.has_news:
+                self._feeds[folder] = feed
 
     def _send(self, feeds: Iterable[Feed], turn: float) -> None:
         waiting = [feed for feed in feeds if feed.has_news]
@@ -54,20 +64,22 @@ class Uploader:
         for feed in sorted(waiting, key=lambda feed: (feed not in self._open, feed.running)):
             if feed not in self._open:
                 if len(self._open) >= self._tracker.most_open:
-                    oldest, (_, since) = next(iter(self._open.items()))
-                    if oldest.running and time.monotonic() - since < turn:
+                    oldest, run = next(iter(self._open.items()))
+                    if oldest.running and time.monotonic() - run.since < turn:
                         continue
                     self._close(oldest)
-                self._open[feed] = self._tracker.open(feed), time.monotonic()
+                log = (stack := ExitStack()).enter_context(self._tracker.open(feed))
+                self._open[feed] = _OpenRun(log, stack.close, time.monotonic())
                 feed.rewind()
-            run, _ = self._open[feed]
             for count, (step, values) in enumerate(feed.news()):
-                run.log(step, values)
+                self._open[feed].log(step, values)
                 if count % LINES_BETWEEN_HEARTBEATS == 0:
                     events.emit(Heartbeat())
 
     def _close(self, feed: Feed) -> None:
-        run, _ = self._open.pop(feed)
-        run.log(*feed.summary())
+        run = self._open.pop(feed)
+        step, values = feed.summary()
+        if values:
+            run.log(step, values)
         run.close()
         events.emit(Heartbeat())

@@ -1,5 +1,5 @@
 """To add a tracker, write a `Tracker` in a new file here, give it a line in `TRACKERS`, and give
-its key to config/tracking_section.py."""
+its key to config/tracking_section.py. `make docs` then lists the key."""
 
 from orchestrator.tracking.trackers.base import Tracker
 from orchestrator.tracking.trackers.swanlab import SwanLab

@@ -1,17 +1,15 @@
 """What a tracker must do. It speaks to the user through `events.say` and `events.warn`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
 
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.tracking.feed import Feed, Scalars
 
-
-class TrackedRun(Protocol):
-    def log(self, step: int, values: Scalars) -> None: ...
-
-    def close(self) -> None: ...
+Log = Callable[[int, Scalars], None]
+"""Takes a step, and its values by name."""
 
 
 class Tracker(ABC):
@@ -39,5 +37,5 @@ class Tracker(ABC):
         return True
 
     @abstractmethod
-    def open(self, feed: Feed) -> TrackedRun:
+    def open(self, feed: Feed) -> AbstractContextManager[Log]:
         """The run is then sent from its first step, and must end up with each step once."""

@@ -9,14 +9,16 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from orchestrator import events
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import first_line
-from orchestrator.tracking.feed import Feed, Scalars
-from orchestrator.tracking.trackers.base import Tracker
+from orchestrator.tracking.feed import Feed
+from orchestrator.tracking.trackers.base import Log, Tracker
 
 FOLDER = "swanlab"
 ITS_LOGGER = "swanlab.internal"
@@ -88,7 +90,8 @@ class SwanLab(Tracker):
         self._mode = "offline"
         events.warn(f"SwanLab {reason}. {KEPT_OFFLINE}")
 
-    def open(self, feed: Feed) -> "_Run":
+    @contextmanager
+    def open(self, feed: Feed) -> Iterator[Log]:
         self._uploading = False
         try:
             run = self._start(feed)
@@ -101,7 +104,11 @@ class SwanLab(Tracker):
             self._go_offline(f"does not answer at {self._own_settings().api_host}")
         events.say(f"SwanLab: {self._where(run, feed)}")
         self._uploading = self._mode == "online"
-        return _Run(run, feed)
+        yield lambda step, values: run.log(values, step=step)
+        if (status := feed.record.status) == "failed":
+            run.finish("crashed", feed.error)
+        else:
+            run.finish("aborted" if status in ("running", "interrupted") else "success")
 
     def _explain(self, error: Exception) -> str:
         from swanlab.exceptions import AuthenticationError
@@ -136,20 +143,3 @@ class SwanLab(Tracker):
         if self._mode == "local":
             return f"swanlab watch {folder}/{FOLDER}"
         return f"swanlab sync {folder}{'/trials/*' if feed.group else ''}/{FOLDER}/run-*"
-
-
-class _Run:
-    def __init__(self, run: Any, feed: Feed) -> None:
-        self._run, self._feed = run, feed
-
-    def log(self, step: int, values: Scalars) -> None:
-        if values:
-            self._run.log(values, step=step)
-
-    def close(self) -> None:
-        record = self._feed.record
-        if record.status == "failed":
-            self._run.finish("crashed", self._feed.error)
-        else:
-            stopped_short = record.status in ("running", "interrupted")
-            self._run.finish("aborted" if stopped_short else "success")

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 from orchestrator.tracking.uploader import Uploader
 from tests.support.folders import metrics_of, write_run
 
@@ -11,15 +13,14 @@ class OneAtATime:
     def takes_now(self, feed):
         return True
 
+    @contextmanager
     def open(self, feed):
         self.calls.append(feed.folder.name)
-        return self
+        yield self.log
+        self.calls.append("closed")
 
     def log(self, step, values):
         self.calls += [step] if "train/loss" in values else []
-
-    def close(self):
-        self.calls.append("closed")
 
 
 def test_a_trial_keeps_the_tracker_until_it_pauses_or_its_turn_ends(
