@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from markupsafe import Markup
 from matplotlib.ticker import PercentFormatter
@@ -19,7 +18,7 @@ from orchestrator.reporting.canvas import (
     thinned,
 )
 from orchestrator.reporting.formatting import loss
-from orchestrator.reporting.reading import Curve, Run
+from orchestrator.reporting.reading import Run
 
 MOST_DOTS, OVERLAID_POINTS = 40, 120
 
@@ -44,7 +43,8 @@ def loss_chart(run: Run) -> Markup | None:
     chart.scale("y", train[1] + validation[1])
     label = "training" if train is whole else "training, averaged"
     axes.plot(*train, color=BLUE, linewidth=1.2, alpha=0.8, label=label)
-    axes.plot(*validation, color=ORANGE, linewidth=2, label="validation", **_dots(validation))
+    dots = "o" if len(validation[0]) <= MOST_DOTS else ""
+    axes.plot(*validation, color=ORANGE, linewidth=2, label="validation", marker=dots, ms=4.5)
     if best := run.record.best:
         label = f"best: step {best.step:,}, {loss(best.val_loss)}"
         axes.plot(best.step, best.val_loss, "*", color=GREEN, markersize=15, label=label)
@@ -57,16 +57,13 @@ def loss_chart(run: Run) -> Markup | None:
 
 
 def small_charts(run: Run) -> dict[str, Markup]:
-    speeds = [
-        (line["step"], line["tokens"] / line["step_seconds"])
-        for line in run.metrics
-        if line.get("step_seconds")
-    ]
+    timed = [line for line in run.metrics if line.get("step_seconds")]
+    speeds = [line["tokens"] / line["step_seconds"] for line in timed]
     curves = {
         "Token accuracy": run.curve("token_accuracy"),
         "Learning rate": run.curve("lr"),
         "Gradient norm": run.curve("grad_norm"),
-        "Tokens a second": ([step for step, _ in speeds], [speed for _, speed in speeds]),
+        "Tokens a second": ([line["step"] for line in timed], speeds),
     }
     charts = {}
     for title, curve in curves.items():
@@ -108,7 +105,3 @@ def compared_charts(series: Sequence[Series]) -> dict[str, Markup]:
     if chart := overlay(series, "loss"):
         charts["Training loss"] = chart.svg("Training loss by step")
     return charts
-
-
-def _dots(curve: Curve) -> dict[str, Any]:
-    return {"marker": "o", "markersize": 4.5} if len(curve[0]) <= MOST_DOTS else {}

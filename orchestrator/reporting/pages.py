@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
@@ -28,19 +27,10 @@ FILTERS = (
     formatting.change, formatting.clipped, formatting.counted, formatting.loss, formatting.score,
     formatting.setting, verdict.is_blind, amount, direction, metric, shown_metrics,
 )  # fmt: skip
-
-
-@cache
-def _templates() -> Environment:
-    templates = Environment(
-        loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters |= {function.__name__: function for function in FILTERS}
-    return templates
-
-
-def _render(template: str, **content: Any) -> str:
-    return _templates().get_template(template).render(**content)
+TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+TEMPLATES.filters |= {function.__name__: function for function in FILTERS}
 
 
 def page_of(subjects: Sequence[Run | Sweep], share: bool) -> str:
@@ -49,7 +39,8 @@ def page_of(subjects: Sequence[Run | Sweep], share: bool) -> str:
             return _comparison_page([_as_run(subject) for subject in subjects], share)
         if isinstance(subject := subjects[0], Sweep):
             return _sweep_page(subject, share)
-        return _render("run.html", title=subject.label, share=share, **_about(subject, share))
+        about = _about(subject, share)
+        return TEMPLATES.get_template("run.html").render(about, title=subject.label, share=share)
 
 
 def _as_run(subject: Run | Sweep) -> Run:
@@ -65,8 +56,7 @@ def _as_run(subject: Run | Sweep) -> Run:
 def _sweep_page(sweep: Sweep, share: bool) -> str:
     document = sweep.record
     trials = ranking.ranked(document.trials, document.best)
-    return _render(
-        "sweep.html",
+    return TEMPLATES.get_template("sweep.html").render(
         title=document.name,
         share=share,
         sweep=document,
@@ -85,8 +75,7 @@ def _comparison_page(runs: Sequence[Run], share: bool) -> str:
         for number, run in enumerate(runs, 1)
     ]
     series = [Series(run, run.label, PALETTE[n % len(PALETTE)], 1.8) for n, run in enumerate(runs)]
-    return _render(
-        "comparison.html",
+    return TEMPLATES.get_template("comparison.html").render(
         title=f"{len(runs)} runs compared",
         share=share,
         series=series,

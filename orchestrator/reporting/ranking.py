@@ -1,5 +1,6 @@
 """The verdicts on several runs: a sweep's trials, or runs that are compared. Pure."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
     if best:
         params = ", ".join(f"{key} {setting(value)}" for key, value in best.params.items())
         reason = f"{params}. Validation loss {loss(best.best_val_loss)}."
-        others = [t for t in ranked(trials, best) if t.best_val_loss is not None][1:]
+        others = [t for t in ranked(trials, best) if t.can_win][1:]
         if others:
             reason += f" Next was trial {others[0].number}, with {loss(others[0].best_val_loss)}."
         question = "Which trial won?" if sweep.winner else "Which trial leads?"
@@ -39,8 +40,8 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
 
 def ranked(trials: list[Trial], best: Trial | None) -> list[Trial]:
     def place(trial: Trial) -> tuple[bool, bool, float]:
-        value = trial.best_val_loss
-        return not best or trial.number != best.number, value is None, value or 0
+        value = math.inf if trial.best_val_loss is None else trial.best_val_loss
+        return not best or trial.number != best.number, not trial.can_win, value
 
     return sorted(trials, key=place)
 
@@ -91,7 +92,7 @@ def _lowest_loss(runs: Sequence[Run]) -> Finding:
 def _test_rows(run: Run, scores: Scores) -> object:
     test = run.record.data.test
     # Runs that were trained on other rows leave other rows of one test out.
-    left = tuple(line.get("row") for line in run.predictions) if scores.seen_rows else ()
+    left = tuple(line.row for line in run.predictions) if scores.seen_rows else ()
     return test and (test.file_hashes, test.kept), scores.rows, left, tuple(scores.unscored_fields)
 
 
@@ -109,7 +110,7 @@ def _best_answers(runs: Sequence[Run]) -> Finding:
     first, second = (score(scores.adapter[metric], metric) for _, scores in tests[:2])
     reason = f"{metric} is {first} for {tested[0].label} and {second} for {tested[1].label}"
     values = [
-        [line.get("scores", {}).get("adapter", {}).get(metric) for line in run.predictions]
+        [line.scores_of("adapter").get(metric) for line in run.predictions]
         for run in (tested[1], tested[0])
     ]
     pairs = [pair for pair in zip(*values, strict=False) if None not in pair]

@@ -23,20 +23,26 @@ from orchestrator.runs.sweep import SweepRecord
 Curve = tuple[list[int], list[float]]
 
 
-class _Turn(Part):
+class Turn(Part):
     role: str
+    content: Any = None
+    tool_calls: Any = None
 
 
-class _Prediction(Part):
-    """What a page reads of a line of answers."""
+class Line(Part):
+    """What a page reads of a line of predictions.jsonl or regression.jsonl."""
 
     source: str
-    prompt: list[_Turn]
+    row: int | None = None
+    prompt: list[Turn]
     reference: Any
     gold: Any
     base: str
     adapter: str
     scores: dict[str, dict[str, float]] = Field(default_factory=dict)
+
+    def scores_of(self, side: str) -> dict[str, float]:
+        return self.scores.get(side, {})
 
 
 @dataclass
@@ -44,8 +50,8 @@ class Run:
     label: str
     record: Record
     metrics: Metrics
-    predictions: list[dict[str, Any]] = field(default_factory=list)
-    regression: list[dict[str, Any]] = field(default_factory=list)
+    predictions: list[Line] = field(default_factory=list)
+    regression: list[Line] = field(default_factory=list)
     evals: dict[str, Scores] = field(default_factory=dict)
     """The scores that `raysft eval` gave this adapter, by name, the newest last."""
     earlier_evals: int = 0
@@ -125,9 +131,9 @@ def _read_sweep(path: Path) -> Sweep | None:
     return Sweep(sweep_to_show(sweep), trials, winner)
 
 
-def _predictions(file: Path) -> Iterator[dict[str, Any]]:
+def _predictions(file: Path) -> Iterator[Line]:
     """A line that is damaged, or that a kill cut short, is left out."""
     with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
             with suppress(ValueError):
-                yield _Prediction.model_validate(json.loads(line)).document()
+                yield Line.model_validate(json.loads(line))

@@ -9,11 +9,11 @@ from typing import Any
 from orchestrator.evaluation.metrics import main_metric, metric
 from orchestrator.evaluation.scoring import SIDES, harm
 from orchestrator.reporting.formatting import clipped, counted, score
+from orchestrator.reporting.reading import Line
 from orchestrator.reporting.verdict import Tone
 from orchestrator.runs.scores import Scores
 
 MOST_SAMPLES, MOST_RIGHT, MOST_TURNS, MOST_CHARACTERS = 30, 3, 8, 2000
-Line = dict[str, Any]
 Tags = list[tuple[Tone, str]]
 Tagger = Callable[[Line, str], Tags]
 
@@ -37,16 +37,16 @@ class Selection:
 def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     """Those that the base had right come first."""
     name = main_metric(scores) or ""
-    scored = [line for line in lines if name in _scores(line, "adapter")]
+    scored = [line for line in lines if name in line.scores_of("adapter")]
     select = partial(_select, partial(_grade, name))
     if not scored:
         return select("Answers", "Nothing scores these rows.", lines)
-    if any(_scores(line, "adapter")[name] not in (0, 1) for line in scored):
-        scored.sort(key=lambda line: _scores(line, "adapter")[name])
+    if any(line.scores_of("adapter")[name] not in (0, 1) for line in scored):
+        scored.sort(key=lambda line: line.scores_of("adapter")[name])
         return select("Lowest-scoring answers", f"By {name}.", scored)
-    wrong = [line for line in scored if not _scores(line, "adapter")[name]]
+    wrong = [line for line in scored if not line.scores_of("adapter")[name]]
     if not wrong:
-        scored.sort(key=lambda line: _scores(line, "base").get(name, 0))
+        scored.sort(key=lambda line: line.scores_of("base").get(name, 0))
         caption = f"None is wrong by {name}, so here are some that are right."
         return select("Answers", caption, scored[:MOST_RIGHT])
     wrong.sort(key=lambda line: name not in _harms(line))
@@ -62,23 +62,19 @@ def worse_answers(lines: list[Line]) -> Selection:
     if worse := sorted(filter(_harms, lines), key=lambda line: -sum(_harms(line).values())):
         caption = f"{len(worse):,} of {total} are worse than the base's by some measure."
         return _select(_complaints, "What got worse", caption, worse)
-    changed = [line for line in lines if line["base"] != line["adapter"]]
+    changed = [line for line in lines if line.base != line.adapter]
     caption = f"No row is worse by any measure; {len(changed):,} of {total} have another answer."
     return _select(_complaints, "What changed", caption, changed)
 
 
-def _scores(line: Line, side: str) -> dict[str, float]:
-    return dict(line.get("scores", {}).get(side, {}))
-
-
 def _harms(line: Line) -> dict[str, float]:
-    base, adapter = (_scores(line, side) for side in SIDES)
+    base, adapter = (line.scores_of(side) for side in SIDES)
     harms = {name: harm(adapter[name] - base[name], name) for name in adapter if name in base}
     return {name: size for name, size in harms.items() if size > 0}
 
 
 def _grade(name: str, line: Line, side: str) -> Tags:
-    scores = _scores(line, side)
+    scores = line.scores_of(side)
     tags: Tags = []
     if (value := scores.get(name)) in (0, 1):
         tags.append(("good", "right") if value else ("bad", "wrong"))
@@ -101,18 +97,16 @@ def _select(tagger: Tagger, title: str, caption: str, lines: list[Line]) -> Sele
 
 
 def _sample(line: Line, tagger: Tagger) -> Sample:
-    turns = [
-        (turn["role"], _text(turn.get("content") or turn.get("tool_calls") or ""))
-        for turn in line["prompt"][-MOST_TURNS:]
-    ]
-    if earlier := len(line["prompt"]) - len(turns):
+    last = line.prompt[-MOST_TURNS:]
+    turns = [(turn.role, _text(turn.content or turn.tool_calls or "")) for turn in last]
+    if earlier := len(line.prompt) - len(turns):
         turns.insert(0, ("", f"[{counted(earlier, 'earlier turn')} left out]"))
-    expected = line["reference"] if line["gold"] is None else line["gold"]
+    expected = line.reference if line.gold is None else line.gold
     return Sample(
-        source=str(line["source"]).rpartition("/")[2],
+        source=line.source.rpartition("/")[2],
         turns=turns,
         expected=None if expected is None else _text(expected),
-        answers={side: _text(line[side]) for side in SIDES},
+        answers={side: _text(getattr(line, side)) for side in SIDES},
         tags={side: tagger(line, side) for side in SIDES},
     )
 

@@ -38,7 +38,7 @@ SCORE_FACTS = (
     "rows", "seen_rows", "leaked_rows", "undecided", "unscored_fields", "base", "adapter", "gain",
     "max_new_tokens",
 )  # fmt: skip
-TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss")
+TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss", "rung_losses")
 
 
 def shared(subjects: Sequence[Run | Sweep]) -> list[Run | Sweep]:
@@ -109,12 +109,8 @@ class _Mask:
             ],
             attempts=[_only(attempt, ATTEMPT_FACTS) for attempt in record.attempts],
         )
-        row_scores = [
-            {k: line[k] for k in line.keys() & {"row", "scores"}} for line in run.predictions
-        ]
-        evals = {
-            str(number): _scores(scores) for number, scores in enumerate(run.evals.values(), 1)
-        }
+        row_scores = [_only(line, ("row", "scores")) for line in run.predictions]
+        evals = {str(n): _scores(scores) for n, scores in enumerate(run.evals.values(), 1)}
         return Run(run.label, kept, run.metrics, row_scores, [], evals, run.earlier_evals)
 
     def trial(self, trial: Trial) -> Trial:
