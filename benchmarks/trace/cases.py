@@ -14,7 +14,7 @@ from orchestrator.config.schema import Config
 from orchestrator.models.model import Model, open_model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.checks import check_layout
-from orchestrator.planning.generation.plan import plan_answering
+from orchestrator.planning.generation.plan import plan_generation
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.shape import shape_of
@@ -100,7 +100,7 @@ def _blind_test(
 ) -> Result:
     work = training.work
     new_tokens = work.config.blind_test.max_new_tokens or NEW_TOKENS
-    plan = plan_answering(
+    plan = plan_generation(
         work.config, work.shape, training.hardware, work.length, max_new_tokens=new_tokens
     )
     result = partial(Result, work.length, plan.peak_bytes, vars(plan.shares[rank]))

@@ -10,7 +10,7 @@ from benchmarks.trace import group, kernels, values
 from benchmarks.trace.tensors import FakeTensors
 from orchestrator.models.model import Model
 from orchestrator.planning.estimates.workload import Workload
-from orchestrator.planning.generation.plan import AnsweringPlan
+from orchestrator.planning.generation.plan import GenerationPlan
 from orchestrator.planning.plan import Plan
 from orchestrator.training.jobs import engine_spec
 from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, OptimizerSpec, TrainJob
@@ -53,7 +53,7 @@ def trace_training(plan: Plan, model: Model, lora: LoraSpec | None, home: Path) 
 
 
 def trace_answering(
-    plan: AnsweringPlan, work: Workload, model: Model, lora: LoraSpec | None, home: Path, rank: int
+    plan: GenerationPlan, work: Workload, model: Model, lora: LoraSpec | None, home: Path, rank: int
 ) -> Peak:
     """Each copy of the model has one full batch, with a token of padding."""
     load, config = plan.load, work.config

@@ -6,7 +6,7 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.generation.plan import plan_answering
+from orchestrator.planning.generation.plan import plan_generation
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.shape import shape_of
 
@@ -31,7 +31,7 @@ def spread(
         return ()
     with events.muted():
         lora = lora_spec(config, model)
-    plan = plan_answering(
+    plan = plan_generation(
         config.model_copy(update={"parallel": type(config.parallel)()}),
         shape_of(model.skeleton, lora),
         Hardware(min(map(free_gib, devices)) / models),

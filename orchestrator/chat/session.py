@@ -46,13 +46,9 @@ class Session:
         devices = local_devices(result.config)
         models = 2 if result.full and base else 1
         stages = spread(result.config, self.model, devices, models, max_new_tokens)
+        tuned = whole if result.full else result.weights
         with _explained():
-            self._streamer = Streamer(
-                base.spec if base else None,
-                whole if result.full else result.weights,
-                devices,
-                stages,
-            )
+            self._streamer = Streamer(base.spec if base else None, tuned, devices, stages)
 
     def go_on(self, text: str, showing: Showing) -> None:
         """The conversation's next turn. One that fails or is stopped is forgotten."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from orchestrator.cli import data, diagnosis, importing, report, results, submit, training
+from orchestrator.cli import data, diagnosis, importing, results, submit, training
 from orchestrator.cli.streams import Forgiving, forgive_standard_streams
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError, RunFailed
@@ -29,7 +29,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
     "Check a cluster": {"doctor": diagnosis.doctor, "netbench": diagnosis.netbench},
     "Use the result": {
         "runs": results.runs,
-        "report": report.report,
+        "report": results.report,
         "eval": training.evaluate,
         "chat": results.chat,
         "export": results.export,

@@ -2,17 +2,14 @@
 
 import io
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator.cli.display.chat import showing
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError
 from orchestrator.files.encodings import SURROGATE
 from orchestrator.templates.conversation import BadRow
-from orchestrator.workflows.chat import start_chat
 
 if TYPE_CHECKING:
     from orchestrator.chat.session import Session
@@ -21,18 +18,16 @@ LONGEST_LINE = 2**24
 NEW = "/new"
 
 
-def chat_with_run(path: Path, overrides: Sequence[str], terminal: Terminal, **options: Any) -> None:
-    """`options` are those of `start_chat`."""
-    session = start_chat(path, overrides, interactive=sys.stdin.isatty(), **options)
+def converse(session: "Session", terminal: Terminal) -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
     if sys.stdin.isatty():
-        _converse(session, terminal)
+        _take_turns(session, terminal)
     else:
         _answer_lines(session)
 
 
-def _converse(session: "Session", terminal: Terminal) -> None:
+def _take_turns(session: "Session", terminal: Terminal) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  It gives `input` its editing keys.
     terminal.say(f"{NEW} forgets the conversation, Ctrl-C stops an answer, Ctrl-D leaves.", "dim")

@@ -5,13 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.command import running
-from orchestrator.cli.options import (
-    AsJson,
-    ConfigFile,
-    Overrides,
-    loaded_config,
-    print_json,
-)
+from orchestrator.cli.options import AsJson, ConfigFile, Overrides, loaded_config, print_json
 
 
 def data(

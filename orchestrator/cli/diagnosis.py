@@ -8,7 +8,7 @@ import typer
 from orchestrator.cli.command import running
 from orchestrator.cli.options import AsJson, Overrides, Verbose, loaded_config, pool_of, print_json
 from orchestrator.errors import InputError, RunFailed
-from trainers.distributed import transport
+from trainers.distributed.transport import SETTINGS
 
 OptionalConfig = Annotated[
     Path | None,
@@ -67,10 +67,8 @@ def netbench(
     network = network or (loaded.network if loaded else "auto")
     networks = [name.strip() for name in network.split(",")]
     counts = [count.strip() for count in workers.split(",")] if workers else []
-    if not set(networks) <= set(transport.SETTINGS):
-        raise InputError(
-            f"--network takes {', '.join(transport.SETTINGS)}, as in --network tcp,rdma."
-        )
+    if not set(networks) <= set(SETTINGS):
+        raise InputError(f"--network takes {', '.join(SETTINGS)}, as in --network tcp,rdma.")
     if not all(count.isdecimal() and len(count) < 5 and int(count) for count in counts):
         raise InputError("--workers takes whole numbers from 1, as in --workers 8,16.")
     if train and loaded is None:

@@ -1,5 +1,6 @@
 """The commands that use what runs have delivered."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,17 +29,15 @@ def chat(
 ) -> None:
     """Talk to a run's result. When piped, each line is a prompt."""
     with showing(to_stderr=True) as terminal:
-        from orchestrator.cli.chat import chat_with_run
+        from orchestrator.cli.chat import converse
         from orchestrator.runs.copies import local_run
+        from orchestrator.workflows.chat import start_chat
 
-        chat_with_run(
-            local_run(run, *([TRAIN_TOKENS] if system is None else [])),
-            overrides or (),
-            terminal,
-            with_base=base,
-            system=system,
-            max_new_tokens=max_new_tokens,
+        path = local_run(run, *([TRAIN_TOKENS] if system is None else []))
+        session = start_chat(
+            path, overrides or (), base, system, max_new_tokens, interactive=sys.stdin.isatty()
         )
+        converse(session, terminal)
 
 
 def export(
@@ -72,11 +71,32 @@ def runs(
     with showing(to_stderr=as_json) as terminal:
         found = list_runs(folder := local_records(output))
         if folder != Path(output):
-            found = [
-                run | {"path": run["path"].replace(str(folder), output.rstrip("/"))}
-                for run in found
-            ]
+            for run in found:
+                run["path"] = run["path"].replace(str(folder), output.rstrip("/"))
         if as_json:
             print_json(found)
         else:
             show_runs(found, folder, terminal)
+
+
+def report(
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN...", help="A run's or a sweep's folder; several are compared."),
+    ],
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default RUN/report.html, or comparison.html here."),
+    ] = None,
+    share: Annotated[
+        bool, typer.Option("--share", help="Leave out samples, host names and paths.")
+    ] = False,
+) -> None:
+    """Draw a run or a sweep as one HTML file, or compare runs."""
+    from orchestrator.runs.copies import local_run, place_here
+    from orchestrator.workflows.report import make_report
+
+    if len(runs) == 1:
+        to = to or place_here(runs[0], "report-shared.html" if share else "report.html")
+    with showing() as terminal:
+        terminal.say(str(make_report([local_run(run) for run in runs], to, share=share)))

@@ -5,13 +5,15 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
 from rich.text import Text
 
 from orchestrator import events
@@ -68,6 +70,22 @@ class Terminal:
 
     def show(self, renderable: RenderableType) -> None:
         self.console.print(renderable)
+
+    def table(
+        self,
+        headings: Iterable[str],
+        rows: Iterable[Iterable[object]],
+        *,
+        left: Container[int] = (0,),
+        compact: bool = False,
+    ) -> None:
+        """Columns are aligned to the right, but for those in `left`. A cell may be a styled `Text`."""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=compact)
+        for index, heading in enumerate(headings):
+            table.add_column(heading, justify="left" if index in left else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(printable(str(c)), getattr(c, "style", "")) for c in row))
+        self.show(table)
 
     def _labelled(self, label: str, colour: str, text: str) -> None:
         line = Text.assemble((f"{label}: ", f"bold {colour}"), printable(text))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orchestrator.data.tokens.metadata import batches_of
-from orchestrator.evaluation.template_markers import TemplateMarkers
+from orchestrator.evaluation.template_markers import TemplateMarkers, occurrences
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.replies import final_text
 from trainers.batching.tokens import TokenFile, TokenSequence
@@ -111,13 +111,13 @@ class _Reader:
         starts = np.cumsum(lengths) - lengths
         starts = starts[np.searchsorted(starts, answers, "right") - 1]
 
-        users = np.append(_places(self.markers.user_opening, ids), len(ids))
+        users = np.append(occurrences(self.markers.user_opening, ids), len(ids))
         first_user = users[np.searchsorted(users, starts)]
         turns = np.where(first_user < answers, first_user, starts)
 
         # An answer may begin with a part that is not trained, and that is no part of its prompt.
         opening = self.markers.answer_opening
-        opened = np.append(0, _places(opening, ids) + len(opening))
+        opened = np.append(0, occurrences(opening, ids) + len(opening))
         opened = opened[np.searchsorted(opened, answers, "right") - 1]
         unfinished = (opened > turns) & (self.stops_between(ids, opened, answers) == 0)
         return np.stack([starts, turns, np.where(unfinished, opened, answers), answers, ends], 1)
@@ -155,16 +155,6 @@ def _checksum(text: str) -> int:
     codes = np.frombuffer(text.replace(" ", "").encode("utf-32-le"), np.uint32).astype(np.uint64)
     mixed = codes * np.uint64(0x9E3779B97F4A7C15)
     return int(((mixed ^ (mixed >> np.uint64(29))) * mixed).sum())
-
-
-def _places(part: list[int], ids: np.ndarray) -> np.ndarray:
-    """Where `part` begins in `ids`."""
-    if not part:
-        return np.zeros(0, dtype=np.int64)
-    places = np.flatnonzero(ids[: max(0, len(ids) - len(part) + 1)] == part[0])
-    for offset, token in enumerate(part):
-        places = places[ids[places + offset] == token]
-    return places
 
 
 def _count_between(flags: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

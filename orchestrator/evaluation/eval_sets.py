@@ -9,16 +9,18 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data import cache
 from orchestrator.data.preparation import prepare_test
+from orchestrator.data.readers.records import place
+from orchestrator.data.schemas.conversations import conversation_of
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError
 from orchestrator.evaluation.contamination import RULES_VERSION, seen_rows
 from orchestrator.evaluation.metrics import REGRESSION, TEST
 from orchestrator.evaluation.predictions import Example
-from orchestrator.evaluation.questions import read_questions
 from orchestrator.files import findings
 from orchestrator.models.model import Model
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
 from orchestrator.runs.tokens import SeenTokens
+from orchestrator.templates.chat_template import ChatTemplate
 from trainers.batching.tokens import TokenFile
 
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
@@ -69,8 +71,25 @@ def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | 
     return EvalSet(REGRESSION, REGRESSION_FILE, split, examples, limit)
 
 
+def read_examples(test: Split, template: ChatTemplate) -> list[Example]:
+    tokens, examples = TokenFile(test.tokens), []
+    for row, (file, record) in enumerate(test.records(range(tokens.rows))):
+        value = record.value()
+        conversation = conversation_of(value, for_test=True, layout=file.layout)
+        reference = conversation.answer["content"] if conversation.answer else None
+        if conversation.answer and conversation.answer.get("tool_calls"):
+            sequence = tokens.sequence(row)
+            reference = template.decode(sequence.input_ids[sequence.labelled][:-1])
+        source = place(file.path, record.line, record.item)
+        raw = value if isinstance(value, dict) else {"messages": value}
+        examples.append(
+            Example(source, raw, conversation.prompt, reference, conversation.gold, row)
+        )
+    return examples
+
+
 def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Example]:
-    examples = read_questions(split, model.template)
+    examples = read_examples(split, model.template)
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in seen]
     key = cache.key_of("seen", RULES_VERSION, split.key, stamps)
     if (rows := findings.recall(key)) is None:

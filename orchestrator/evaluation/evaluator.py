@@ -12,7 +12,7 @@ from orchestrator.evaluation.eval_sets import EvalSet, regression_set, task_set
 from orchestrator.evaluation.memory import MemoryPlanner
 from orchestrator.evaluation.predictions import Prediction, ScoringContext, repeated_answers
 from orchestrator.evaluation.predictor import Predictor
-from orchestrator.evaluation.scoring import SIDES, RowScores, compare, made_worse, score_row
+from orchestrator.evaluation.scoring import SIDES, compare, made_worse, score_row
 from orchestrator.evaluation.unknown_fields import never_given, unknown_keys
 from orchestrator.evaluation.user_scorer import load_scorer
 from orchestrator.files.atomic import write_atomically
@@ -34,13 +34,11 @@ class Evaluator:
     def __init__(
         self, config: Config, model: Model, test: Split, training: TrainingAnswers, seen: SeenTokens
     ) -> None:
-        self._training, self._planner = training, MemoryPlanner(config, model)
-        settings = config.blind_test
-        required = (
-            training.common_fields if settings.required_fields is None else settings.required_fields
-        )
+        self._planner, settings = MemoryPlanner(config, model), config.blind_test
+        common = training.common_fields
+        required = common if settings.required_fields is None else settings.required_fields
         scorer = load_scorer(settings.scorer) if settings.scorer else None
-        self._context = ScoringContext(settings.fields, required, scorer)
+        self._context = ScoringContext(settings.fields, required, scorer, training_fields=common)
         self._test = task_set(config, model, test, training.longest, seen)
         self._regression = regression_set(config, model, seen)
         self._eval_sets = [eval_set for eval_set in (self._test, self._regression) if eval_set]
@@ -57,57 +55,38 @@ class Evaluator:
     def evaluate(self, pool: WorkerPool, result: Path, staging: Path, folder: Path) -> Scores:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
         predictor = Predictor(self._planner, pool, staging)
+        answers: dict[str, Predictions] = {eval_set.file: {} for eval_set in self._eval_sets}
         # One model answers everything before the other, so that each is loaded once.
-        tuned = [predictor.predict(eval_set, result) for eval_set in self._eval_sets]
-        base = [predictor.predict(eval_set, None) for eval_set in self._eval_sets]
-        answered = [{"base": b, "adapter": a} for b, a in zip(base, tuned, strict=True)]
-        # Before scoring too: a scorer that fails must not cost the answers.
-        for eval_set, predictions in zip(self._eval_sets, answered, strict=True):
-            _write_predictions(folder / eval_set.file, predictions)
-        scores = self._score_test(answered[0], folder, predictor.setup)
+        for side, weights in (("adapter", result), ("base", None)):
+            for eval_set in self._eval_sets:
+                answers[eval_set.file][side] = predictor.predict(eval_set, weights)
+        for file, predictions in answers.items():  # A scorer that fails must not cost the answers.
+            _write_predictions(folder / file, predictions)
+
+        def score(eval_set: EvalSet, context: ScoringContext, **details: Any) -> Scores:
+            asked, rows = answers[eval_set.file], {}
+            for side in SIDES:
+                everything = (one for each in answers.values() for one in each[side])
+                own = replace(context, repeated=repeated_answers(everything))
+                rows[side] = [score_row(one, own, eval_set.title) for one in asked[side]]
+            _write_predictions(folder / eval_set.file, rows)
+            limit = eval_set.max_new_tokens
+            return compare(**rows, seen_rows=eval_set.seen_rows, max_new_tokens=limit, **details)
+
+        test = answers[self._test.file]
+        unscored = never_given(self._unknown_keys, (p.text for side in SIDES for p in test[side]))
+        undecided = {side: sum(one.undecided for one in test[side]) for side in SIDES}
+        details = {"unscored_fields": unscored, "undecided": undecided, **predictor.setup}
+        scores = score(self._test, replace(self._context, unscored=unscored), **details)
         _warn_of_cuts(scores)
-        if self._regression is None:
+        if (general := self._regression) is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
         else:
-            scores.regression = self._score_regression(self._regression, folder, *answered)
+            # The user's rules and scorer describe the task, and not the general prompts.
+            context = ScoringContext(training_fields=self._context.training_fields)
+            scores.regression = score(general, context, data=general.split.summary())
+            scores.regression.worse = made_worse(scores.regression.gain)
         return scores
-
-    def _score_test(self, test: Predictions, folder: Path, setup: dict[str, Any]) -> Scores:
-        unscored = never_given(self._unknown_keys, (p.text for side in SIDES for p in test[side]))
-        contexts = dict.fromkeys(SIDES, replace(self._context, unscored=unscored))
-        undecided = {side: sum(one.undecided for one in test[side]) for side in SIDES}
-        details = {"unscored_fields": unscored, "undecided": undecided, **setup}
-        return _score(self._test, test, contexts, folder, details)
-
-    def _score_regression(
-        self, eval_set: EvalSet, folder: Path, test: Predictions, general: Predictions
-    ) -> Scores:
-        contexts = {
-            side: ScoringContext(
-                training_fields=self._training.common_fields,
-                repeated=repeated_answers([*general[side], *test[side]]),
-            )
-            for side in SIDES
-        }
-        scores = _score(eval_set, general, contexts, folder, {"data": eval_set.split.summary()})
-        scores.worse = made_worse(scores.gain)
-        return scores
-
-
-def _score(
-    eval_set: EvalSet,
-    predictions: Predictions,
-    contexts: dict[str, ScoringContext],
-    folder: Path,
-    details: dict[str, Any],
-) -> Scores:
-    rows = {
-        side: [score_row(one, contexts[side], eval_set.title) for one in predictions[side]]
-        for side in SIDES
-    }
-    _write_predictions(folder / eval_set.file, predictions, rows)
-    limit = eval_set.max_new_tokens
-    return compare(**rows, seen_rows=eval_set.seen_rows, max_new_tokens=limit, **details)
 
 
 def _warn_of_cuts(scores: Scores) -> None:
@@ -124,11 +103,10 @@ def _warn_of_cuts(scores: Scores) -> None:
         )
 
 
-def _write_predictions(
-    path: Path, predictions: Predictions, rows: dict[str, list[RowScores]] | None = None
-) -> None:
+def _write_predictions(path: Path, predictions: Predictions) -> None:
     lines = []
-    for index, example in enumerate(one.example for one in predictions["base"]):
+    for base, adapter in zip(predictions["base"], predictions["adapter"], strict=True):
+        example = base.example
         line: dict[str, Any] = {
             "source": example.source,
             "row": example.row,
@@ -136,9 +114,10 @@ def _write_predictions(
             "prompt": example.prompt,
             "reference": example.reference,
             "gold": example.gold,
-            **{side: predictions[side][index].raw_text for side in SIDES},
+            "base": base.raw_text,
+            "adapter": adapter.raw_text,
         }
-        if rows:
-            line["scores"] = {side: rows[side][index].scores for side in SIDES}
+        if base.scores:
+            line["scores"] = {"base": base.scores, "adapter": adapter.scores}
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")
     write_atomically(path, "".join(lines))

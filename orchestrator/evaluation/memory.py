@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
-from orchestrator.planning.generation.plan import AnsweringPlan, plan_answering
+from orchestrator.planning.generation.plan import GenerationPlan, plan_generation
 from orchestrator.planning.hardware import GIB, Hardware
 from orchestrator.planning.shape import ModelShape, shape_of
 from trainers.generation.decoding_rules import shared_prefix
@@ -36,10 +36,10 @@ class MemoryPlanner:
         hardware: Hardware,
         batch: int | None,
         **options: Any,
-    ) -> AnsweringPlan:
-        """`batch` stands in for `blind_test.batch`. `options` are those of `plan_answering`."""
+    ) -> GenerationPlan:
+        """`batch` stands in for `blind_test.batch`. `options` are those of `plan_generation`."""
         settings = self.config.blind_test.model_copy(update={"batch": batch})
-        return plan_answering(
+        return plan_generation(
             self.config.model_copy(update={"blind_test": settings}),
             self.shape,
             hardware,
@@ -77,7 +77,7 @@ class MemoryPlanner:
             )
         events.warn(f"{problem} It may run out of memory. {advice}")
 
-    def _remedies(self, prompts: Sequence[np.ndarray], plan: AnsweringPlan) -> Iterator[str]:
+    def _remedies(self, prompts: Sequence[np.ndarray], plan: GenerationPlan) -> Iterator[str]:
         """Only those that were planned, and fit."""
 
         def fits(new_tokens: int = plan.load.new_tokens, workers: int = plan.workers) -> bool:

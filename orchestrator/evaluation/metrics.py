@@ -84,7 +84,7 @@ class Metric:
     score: Callable[[Prediction], float | Mapping[str, float] | None]
     eval_sets: Collection[str]
     priority: int | None = None
-    """Only if it says whether an answer is right. The verdict goes by the lowest that applies."""
+    """Only if more of it means a better answer. The verdict goes by the lowest that applies."""
     lower_is_better: bool = False
     is_rate: bool = True
     """Whether it lies from 0 to 1."""

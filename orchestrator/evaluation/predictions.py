@@ -64,6 +64,7 @@ class Prediction:
     raw_text: str
     cut_off: bool
     context: ScoringContext = field(default_factory=ScoringContext)
+    scores: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:

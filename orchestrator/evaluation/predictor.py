@@ -13,7 +13,7 @@ from orchestrator import events
 from orchestrator.evaluation.eval_sets import EvalSet
 from orchestrator.evaluation.memory import MemoryPlanner
 from orchestrator.evaluation.predictions import Example, Prediction
-from orchestrator.planning.generation.plan import AnsweringPlan, Limits, after_running_out, wider
+from orchestrator.planning.generation.plan import GenerationPlan, Limits, after_running_out, wider
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.templates.dialect import OPEN_THINKING
@@ -66,7 +66,9 @@ class Predictor:
             return {}
         return self._generate(eval_set, examples, weights, more, batch)
 
-    def _plan(self, prompts: list[np.ndarray], new_tokens: int, batch: int | None) -> AnsweringPlan:
+    def _plan(
+        self, prompts: list[np.ndarray], new_tokens: int, batch: int | None
+    ) -> GenerationPlan:
         options = {"workers": len(self.pool.workers), "limits": self._limits}
         return self._planner.plan(prompts, new_tokens, self.pool.hardware, batch, **options)
 
@@ -104,7 +106,7 @@ class Predictor:
                     self.setup = {"engine": job.engine.name, **plan.summary()}
         return {example.row: found[example.row] for example in examples}
 
-    def _choose_again(self, plan: AnsweringPlan, error: OutOfMemory) -> None:
+    def _choose_again(self, plan: GenerationPlan, error: OutOfMemory) -> None:
         loading = error.doing == "loading the model"
         limits = wider(plan) if loading else after_running_out(plan, self._limits, self.config)
         if limits is None:
@@ -117,7 +119,7 @@ class Predictor:
         self._limits = limits
         self.pool.release()
 
-    def _job(self, plan: AnsweringPlan, prompts: Path, weights: Path | None) -> AnswerJob:
+    def _job(self, plan: GenerationPlan, prompts: Path, weights: Path | None) -> AnswerJob:
         model, adapter = self.model.spec, weights
         if weights and self.config.lora is None:
             model = ModelSpec(weights, dtype=model.dtype, trust_remote_code=model.trust_remote_code)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from orchestrator.evaluation.metrics import METRICS, metric
@@ -14,25 +14,17 @@ SIDES = ("base", "adapter")
 MOST_CONFUSIONS = 10
 
 
-@dataclass(frozen=True)
-class RowScores:
-    """One answer's scores, and for each field its (expected, given) labels."""
-
-    scores: dict[str, float]
-    labels: dict[str, tuple[str, str]]
-
-
-def score_row(prediction: Prediction, context: ScoringContext, eval_set: str) -> RowScores:
-    """`eval_set` is `TEST` or `REGRESSION`."""
-    answer, scores = replace(prediction, context=context), {}
+def score_row(prediction: Prediction, context: ScoringContext, eval_set: str) -> Prediction:
+    """A copy that has its scores. `eval_set` is `TEST` or `REGRESSION`."""
+    answer = replace(prediction, context=context, scores={})
     for one in METRICS:
         if eval_set in one.eval_sets and (found := one.score(answer)) is not None:
             for key, value in found.items() if isinstance(found, Mapping) else [("", found)]:
-                scores[one.name.replace("*", key)] = float(value)
-    return RowScores(scores, answer.labels)
+                answer.scores[one.name.replace("*", key)] = float(value)
+    return answer
 
 
-def compare(base: Sequence[RowScores], adapter: Sequence[RowScores], **details: Any) -> Scores:
+def compare(base: Sequence[Prediction], adapter: Sequence[Prediction], **details: Any) -> Scores:
     """A metric is the mean over the rows that it applies to. `details` are further fields."""
     gains = {}
     for name in _names(adapter):
@@ -69,11 +61,11 @@ def made_worse(gains: Mapping[str, Gain]) -> list[str]:
     return [name for name, gain in gains.items() if direction(gain, name) == "bad"]
 
 
-def _names(rows: Sequence[RowScores]) -> list[str]:
+def _names(rows: Sequence[Prediction]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.scores))
 
 
-def _means(rows: Sequence[RowScores]) -> dict[str, float]:
+def _means(rows: Sequence[Prediction]) -> dict[str, float]:
     means = {}
     for name in _names(rows):
         values = [row.scores[name] for row in rows if name in row.scores]
@@ -84,7 +76,7 @@ def _means(rows: Sequence[RowScores]) -> dict[str, float]:
     return means
 
 
-def _confusions(rows: Sequence[RowScores]) -> list[Confusion]:
+def _confusions(rows: Sequence[Prediction]) -> list[Confusion]:
     wrong = Counter(
         (key, *pair) for row in rows for key, pair in row.labels.items() if pair[0] != pair[1]
     )

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+import numpy as np
+
 from orchestrator.templates.chat_template import ChatTemplate
 from orchestrator.templates.dialect import TOOLS
 from orchestrator.templates.renderer import ANSWERED, ASKED, QUESTION, SYSTEM, Renderer
@@ -43,8 +45,8 @@ class TemplateMarkers:
         opening = tokens(later.rpartition(QUESTION)[0])[-LONGEST_OPENING:]
         # What opens a later user's turn, less all that the first one need not have before it.
         for first in filter(None, (bare, render([INSTRUCTED, ASKED]))):
-            before = tokens(first.partition(QUESTION)[0])
-            while opening and not _occurs(opening, before):
+            before = np.array(tokens(first.partition(QUESTION)[0]))
+            while opening and not occurrences(opening, before).size:
                 opening = opening[1:]
         dates: dict[re.Pattern[str], str] = {}
         for turns in ([ASKED], [INSTRUCTED, ASKED]):
@@ -62,8 +64,14 @@ def _at(moment: datetime, renderer: Renderer) -> Renderer:
     return replace(renderer, arguments={**renderer.arguments, "strftime_now": moment.strftime})
 
 
-def _occurs(part: list[int], tokens: list[int]) -> bool:
-    return any(tokens[start : start + len(part)] == part for start in range(len(tokens)))
+def occurrences(part: list[int], ids: np.ndarray) -> np.ndarray:
+    """Where `part` begins in `ids`."""
+    if not part:
+        return np.zeros(0, dtype=np.int64)
+    places = np.flatnonzero(ids[: max(0, len(ids) - len(part) + 1)] == part[0])
+    for offset, token in enumerate(part):
+        places = places[ids[places + offset] == token]
+    return places
 
 
 def _dates(first: str, second: str) -> dict[re.Pattern[str], str]:

@@ -48,10 +48,8 @@ def model_card(record: Record, written: Written, *, whole: bool, edited: bool = 
         "tags": ["raysft", "sft", *(["lora"] if lora else [])],
     }
     if on_hub:
-        front |= {
-            "base_model": base.path,
-            "base_model_relation": "finetune" if whole else "adapter",
-        }
+        front["base_model"] = base.path
+        front["base_model_relation"] = "finetune" if whole else "adapter"
     name = _text(base.path if on_hub else Path(base.path).name)
     kind = "A full fine-tune of" if lora is None else "A LoRA adapter for"
     if lora and whole:
@@ -97,15 +95,9 @@ def _load_adapter(loader: str, config: Config) -> str:
 def _results(record: Record) -> list[str]:
     if not (scores := record.blind_test):
         return ["## Blind test", "None was taken, and a lower loss is not proof."]
-    parts = ["## Blind test"]
-    if not scores.rows:
-        parts.append(
-            f"No verdict: training or validation saw all {scores.seen_rows or 0:,} prompts."
-        )
-    else:
-        parts.append(
-            _table(scores, "unseen prompts" if scores.seen_rows is not None else "prompts")
-        )
+    what = "prompts" if scores.seen_rows is None else "unseen prompts"
+    all_seen = f"No verdict: training or validation saw all {scores.seen_rows or 0:,} prompts."
+    parts = ["## Blind test", _table(scores, what) if scores.rows else all_seen]
     if leaked := record.leaked_rows(scores):
         parts.append(f"{leaked:,} of these prompts were trained on, so the scores are too high.")
     if (regression := scores.regression) and regression.rows:

@@ -35,7 +35,7 @@ def refuse_overlap(target: Path, result: Result, base: Path | None) -> None:
         for part in RUN_PARTS:
             if _overlap(real, run / part, home=None):
                 _refuse(target, f"overlaps {run / part}, which that run needs")
-    for key, path in _inputs(result.config.recorded(), *filter(None, [base])):
+    for key, path in _inputs(result.config.recorded(), base):
         if _overlap(real, path, home):
             _refuse(target, f"overlaps {path}, which is this run's {key}")
     held = Model(result.config.model, ModelSpec(real))
@@ -77,8 +77,9 @@ def _overlap(real: Path, needed: Path, home: Path | None) -> bool:
     return any(_real(inner).is_relative_to(real) for inner in needed.glob("*") if not own)
 
 
-def _inputs(config: dict[str, Any], *bases: Path) -> Iterator[tuple[str, Path]]:
-    yield from (("model.path", base) for base in bases)
+def _inputs(config: dict[str, Any], base: Path | None = None) -> Iterator[tuple[str, Path]]:
+    if base:
+        yield "model.path", base
     for section in ("model", "data", "blind_test", "sweep"):
         for key, value in (config.get(section) or {}).items():
             yield from ((f"{section}.{key}", path) for path in _paths_in(value))
@@ -95,9 +96,8 @@ def _paths_in(value: Any) -> Iterator[Path]:
 def _neighbours(home: Path, real: Path) -> Iterator[tuple[Path, _Neighbour]]:
     """The records of the runs and sweeps beside this one, and beside those that hold it or the export."""
     outputs = {run.parent for run in (home, *filter(_is_run, (*home.parents, *real.parents)))}
-    for file in sorted(
-        f for output in outputs for name in MARKERS for f in output.glob(f"*/{name}")
-    ):
+    files = (file for output in outputs for name in MARKERS for file in output.glob(f"*/{name}"))
+    for file in sorted(files):
         with suppress(InputError):
             if record := _Neighbour.read(file):
                 yield file.parent, record

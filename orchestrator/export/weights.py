@@ -1,6 +1,7 @@
 """Fills an export's folder with weights, and says what its user should know about them."""
 
 import shutil
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.export.card import NF4_FILE
 from orchestrator.export.config_files import copy_files, write_model_settings
-from orchestrator.export.serving import VLLM_RANKS, ServedAdapter, ServedModel, Written
+from orchestrator.export.serving import VLLM_RANKS, Written, adapter_commands, model_commands
 from orchestrator.files.atomic import write_json
 from orchestrator.models.model import GENERATION_FILE, Model
 from orchestrator.runs.parts import Setup
@@ -76,7 +77,14 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
     elif not (section := result.config.model).quantize:
         on_hub = section.path == result.record.model.path
         commit = result.record.model.revision if on_hub else None
-        written.served = ServedAdapter(spec.rank, commit, section.trust_remote_code, own_prompts)
+        own_code = section.trust_remote_code
+        written.commands = partial(
+            adapter_commands,
+            rank=spec.rank,
+            commit=commit,
+            own_code=own_code,
+            own_prompts=own_prompts,
+        )
     return written
 
 
@@ -136,8 +144,8 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
             f"{len(quantized):,} of the base's weights have the NF4 values that the adapter was "
             "trained and tested on. Do not quantize them to NF4 again."
         )
-    served = ServedModel(merge.dtype == torch.float32, result.config.model.trust_remote_code)
-    return Written(notes, served=served)
+    float32, own_code = merge.dtype == torch.float32, result.config.model.trust_remote_code
+    return Written(notes, commands=partial(model_commands, float32=float32, own_code=own_code))
 
 
 def _prompts_differ_from_base(result: Result, model: Model | None) -> bool:
@@ -146,15 +154,13 @@ def _prompts_differ_from_base(result: Result, model: Model | None) -> bool:
         return True
     if model is None:
         return False
-    own = model.template
     try:
         given = ChatTemplate.load(model.spec.folder, section)
     except InputError:
         return True
     given.settle(())
-    return given.text != result.record.template.text or (
-        set(own.stop_tokens) != set(given.model_stops)
-    )
+    other_stops = set(model.template.stop_tokens) != set(given.model_stops)
+    return given.text != result.record.template.text or other_stops
 
 
 def _setup(result: Result) -> Setup:
@@ -176,10 +182,8 @@ def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str,
             "Merging a QLoRA run needs bitsandbytes. Install raysft with its `qlora` extra."
         )
     # bitsandbytes has other kernels for a CPU, so the run's kind of device is used if there is one.
-    on_gpu = (
-        any(worker.gpu for worker in result.record.hardware or ()) and torch.cuda.is_available()
-    )
-    device = torch.device("cuda" if on_gpu else "cpu")
+    on_gpu = any(worker.gpu for worker in result.record.hardware or ())
+    device = torch.device("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
     changes = nf4_changes(model.skeleton, base, _nf4_config(result, model.skeleton), device)
     count = sum(change.shape.numel() for change in changes.values())
     if count != (trained := _setup(result).quantized_parameters):

@@ -58,11 +58,8 @@ def read_cluster_file(path: Path) -> list[NodeKind]:
                 return _launcher_kinds(tree)
             spec = lookup(tree, "spec.rayClusterSpec") or lookup(tree, "spec")
             if lookup(spec, "headGroupSpec"):
-                groups = [
-                    {"replicas": 1, **spec["headGroupSpec"]},
-                    *spec.get("workerGroupSpecs", []),
-                ]
-                return [_kuberay_kind(group) for group in groups]
+                head = {"replicas": 1, **spec["headGroupSpec"]}
+                return [_kuberay_kind(group) for group in (head, *spec.get("workerGroupSpecs", []))]
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path}: its node types cannot be read ({error}).") from None
     raise InputError(
@@ -76,14 +73,8 @@ def _launcher_kinds(tree: dict[str, Any]) -> list[NodeKind]:
         most = min(node.get("max_workers", math.inf), tree.get("max_workers", math.inf))
         count = node.get("max_workers", 0) + 1 if name == tree.get("head_node_type") else most
         resources = {key: float(amount) for key, amount in (node.get("resources") or {}).items()}
-        kinds.append(
-            NodeKind(
-                resources,
-                float(count),
-                node.get("labels") or {},
-                f"{name} {node.get('node_config')}",
-            )
-        )
+        description = f"{name} {node.get('node_config')}"
+        kinds.append(NodeKind(resources, float(count), node.get("labels") or {}, description))
     return kinds
 
 

@@ -8,7 +8,7 @@ from orchestrator.config.schema import Config
 from orchestrator.planning.estimates.memory import Memory, stage_memories
 from orchestrator.planning.estimates.traffic import Traffic, traffic_of
 from orchestrator.planning.estimates.workload import Workload
-from orchestrator.planning.generation.plan import AnsweringPlan, plan_answering
+from orchestrator.planning.generation.plan import GenerationPlan, plan_generation
 from orchestrator.planning.hardware import ESTIMATE_ERROR, Footprint, Hardware, in_gib
 from orchestrator.planning.megatron.pipeline import format_stages
 from orchestrator.planning.megatron.rules import layout_of
@@ -44,9 +44,9 @@ class Plan(Footprint):
         return (self.fullness or 0) > 1 - ESTIMATE_ERROR
 
     @cached_property
-    def blind_test(self) -> AnsweringPlan:
+    def blind_test(self) -> GenerationPlan:
         """For prompts as long as the rows."""
-        return plan_answering(self.work.config, self.work.shape, self.hardware, self.work.length)
+        return plan_generation(self.work.config, self.work.shape, self.hardware, self.work.length)
 
     def summary(self) -> dict[str, Any]:
         work, layout = self.work, self.work.layout

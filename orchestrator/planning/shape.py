@@ -178,9 +178,9 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         and not getattr(text, "attn_logit_softcapping", None),
         fused_norms=any(map(is_llama_norm, skeleton.modules())),
         text_config=text,
-        fused_delta_rule=_is_installed("fla-core"),
-        fused_convolution=_is_installed("causal-conv1d"),
-        fused_scan=_is_installed("mamba-ssm"),
+        fused_delta_rule=any(distributions(name="fla-core")),
+        fused_convolution=any(distributions(name="causal-conv1d")),
+        fused_scan=any(distributions(name="mamba-ssm")),
     )
 
 
@@ -194,7 +194,3 @@ def _layer_of(module: Any, kind: str, matrices: tuple[Matrix, ...], hidden: int)
     mixers = (vars(m) for m in module.modules() if all(size in vars(m) for size in sizes))
     scan = next((Scan(*(mixer[size] for size in sizes)) for mixer in mixers), None)
     return Layer(matrices, other, max(2, norms) * hidden + heads_width, kind, scan)
-
-
-def _is_installed(name: str) -> bool:
-    return any(distributions(name=name))

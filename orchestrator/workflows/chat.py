@@ -1,8 +1,8 @@
 """`raysft chat`: loads a run's result, with the system prompt that it was trained with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator import events
 from orchestrator.chat.prompts import trained_system_prompt
@@ -17,11 +17,11 @@ LONGEST_SHOWN = 200
 
 def start_chat(
     path: Path,
-    overrides: Sequence[str] | Mapping[str, Any],
-    *,
+    overrides: Sequence[str],
     with_base: bool,
     system: str | None,
     max_new_tokens: int,
+    *,
     interactive: bool,
 ) -> "Session":
     result = open_result(path, overrides, "chat", CHANGEABLE)

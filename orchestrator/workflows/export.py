@@ -1,9 +1,8 @@
 """Exports the adapter as it is served, or a whole model in its base's own layout."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from orchestrator import events
 from orchestrator.config.loading import parse_overrides
@@ -18,13 +17,11 @@ from orchestrator.runs.result import Result, open_result
 from trainers.storage.stores import is_uri
 
 CHANGEABLE = ("model.path", "model.dtype")
-Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def export_run(
-    path: Path, overrides: Overrides, *, merge: bool = False, to: Path | None = None
-) -> dict[str, Any]:
-    """Gives the content of export.json, and the folder as `path`."""
+    path: Path, overrides: Sequence[str], *, merge: bool = False, to: Path | None = None
+) -> None:
     result = open_result(path, overrides, "export", CHANGEABLE)
     whole = merge or result.full
     dtype = _asked_dtype(result, overrides, whole=whole)
@@ -37,8 +34,7 @@ def export_run(
 
     record, kind = result.record, "model" if whole else "adapter"
     best = record.best.document() if record.best and not result.edited else None
-    manifest = {"name": record.name, "kind": kind, "best": best}
-    with drafting(target, manifest) as draft:
+    with drafting(target, {"name": record.name, "kind": kind, "best": best}) as draft:
         written = (
             write_model(result, base, draft, dtype)
             if base and whole
@@ -48,10 +44,9 @@ def export_run(
         card = model_card(record, written, whole=whole, edited=result.edited)
         (draft / "README.md").write_text(card, encoding="utf-8")
     _announce(written, kind, target, result.config.model.path)
-    return {**manifest, "path": str(target)}
 
 
-def _asked_dtype(result: Result, overrides: Overrides, *, whole: bool) -> str:
+def _asked_dtype(result: Result, overrides: Sequence[str], *, whole: bool) -> str:
     dtype = result.config.model.dtype if "model.dtype" in parse_overrides(overrides) else "auto"
     if dtype != "auto" and not whole:
         raise InputError(

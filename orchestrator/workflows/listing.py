@@ -1,6 +1,7 @@
 """`raysft runs`: the runs and sweeps under an output. It only reads."""
 
 import fcntl
+import os
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +38,16 @@ def list_runs(output: Path) -> list[dict[str, Any]]:
                 found = _describe(folder)  # It may have ended well between the two looks.
                 if found["status"] == "running":
                     found["status"] = "killed"
-            runs.append(run | found)
+            run |= found
         except (InputError, OSError) as error:
             events.warn(str(error))
-            runs.append(run)
+        runs.append(run)
     return sorted(runs, key=lambda run: run["started"] or "~")
 
 
 def _is_run(folder: Path) -> bool:
-    try:
-        return any((folder / name).is_file() for name in MARKERS)
-    except PermissionError:  # Such as lost+found.
-        return False
+    """Unlike `Path.is_file`, this does not raise on a folder such as lost+found."""
+    return any(os.path.isfile(folder / name) for name in MARKERS)  # noqa: PTH113
 
 
 def _describe(folder: Path) -> dict[str, Any]:

@@ -1,30 +1,14 @@
 """The closing table: base against adapter."""
 
-from rich import box
-from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
 from orchestrator.evaluation.metrics import metric, shown_metrics
 from orchestrator.evaluation.scoring import direction, harm
 from orchestrator.runs.scores import Scores
-from orchestrator.wording import printable
 
 MOST_METRICS, MOST_CONFUSIONS, WIDEST_LABEL = 40, 5, 40
 COLOURS = {"good": "green", "bad": "red", "plain": ""}
-
-
-def score_table(title: str, scores: Scores) -> Table:
-    table = Table(f"{title}, {scores.rows:,} rows", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("base", "adapter", "gain", "95% interval"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name in shown_metrics(scores)[:MOST_METRICS]:
-        base, tuned, gain = scores.base[name], scores.adapter[name], scores.gain.get(name)
-        spec = metric(name).format
-        change = Text(f"{tuned - base:+{spec}}", COLOURS[direction(gain, name)])
-        interval = f"{gain.low:+{spec}} to {gain.high:+{spec}}" if gain else ""
-        table.add_row(Text(printable(name)), f"{base:{spec}}", f"{tuned:{spec}}", change, interval)
-    return table
 
 
 def show_blind_test(scores: Scores, terminal: Terminal) -> None:
@@ -47,17 +31,28 @@ def _show_scores(title: str, scores: Scores, terminal: Terminal) -> None:
     if not scores.rows:
         terminal.say(f"{title}: no verdict. All {seen:,} rows were left out: {why}.", "yellow")
         return
-    terminal.show(score_table(title, scores))
+    headings = f"{title}, {scores.rows:,} rows", "base", "adapter", "gain", "95% interval"
+    names = shown_metrics(scores)[:MOST_METRICS]
+    terminal.table(headings, (_cells(name, scores) for name in names))
     if seen:
         terminal.say(f"{seen:,} more rows were left out: {why}.")
 
 
+def _cells(name: str, scores: Scores) -> tuple[object, ...]:
+    base, tuned, gain = scores.base[name], scores.adapter[name], scores.gain.get(name)
+    spec = metric(name).format
+    change = Text(f"{tuned - base:+{spec}}", COLOURS[direction(gain, name)])
+    interval = f"{gain.low:+{spec}} to {gain.high:+{spec}}" if gain else ""
+    return name, f"{base:{spec}}", f"{tuned:{spec}}", change, interval
+
+
 def _show_harm(scores: Scores, terminal: Terminal) -> None:
     def changes(names: list[str]) -> str:
-        return ", ".join(
-            f"{name} ({scores.base[name]:.0%} to {scores.adapter[name]:.0%})"
-            for name in names[:MOST_METRICS]
-        )
+        def change(name: str) -> str:
+            spec = ".0%" if metric(name).is_rate else metric(name).format
+            return f"{name} ({scores.base[name]:{spec}} to {scores.adapter[name]:{spec}})"
+
+        return ", ".join(map(change, names[:MOST_METRICS]))
 
     harmed = (name for name, gain in scores.gain.items() if harm(gain.gain, name) > 0)
     unsure = [name for name in harmed if name not in scores.worse]

@@ -2,8 +2,6 @@
 
 from itertools import groupby
 
-from rich import box
-from rich.table import Table
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
@@ -26,13 +24,12 @@ LONGEST_SPAN = 1200
 
 
 def show_data(data: PreparedData, template: ChatTemplate, samples: int, terminal: Terminal) -> None:
-    table = Table("split", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for column in COLUMNS:
-        table.add_column(column.removesuffix("_tokens"), justify="right")
-    for split in data.splits:
-        name = f"{split.name} (held out)" if split.held_out else split.name
-        table.add_row(name, *(f"{getattr(split.counts, column):,}" for column in COLUMNS))
-    terminal.show(table)
+    rows = (
+        [f"{split.name} (held out)" if split.held_out else split.name]
+        + [f"{getattr(split.counts, column):,}" for column in COLUMNS]
+        for split in data.splits
+    )
+    terminal.table(["split", *(c.removesuffix("_tokens") for c in COLUMNS)], rows, compact=True)
     _show_audit(data, terminal)
 
     file = TokenFile(data.train.tokens)
@@ -42,34 +39,28 @@ def show_data(data: PreparedData, template: ChatTemplate, samples: int, terminal
     for row, place in enumerate(data.train.places(range(min(samples, file.rows)))):
         for index in file.sequences_of(row):
             terminal.say(f"\n{place}", "bold")
-            terminal.console.print(
-                _masked(file.sequence(index), template, coloured), soft_wrap=True
-            )
+            text = _masked(file.sequence(index), template, coloured)
+            terminal.console.print(text, soft_wrap=True)
 
 
 def _show_audit(data: PreparedData, terminal: Terminal) -> None:
-    table = Table("split", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for column in (*PERCENTILES, "labels lost", *(title for title, _ in FINDINGS.values())):
-        table.add_column(column, justify="right")
-    examples = []
+    rows, examples = [], []
     for split in data.splits:
         audit = data.audits[split.name]
         lost = audit.lost_labelled_tokens
         share = f"{lost / (lost + split.counts.labelled_tokens):.1%}" if lost else "0"
         findings = {name: getattr(audit, name) for name in FINDINGS}
-        table.add_row(
-            split.name,
-            *(f"{length:,}" for length in audit.lengths.values()),
-            share,
-            *(f"{finding.count:,}" if finding else "" for finding in findings.values()),
-        )
+        lengths = (f"{length:,}" for length in audit.lengths.values())
+        counts = (f"{finding.count:,}" if finding else "" for finding in findings.values())
+        rows.append([split.name, *lengths, share, *counts])
         examples += [
             f"{ours} {FINDINGS[name][1]} {theirs}"
             for name, finding in findings.items()
             for ours, theirs in (finding.examples[:EXAMPLES_SHOWN] if finding else ())
         ]
     terminal.say("Tokens in a row before data.max_length, the labels that it costs, and repeats:")
-    terminal.show(table)
+    titles = (title for title, _ in FINDINGS.values())
+    terminal.table(["split", *PERCENTILES, "labels lost", *titles], rows, compact=True)
     if examples:
         terminal.say("\n".join(examples) + "\n")
 

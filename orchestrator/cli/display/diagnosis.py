@@ -1,38 +1,22 @@
 """The tables of `raysft doctor` and `raysft netbench`."""
 
 from collections import Counter
-from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
 from orchestrator.cli.terminal import Terminal
-from orchestrator.wording import printable
 
 SCOPES = {"node": "within a node", "across": "across nodes", "all": "all workers"}
+NODE_HEADINGS = (
+    "node", "CPUs", "GPUs", "driver", "/dev/shm", "free disk", "RDMA", "output", "imports",
+)  # fmt: skip
 
 
 def show_examination(found: dict[str, Any], terminal: Terminal) -> None:
     nodes = [node for node in found["nodes"] if "error" not in node]
-    headings = (
-        "node",
-        "CPUs",
-        "GPUs",
-        "driver",
-        "/dev/shm",
-        "free disk",
-        "RDMA",
-        "output",
-        "imports",
-    )
-    terminal.show(_table(headings, (_node_cells(node, found["output"]) for node in nodes)))
+    terminal.table(NODE_HEADINGS, (_node_cells(node, found["output"]) for node in nodes), left=())
     if nodes:
-        terminal.say(
-            ", ".join(f"{name} {version}" for name, version in nodes[-1]["versions"].items())
-        )
+        terminal.say(", ".join(map(" ".join, nodes[-1]["versions"].items())))
     if found["collective"]:
         show_links(found["collective"], terminal)
     for note in found["warnings"]:
@@ -61,7 +45,7 @@ def show_links(lines: list[dict[str, Any]], terminal: Terminal) -> None:
             for line in group
         )
         terminal.say(title, "bold")
-        terminal.show(_table(("collective", "size", "latency", "bus bandwidth"), rows))
+        terminal.table(("collective", "size", "latency", "bus bandwidth"), rows, left=())
 
 
 def show_scaling(lines: list[dict[str, Any]], terminal: Terminal) -> None:
@@ -75,7 +59,7 @@ def show_scaling(lines: list[dict[str, Any]], terminal: Terminal) -> None:
         )
         for x in lines
     )
-    terminal.show(_table(("workers", "network", "transport", "step", "scaling efficiency"), rows))
+    terminal.table(("workers", "network", "transport", "step", "scaling efficiency"), rows, left=())
 
 
 def _node_cells(node: dict[str, Any], output: str | None) -> tuple[Any, ...]:
@@ -95,23 +79,13 @@ def _node_cells(node: dict[str, Any], output: str | None) -> tuple[Any, ...]:
     )
 
 
-def _table(headings: Iterable[str], rows: Iterable[Iterable[Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, justify="right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    return table
-
-
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in counts.items())
 
 
 def _names(transports: list[str]) -> str:
-    return (
-        ", ".join("gloo over TCP" if name == "gloo" else name for name in transports) or "none seen"
-    )
+    names = ("gloo over TCP" if name == "gloo" else name for name in transports)
+    return ", ".join(names) or "none seen"
 
 
 def _size(size: int) -> str:

@@ -3,9 +3,6 @@
 from dataclasses import astuple
 from itertools import groupby
 
-from rich import box
-from rich.table import Table
-
 from orchestrator.cli.terminal import Terminal
 from orchestrator.planning.advice.idle import idle_advice
 from orchestrator.planning.advice.proposals import Proposal
@@ -18,6 +15,7 @@ from orchestrator.wording import amount
 from orchestrator.workflows.plan import ASSUMED_ROWS, Planned
 
 MOST_NODES = 8
+MAPPED_AXES = ("pp", "tp", "cp", "dp", "ep", "etp")
 AXIS_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert", "dp": "data"}
 
 
@@ -45,8 +43,8 @@ def show_plan(planned: Planned, terminal: Terminal) -> None:
         terminal.say(
             f"Pipeline {format_stages(layout.stages)}: stages wait for {plan.traffic.bubble:.0%} of a step."
         )
-    terminal.show(_rank_map(plan))
-    terminal.show(_memory_table(plan))
+    _show_rank_map(plan, terminal)
+    _show_memory(plan, terminal)
     _show_verdicts(plan, terminal)
     if plan.fits is not False:
         terminal.say(f"Estimated: {_speed(planned.speed(plan))}.")
@@ -63,7 +61,7 @@ def show_plan(planned: Planned, terminal: Terminal) -> None:
 
 
 def _show_proposal(proposal: Proposal, planned: Planned, terminal: Terminal) -> None:
-    plan, workers = proposal.plan, proposal.workers
+    plan, workers = proposal.plan, proposal.plan.work.layout.world
     needs = [f"{workers} GPU{'s' * (workers > 1)} at {plan.peak_bytes / GIB:.1f} GiB"]
     if plan.tight:
         needs.append("little to spare")
@@ -93,47 +91,29 @@ def _basis(planned: Planned) -> str:
     )
 
 
-def _table(first: str, headings: list[str]) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    return table
-
-
 def _span(values: list[int]) -> str:
     return str(values[0]) if min(values) == max(values) else f"{min(values)}-{max(values)}"
 
 
-def _rank_map(plan: Plan) -> Table:
-    layout = plan.work.layout
-    axes = [
-        a
-        for a in ("pp", "tp", "cp", "dp", "ep", "etp")
-        if len(layout.groups(a)[0]) > 1 or a == "dp"
-    ]
-    table = _table("node", ["ranks", *(f"{axis.upper()} index" for axis in axes)])
-    nodes = layout.nodes(plan.work.node_size)
-    for node, members in groupby(range(layout.world), nodes.__getitem__):
-        if node == MOST_NODES:
-            table.add_row(f"... to {nodes[-1]}")
-            break
-        ranks = list(members)
-        places = [layout.coordinates(rank) for rank in ranks]
-        table.add_row(
-            str(node), _span(ranks), *(_span([place[axis] for place in places]) for axis in axes)
-        )
-    return table
+def _show_rank_map(plan: Plan, terminal: Terminal) -> None:
+    layout, nodes = plan.work.layout, plan.work.layout.nodes(plan.work.node_size)
+    axes = [axis for axis in MAPPED_AXES if axis == "dp" or getattr(layout, axis) > 1]
+    rows = []
+    for node in range(min(MOST_NODES, nodes[-1] + 1)):
+        ranks = [rank for rank in range(layout.world) if nodes[rank] == node]
+        places = (_span([layout.coordinates(rank)[axis] for rank in ranks]) for axis in axes)
+        rows.append([node, _span(ranks), *places])
+    if nodes[-1] >= MOST_NODES:
+        rows.append([f"... to {nodes[-1]}"])
+    terminal.table(["node", "ranks", *(f"{a.upper()} index" for a in axes)], rows, compact=True)
 
 
-def _memory_table(plan: Plan) -> Table:
-    table = _table("GiB a rank", [*plan.memories[0].parts, "total"])
-    size = plan.work.layout.world // len(plan.memories)
+def _show_memory(plan: Plan, terminal: Terminal) -> None:
+    size, rows = plan.work.layout.world // len(plan.memories), []
     for stage, memory in enumerate(plan.memories):
-        ranks = _span([stage * size, (stage + 1) * size - 1])
-        table.add_row(
-            ranks, *(f"{part / GIB:.2f}" for part in (*memory.parts.values(), memory.total))
-        )
-    return table
+        parts = (f"{part / GIB:.2f}" for part in (*memory.parts.values(), memory.total))
+        rows.append([_span([stage * size, (stage + 1) * size - 1]), *parts])
+    terminal.table(["GiB a rank", *plan.memories[0].parts, "total"], rows, compact=True)
 
 
 def _show_verdicts(plan: Plan, terminal: Terminal) -> None:
@@ -162,9 +142,7 @@ def _show_verdicts(plan: Plan, terminal: Terminal) -> None:
         terminal.say(
             f"Groups of {AXIS_NAMES[axis]} parallelism span nodes: {size / GIB:.2f} GiB leave a node each step."
         )
-    if not summary["cross_node"]:
-        terminal.say("No group spans nodes, so the network does not matter.")
+    if summary["cross_node"]:
+        terminal.say(f"RDMA will {'matter' if summary['rdma_matters'] else 'gain little'}.", "bold")
     else:
-        terminal.say(
-            "RDMA will matter." if summary["rdma_matters"] else "RDMA will gain little.", "bold"
-        )
+        terminal.say("No group spans nodes, so the network does not matter.")

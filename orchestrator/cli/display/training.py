@@ -1,7 +1,6 @@
 """The lines that describe a run as it starts and ends."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from orchestrator.cli.display.blind_test import show_blind_test
 from orchestrator.cli.terminal import Terminal
@@ -21,7 +20,10 @@ class RunView:
             case WorkersReady(record):
                 _show_setup(record, self.terminal)
             case Validated(metrics):
-                _show_validation(metrics, self.terminal)
+                self.terminal.say(
+                    f"step {metrics['step']:>5}  validation loss {metrics['val_loss']:.4f}  "
+                    f"token accuracy {metrics['val_token_accuracy']:.1%}"
+                )
             case Tested(scores):
                 show_blind_test(scores, self.terminal)
             case RunFinished(record, result):
@@ -69,13 +71,6 @@ def _show_setup(record: Record, terminal: Terminal) -> None:
         terminal.say(
             f"NF4 holds {amount(quantized)} parameters, {quantized / base:.0%} of the model."
         )
-
-
-def _show_validation(metrics: dict[str, Any], terminal: Terminal) -> None:
-    terminal.say(
-        f"step {metrics['step']:>5}  validation loss {metrics['val_loss']:.4f}  "
-        f"token accuracy {metrics['val_token_accuracy']:.1%}"
-    )
 
 
 def _show_result(record: Record, result: str, terminal: Terminal) -> None:

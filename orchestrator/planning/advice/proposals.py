@@ -37,10 +37,6 @@ class Proposal:
     """Of keys outside `parallel`."""
     changes_result: bool = False
 
-    @property
-    def workers(self) -> int:
-        return self.plan.work.layout.world
-
     def __str__(self) -> str:
         others = " ".join(f"{key}={value}" for key, value in self.overrides.items())
         return f"parallel: {flow_style(self.plan.work.config)}{others and ', with '}{others}"
@@ -59,7 +55,7 @@ class Search:
         """Layouts alone, then what else keeps the result, then what changes it."""
         layouts = self.layouts()
         # Another remedy is worth its price only if it takes no more GPUs than the best layout.
-        within = self._up_to(layouts[0]) if layouts else self
+        within = replace(self, sizes=self.sizes[: self._place(layouts[0]) + 1]) if layouts else self
         found = [
             Proposal(plan, changes_result=plan.work.config.parallel.mtp != self.config.parallel.mtp)
             for plan in layouts
@@ -84,9 +80,6 @@ class Search:
 
     def _place(self, plan: Plan) -> int:
         return self.sizes.index(plan.work.layout.world)
-
-    def _up_to(self, plan: Plan) -> "Search":
-        return replace(self, sizes=self.sizes[: self._place(plan) + 1])
 
     def _with(self, overrides: dict[str, str]) -> Plan | None:
         """The best layout that these overrides open up."""

@@ -65,7 +65,7 @@ class _LayerMemory:
         return cls(base, sum(adapters) * FLOAT32, max([0, *fused, *nf4]) * size, casts * size)
 
 
-class AnsweringMemory:
+class GenerationMemory:
     def __init__(self, config: Config, shape: ModelShape, hardware: Hardware) -> None:
         self._config, self._shape, self._on_gpu = config, shape, hardware.on_gpu
         self._size = size = hardware.itemsize(config.model.dtype)
@@ -98,10 +98,8 @@ class AnsweringMemory:
             base = max(x.base for x in layers) if offloaded else sum(x.base for x in layers)
             weights = base + sum(x.adapter for x in layers) + self._outside + last * self._head
             cast = last * self._trains_head * shape.embedding * self._size
-            working, loading = (
-                max(*passes[first:end], logits + cast),
-                max(x.loading for x in layers),
-            )
+            working = max(*passes[first:end], logits + cast)
+            loading = max(x.loading for x in layers)
             shares.append(StageMemory(weights, sum(caches[first:end]), working, loading))
         return shares
 

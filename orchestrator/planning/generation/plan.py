@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.generation.memory import AnsweringMemory, Load, StageMemory
+from orchestrator.planning.generation.memory import GenerationMemory, Load, StageMemory
 from orchestrator.planning.hardware import Footprint, Hardware, in_gib
 from orchestrator.planning.shape import ModelShape
 from trainers.generation.decoding_rules import last_cut
@@ -33,7 +33,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class AnsweringPlan(Footprint):
+class GenerationPlan(Footprint):
     workers: int
     most_ranks: int
     """That one copy could be spread over."""
@@ -87,7 +87,7 @@ class AnsweringPlan(Footprint):
         }
 
 
-def plan_answering(
+def plan_generation(
     config: Config,
     shape: ModelShape,
     hardware: Hardware,
@@ -98,7 +98,7 @@ def plan_answering(
     shared_prefix: int = 0,
     workers: int | None = None,
     limits: Limits | None = None,
-) -> AnsweringPlan:
+) -> GenerationPlan:
     """The fewest ranks for a copy, then the most prompts at once. If nothing fits, what needs least."""
     new_tokens = max_new_tokens or config.blind_test.max_new_tokens or ASSUMED_NEW_TOKENS
     workers = workers or config.blind_test.workers or config.parallel.workers
@@ -114,7 +114,7 @@ def plan_answering(
     return replace(grown, larger_batches=tuple(larger))
 
 
-def after_running_out(plan: AnsweringPlan, limits: Limits, config: Config) -> Limits | None:
+def after_running_out(plan: GenerationPlan, limits: Limits, config: Config) -> Limits | None:
     """Less at once while that is ours to choose, and then more ranks for a copy."""
     rows = max([plan.batch, *(rows for _, rows in plan.larger_batches)])
     if rows > 1 and config.blind_test.batch is None:
@@ -124,7 +124,7 @@ def after_running_out(plan: AnsweringPlan, limits: Limits, config: Config) -> Li
     return wider(plan)
 
 
-def wider(plan: AnsweringPlan) -> Limits | None:
+def wider(plan: GenerationPlan) -> Limits | None:
     """Twice the ranks, as each try loads the model again."""
     ranks = min(plan.most_ranks, 2 * plan.ranks_per_copy)
     return Limits(least_ranks=ranks) if ranks > plan.ranks_per_copy else None
@@ -140,11 +140,11 @@ class _Search:
     limits: Limits
 
     def __post_init__(self) -> None:
-        self._memory = AnsweringMemory(self.config, self.shape, self.hardware)
+        self._memory = GenerationMemory(self.config, self.shape, self.hardware)
         self._last_cut = min(last_cut(self.shape.text_config), len(self.shape.layers) - 1)
         self._most_ranks = min(self.workers, self._last_cut + 1)
 
-    def least(self, load: Load) -> AnsweringPlan:
+    def least(self, load: Load) -> GenerationPlan:
         """The layout for the smallest load."""
         stages = self.limits.stages
         if 0 < len(stages) <= self.workers and (kept := self._plan(stages, load)).comfortable:
@@ -161,17 +161,17 @@ class _Search:
             return max(options, key=lambda option: self.most_that_fit(option, load.prompt))
         return plan
 
-    def grown(self, plan: AnsweringPlan, prompt: int) -> AnsweringPlan:
+    def grown(self, plan: GenerationPlan, prompt: int) -> GenerationPlan:
         plan, prefill = self._with(plan, rows=self.most_that_fit(plan, prompt)), PREFILL_TOKENS
         while prefill > LEAST_PREFILL and not self._with(plan, prefill_tokens=prefill).comfortable:
             prefill //= 2
         return self._with(plan, prefill_tokens=max(LEAST_PREFILL, prefill >> self.limits.halvings))
 
-    def most_rows(self, plan: AnsweringPlan) -> int:
+    def most_rows(self, plan: GenerationPlan) -> int:
         wanted = self.config.blind_test.batch or MOST_PROMPTS
         return min(wanted, math.ceil(self.prompts / plan.copies)) if self.prompts else wanted
 
-    def most_that_fit(self, plan: AnsweringPlan, prompt: int) -> int:
+    def most_that_fit(self, plan: GenerationPlan, prompt: int) -> int:
         if self.config.blind_test.batch:
             return self.most_rows(plan)
 
@@ -181,21 +181,21 @@ class _Search:
         fitting = bisect_left(range(1, self.most_rows(plan) + 1), True, key=too_many)
         return max(1, fitting >> self.limits.halvings)
 
-    def _balanced(self, ranks: int, load: Load, *, offloaded: bool = False) -> AnsweringPlan:
+    def _balanced(self, ranks: int, load: Load, *, offloaded: bool = False) -> GenerationPlan:
         costs = self._memory.layer_costs(load, offloaded=offloaded)
         joined = [*costs[: self._last_cut], sum(costs[self._last_cut :])]
         *stages, _ = balanced_partition(joined, ranks)
         return self._plan((*stages, len(costs) - sum(stages)), load, offloaded=offloaded)
 
-    def _with(self, plan: AnsweringPlan, **changes: int) -> AnsweringPlan:
+    def _with(self, plan: GenerationPlan, **changes: int) -> GenerationPlan:
         return self._plan(plan.stages, replace(plan.load, **changes), plan.offloaded)
 
-    def _plan(self, stages: tuple[int, ...], load: Load, offloaded: bool = False) -> AnsweringPlan:
+    def _plan(self, stages: tuple[int, ...], load: Load, offloaded: bool = False) -> GenerationPlan:
         if self.prompts:
             copies = self.workers // len(stages)
             load = replace(load, rows=min(load.rows, math.ceil(self.prompts / copies)))
         shares = tuple(self._memory.shares(stages, load, offloaded=offloaded))
-        return AnsweringPlan(
+        return GenerationPlan(
             self.workers, self._most_ranks, stages, load, shares, self.hardware, offloaded
         )
 

@@ -10,24 +10,20 @@ LONGEST = 10_000
 ITEM = re.compile(r"(?:\(([EtmL|]+)\)|([EtmL|]))(?:\*(\d{1,4}))?")
 
 
-class StageError(ValueError):
-    pass
-
-
 def parse_stages(text: str) -> tuple[str, ...]:
     text = re.sub(r"[\s,]|\\(?=\|)", "", text)
     expanded, position = "", 0
     while position < len(text):
         item = ITEM.match(text, position)
         if item is None:
-            raise StageError(
+            raise ValueError(
                 f"cannot be read from {text[position : position + 12]!r} on; "
                 "it takes E, t, m, L, |, *N and (...)*N"
             )
         expanded += (item[1] or item[2]) * int(item[3] or 1)
         position = item.end()
         if len(expanded) > LONGEST:
-            raise StageError(f"holds over {LONGEST:,} layers")
+            raise ValueError(f"holds over {LONGEST:,} layers")
     return tuple(expanded.split("|"))
 
 
@@ -52,14 +48,14 @@ def derive_stages(layers: int, chunks: int, mtp: int) -> tuple[str, ...]:
 def check_stages(stages: tuple[str, ...], layers: int, pp: int, mtp: int) -> None:
     whole = "".join(stages)
     if len(stages) % pp or (pp == 1 and len(stages) > 1):
-        raise StageError(f"has {len(stages)} stages, which parallel.pp={pp} ranks cannot share out")
+        raise ValueError(f"has {len(stages)} stages, which parallel.pp={pp} ranks cannot share out")
     if whole.count("t") != layers:
-        raise StageError(f"holds {whole.count('t')} layers (t), and the model has {layers}")
+        raise ValueError(f"holds {whole.count('t')} layers (t), and the model has {layers}")
     if whole.count("m") != mtp:
-        raise StageError(f"holds {whole.count('m')} MTP layers (m), and parallel.mtp is {mtp}")
+        raise ValueError(f"holds {whole.count('m')} MTP layers (m), and parallel.mtp is {mtp}")
     if not re.fullmatch("Et*m*L", whole):
-        raise StageError("should run from one E through the t and any m to one L")
+        raise ValueError("should run from one E through the t and any m to one L")
     if not stages[0].startswith("E") or not stages[-1].endswith("m" * mtp + "L") or not all(stages):
-        raise StageError(
+        raise ValueError(
             "should have E in its first stage, every m and L in its last, and no empty stage"
         )

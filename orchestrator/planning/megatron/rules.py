@@ -11,7 +11,6 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.pipeline import (
-    StageError,
     check_stages,
     derive_stages,
     format_stages,
@@ -133,10 +132,10 @@ def _stages(config: Config, layers: int) -> tuple[str, ...]:
         stages = parse_stages(parallel.layout)
         check_stages(stages, layers, parallel.pp, parallel.mtp)
         if parallel.interleave and len(stages) != chunks:
-            raise StageError(
+            raise ValueError(
                 f"has {len(stages)} stages, and parallel.pp x parallel.interleave is {chunks}"
             )
-    except StageError as error:
+    except ValueError as error:
         raise InputError(
             f"parallel.layout: {error}. Leave it out, or write {format_stages(derived)}."
         ) from None

@@ -40,9 +40,7 @@ def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list
         missing.append(f"{shape.kind} needs megatron-core 0.17 or later, which needs Python 3.12.")
     if shape.kind == "deepseek_v4":
         missing.append(DEEPSEEK_V4_NEEDS)
-    if "linear_attention" in (
-        getattr(shape.text_config, "layer_types", None) or ()
-    ) and not find_spec("fla"):
+    if any(layer.kind == "linear_attention" for layer in shape.layers) and not find_spec("fla"):
         missing.append(
             "Megatron runs this model's linear attention with flash-linear-attention, on GPUs. Install it."
         )

@@ -172,6 +172,14 @@ def test_the_terminal_says_what_got_worse_and_what_is_noise(capsys, terminal):
     assert "within the noise: empty (0% to 5%)" in said
 
 
+def test_a_regression_metric_that_is_no_rate_is_not_shown_as_one(request, terminal, capsys):
+    METRICS.append(new := Metric("size", lambda one: len(one.text), [REGRESSION], is_rate=False))
+    request.addfinalizer(lambda: METRICS.remove(new))
+    base, adapter = (score_general([reply(text)]) for text in ("three", "one"))
+    show_blind_test(compare(base, base, regression=compare(base, adapter)), terminal)
+    assert "size (5.000 to 3.000)" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("text", "fields_right", "undecided"),
     [

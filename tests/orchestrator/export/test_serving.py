@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from orchestrator.export.serving import ServedAdapter, ServedModel
+from orchestrator.export.serving import adapter_commands, model_commands
 from tests.support.cli import raysft
 
 
@@ -14,7 +14,9 @@ def option(command, name):
 
 @pytest.mark.parametrize(("rank", "room"), [(1, 8), (16, 16), (17, 32), (257, 320), (512, 512)])
 def test_vllm_is_given_a_rank_that_it_takes(rank, room):
-    [command] = ServedAdapter(rank, "c0ffee", False, False).commands("FOLDER", "org/base")
+    [command] = adapter_commands(
+        "FOLDER", "org/base", rank=rank, commit="c0ffee", own_code=False, own_prompts=False
+    )
     assert command == (
         "vllm serve org/base --revision c0ffee "
         f"--enable-lora --max-lora-rank {room} --lora-modules tuned=FOLDER"
@@ -23,10 +25,15 @@ def test_vllm_is_given_a_rank_that_it_takes(rank, room):
 
 @pytest.mark.parametrize("folder", ["/runs/lr=1e-4", "/runs/a,b", "/it's $HOME=1"])
 def test_a_path_reaches_the_server_as_it_is(folder):
-    [command] = ServedAdapter(8, None, True, True).commands(folder, "BASE")
+    [command] = adapter_commands(
+        folder, "BASE", rank=8, commit=None, own_code=True, own_prompts=True
+    )
     assert json.loads(option(command, "--lora-modules"))["path"] == folder
     assert option(command, "--generation-config") == folder and "--trust-remote-code" in command
-    assert all(folder in shlex.split(one) for one in ServedModel(False, False).commands(folder, ""))
+    assert all(
+        folder in shlex.split(one)
+        for one in model_commands(folder, "", float32=False, own_code=False)
+    )
 
 
 def test_the_command_and_the_card_say_how_to_serve_what_was_written(trained, capsys):

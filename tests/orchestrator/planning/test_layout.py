@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.pipeline import (
-    StageError,
     check_stages,
     derive_stages,
     format_stages,
@@ -93,5 +92,5 @@ def test_strings_are_read_as_megatron_reads_them(text):
 
 @pytest.mark.parametrize("text", ["Et*|L", "E(t|L", "Ex|L", "E(tttt)*9999L"])
 def test_unreadable_strings(text):
-    with pytest.raises(StageError):
+    with pytest.raises(ValueError):
         parse_stages(text)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from orchestrator import InputError
-from orchestrator.evaluation.questions import read_questions
+from orchestrator.evaluation.eval_sets import read_examples
 from orchestrator.models.model import open_model
 from tests.support.templates import numbered
 from tests.support.tiny import write_jsonl
@@ -49,7 +49,7 @@ def test_test_rows_of_any_format_become_questions(prepare, make_config, tmp_path
     data, _ = prepare(
         test=[{"path": table, "columns": {"prompt": "Ticket", "response": "Fix"}}, array]
     )
-    questions = read_questions(data.test, open_model(make_config()).template)
+    questions = read_examples(data.test, open_model(make_config()).template)
     assert [(q.source.rpartition("/")[2], q.reference, q.gold) for q in questions] == [
         ("t.csv:2", "wait", None),
         ("t.csv:3", None, {"a": 1}),

@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from orchestrator import load_config
-from orchestrator.planning.generation.memory import AnsweringMemory, Load
+from orchestrator.planning.generation.memory import GenerationMemory, Load
 from orchestrator.planning.generation.plan import (
     Limits,
     after_running_out,
     balanced_partition,
-    plan_answering,
+    plan_generation,
 )
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.shape import shape_of
@@ -43,7 +43,7 @@ def plan_70b(shared_data):
 
     def plan(gib, length, *overrides, **options):
         config = config_of(folder, *overrides)
-        return plan_answering(config, shape_in(folder), Hardware(gib), length, **options)
+        return plan_generation(config, shape_in(folder), Hardware(gib), length, **options)
 
     plan.config = lambda *overrides: config_of(folder, *overrides)
     return plan
@@ -153,7 +153,7 @@ def test_the_estimate_follows_the_tensors_that_decoding_makes(tiny_model, kind):
     decoder = Decoder(load_base(folder), torch.float32, torch.device("cpu"), load.prefill_tokens)
     with NewBytes() as made:
         decoder.decode(random_prompts(*[256] * 7, 255), [0], load.new_tokens)
-    memory = AnsweringMemory(config_of(folder), shape, Hardware(on_gpu=False))
+    memory = GenerationMemory(config_of(folder), shape, Hardware(on_gpu=False))
     [share] = memory.shares((len(shape.layers),), load, offloaded=False)
     assert share.cache + share.working == pytest.approx(made.peak, rel=0.25)
     assert share.weights == sum(p.nbytes for p in decoder.model.parameters())
