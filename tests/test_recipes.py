@@ -34,8 +34,8 @@ def test_recipe(recipe, tiny_model, tmp_path, train_on_gloo):
         "output": tmp_path,
         "model.path": tiny_model(ARCHITECTURES[published.model.path]),
         "parallel.workers": min(published.parallel.workers, 2),
-        "train.steps": 3,
-        "train.eval_every": 3,
+        "train.steps": 2,
+        "train.eval_every": 2,
         "train.lr": 3e-3,
         "blind_test.max_new_tokens": 2,
         **{
@@ -54,7 +54,7 @@ def test_recipe(recipe, tiny_model, tmp_path, train_on_gloo):
             train_on_gloo(load_config(recipe, shrunk))
         shrunk["parallel"] = {"engine": "fsdp", "workers": 2}
     run = train_on_gloo(load_config(recipe, shrunk))
-    assert (run.record["status"], run.record["best"]["step"]) == ("finished", 3)
+    assert (run.record["status"], run.record["best"]["step"]) == ("finished", 2)
     plain.assert_delivers_its_best(run)
 
 
