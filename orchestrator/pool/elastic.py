@@ -24,7 +24,7 @@ class Claims:
         step = math.gcd(*sizes)
         self._unit = step * math.ceil((sizes[-1] - held) / step / MOST_CLAIMS) or step
         unit = replace(request, workers=self._unit)
-        self._pending = [reserve(unit, 1) for _ in range((sizes[-1] - held) // self._unit)]
+        self._pending = [reserve(unit) for _ in range((sizes[-1] - held) // self._unit)]
         self._groups = list(self._pending)
 
     @property

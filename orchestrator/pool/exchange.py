@@ -22,10 +22,10 @@ class Exchange:
         self._shape, self._env = shape, env
         self._arrivals = 0
         self._workers: list[WorkerInfo] = []
-        self._jobs: list[Assignment | None] = []
-        self._paused_job = -1
-        self._events: list[Any] = []
-        self._changed = asyncio.Condition()
+        self._jobs = [asyncio.Queue[Assignment | None]() for _ in range(shape.workers)]
+        self._pauses = [asyncio.Queue[int]() for _ in range(shape.workers)]
+        self._events = asyncio.Queue[Any]()
+        self._met = asyncio.Event()
         self._watchdog: Watchdog | None = None
 
     async def until_killed(self) -> None:
@@ -40,16 +40,13 @@ class Exchange:
         return self._env
 
     async def meet(self, worker: WorkerInfo) -> list[WorkerInfo]:
-        async with self._changed:
-            self._workers.append(worker)
-            if len(self._workers) == self._shape.workers:
-                self._workers.sort(key=lambda other: other.rank)
-                self._watchdog = Watchdog(
-                    len(self._workers), self._shape.hang_seconds, time.monotonic()
-                )
-                self._watching = asyncio.create_task(self._watch_for_hangs(self._watchdog))
-                self._changed.notify_all()
-            await self._changed.wait_for(lambda: len(self._workers) == self._shape.workers)
+        self._workers.append(worker)
+        if len(self._workers) == (ranks := self._shape.workers):
+            self._workers.sort(key=lambda other: other.rank)
+            self._watchdog = Watchdog(ranks, self._shape.hang_seconds, time.monotonic())
+            self._watching = asyncio.create_task(self._watch_for_hangs(self._watchdog))
+            self._met.set()
+        await self._met.wait()
         return self._workers
 
     async def heartbeat(self, rank: int, beat: Heartbeat) -> None:
@@ -70,42 +67,32 @@ class Exchange:
         """None sends the workers home."""
         if self._watchdog and job:
             self._watchdog.loading = not isinstance(job.job, CollectiveJob)
-            self._watchdog.expect_movement(time.monotonic())
-        async with self._changed:
-            self._jobs.append(job)
-            self._changed.notify_all()
+            self._watchdog.moved = time.monotonic()
+        for jobs in self._jobs:
+            jobs.put_nowait(job)
 
-    async def job(self, number: int) -> Assignment | None:
-        async with self._changed:
-            await self._changed.wait_for(lambda: len(self._jobs) > number)
-        return self._jobs[number]
+    async def next_job(self, rank: int) -> Assignment | None:
+        return await self._jobs[rank].get()
 
     async def pause(self, number: int) -> None:
-        async with self._changed:
-            self._paused_job = number
-            self._changed.notify_all()
+        for pauses in self._pauses:
+            pauses.put_nowait(number)
 
-    async def next_pause(self, after: int) -> int:
+    async def next_pause(self, rank: int) -> int:
         """The number of the next job that is asked to pause."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: self._paused_job > after)
-        return self._paused_job
+        return await self._pauses[rank].get()
 
     async def post(self, events: list[Any]) -> None:
         for event in events:
-            if self._watchdog and self._watchdog.expects_movement:
+            if self._watchdog and self._watchdog.moved is not None:
                 self._watchdog.loading &= not isinstance(event, Loaded | Ready)
-                self._watchdog.expect_movement(
-                    None if isinstance(event, Outcome) else time.monotonic()
-                )
-        async with self._changed:
-            self._events += events
-            self._changed.notify_all()
+                self._watchdog.moved = None if isinstance(event, Outcome) else time.monotonic()
+            self._events.put_nowait(event)
 
     async def take(self, seconds: float) -> list[Any]:
-        async with self._changed:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._changed.wait_for(lambda: self._events)
-            events, self._events = self._events, []
-        return events
+        """All that has been posted. It waits so long for the first."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                first = await self._events.get()
+                return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
+        return []

@@ -88,7 +88,7 @@ class WorkerGroup:
             self._due = time.monotonic() + max(ARRIVAL_SECONDS, self._shape.hang_seconds)
         elif found_nodes_taken(event):
             self._due = 0
-        elif self._lost_a_node():  # Ray Train would wait for it for ever.
+        elif not are_alive(self._shape.nodes):  # Ray Train would wait for it for ever.
             raise WorkersLost("A node was lost while its workers were starting.")
         return bool(self.workers)
 
@@ -121,10 +121,7 @@ class WorkerGroup:
             self._take(0)
         except RayError:
             return False
-        return not (self._unread or self._lost_a_node() or self.draining)
-
-    def _lost_a_node(self) -> bool:
-        return not are_alive(self._shape.nodes)
+        return not self._unread and are_alive(self._shape.nodes) and not self.draining
 
     def _pass_on_pause(
         self, job: int, pause_due: Callable[[], bool], done: threading.Event

@@ -58,23 +58,16 @@ class Watchdog:
         self._limit = limit
         self._heard = dict.fromkeys(range(ranks), now)
         self._beats: dict[int, Heartbeat] = {}
-        self._moved: float | None = None
+        self.moved: float | None = None
+        """When the group last moved. None while standing still is in order: between jobs."""
         self.loading = False
-
-    @property
-    def expects_movement(self) -> bool:
-        return self._moved is not None
-
-    def expect_movement(self, now: float | None) -> None:
-        """None while standing still is in order: between jobs."""
-        self._moved = now
 
     def hear(self, rank: int, beat: Heartbeat, now: float) -> None:
         last = self._beats.get(rank, beat)
         moved = (last.place, last.collectives) != (beat.place, beat.collectives)
         read = self.loading and not self._downloaders and last.reading != beat.reading
-        if self._moved is not None and (moved or read):
-            self._moved = now
+        if self.moved is not None and (moved or read):
+            self.moved = now
         self._heard[rank], self._beats[rank] = now, beat
 
     @property
@@ -88,13 +81,13 @@ class Watchdog:
 
     def verdict(self, now: float) -> tuple[list[int], str] | None:
         """The ranks at fault, and what they do."""
-        if silent := [rank for rank, heard in self._heard.items() if now - heard > self._limit]:
-            return silent, "has been frozen"
-        if self._moved is None or now - self._moved <= self.patience:
-            return None
+        stuck = self.moved is not None and now - self.moved > self.patience
         # The others fall still a moment before a frozen rank's silence reaches the limit.
-        if silent := [rank for rank, heard in self._heard.items() if now - heard > self._limit / 2]:
+        limit = self._limit / 2 if stuck else self._limit
+        if silent := [rank for rank, heard in self._heard.items() if now - heard > limit]:
             return silent, "has been frozen"
+        if not stuck:
+            return None
         if self._downloaders:
             return self._downloaders, "has downloaded none of the model"
         fewest = min(beat.collectives for beat in self._beats.values())

@@ -41,15 +41,9 @@ class Inventory:
         return "GPU" if "GPU" in offered or awaits_gpus else "CPU"
 
     def selected(self, labels: dict[str, str]) -> "Inventory":
-        live = [
-            kind for kind in self.live if all(kind.labels.get(k) == v for k, v in labels.items())
-        ]
+        live = [kind for kind in self.live if labels.items() <= kind.labels.items()]
         # The autoscaler does not tell a type's labels, so one that isn't known to differ may match.
-        addable = [
-            kind
-            for kind in self.addable
-            if all(kind.labels.get(k, v) == v for k, v in labels.items())
-        ]
+        addable = [k for k in self.addable if labels.items() <= (labels | k.labels).items()]
         return Inventory(live, addable, self.unknown_growth)
 
 
@@ -112,17 +106,8 @@ def _autoscaler_types() -> list[NodeKind]:
         return read_cluster_file(launched) if launched.exists() else []
     kinds = []
     for group in config.node_group_configs:
-        cards = [
-            name.removeprefix(ACCELERATOR_RESOURCE)
-            for name in group.resources
-            if name.startswith(ACCELERATOR_RESOURCE)
-        ]
+        cards = [name for name in group.resources if name.startswith(ACCELERATOR_RESOURCE)]
+        labels = {ACCELERATOR_LABEL: cards[0].removeprefix(ACCELERATOR_RESOURCE)} if cards else {}
         count = math.inf if group.max_count < 0 else group.max_count
-        kinds.append(
-            NodeKind(
-                dict(group.resources),
-                count,
-                dict.fromkeys([ACCELERATOR_LABEL] * len(cards), "".join(cards[:1])),
-            )
-        )
+        kinds.append(NodeKind(dict(group.resources), count, labels))
     return kinds

@@ -32,11 +32,8 @@ NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "no-dashboard://none"}
 def private_environment() -> Iterator[Path]:
     """Settings that every Ray process started within inherits. Gives a folder for Ray's files."""
     parent = tempfile.gettempdir()
-    folder = Path(
-        tempfile.mkdtemp(
-            prefix="raysft-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"
-        )
-    )
+    short = parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix="raysft-", dir=short))
     (folder / "token").write_text(secrets.token_hex(32))
     interface = "lo0" if sys.platform == "darwin" else "lo"
     settings = {

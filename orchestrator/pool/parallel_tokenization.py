@@ -55,13 +55,11 @@ def workers_for(seconds: float, cpus: float, memory: float) -> int:
 def _on_ray(chunks: "ChunkFile", tokenizer: "RowTokenizer", first: int, seconds: float) -> Results:
     import psutil
     import ray.data
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from orchestrator.pool.cluster import connected
-    from orchestrator.pool.local_ray import address_of_this_nodes_cluster
+    from orchestrator.pool.cluster import cluster_address, connected
+    from orchestrator.pool.inventory import NODE_ID
 
-    address = os.environ.get("RAY_ADDRESS") or address_of_this_nodes_cluster()
-    alone = not ray.is_initialized() and address in (None, "local")
+    alone = not ray.is_initialized() and cluster_address() is None
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if alone and not workers_for(seconds, cores, psutil.virtual_memory().available):
         return
@@ -72,9 +70,8 @@ def _on_ray(chunks: "ChunkFile", tokenizer: "RowTokenizer", first: int, seconds:
             return
         events.say(f"Tokenizing with Ray Data, on {workers} workers.")
         # Other nodes may share no folder with this one, so an actor here hands them their chunks.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor = ray.remote(type(chunks)).options(num_cpus=0, scheduling_strategy=here)
-        file = actor.remote(**vars(chunks))
+        here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+        file = ray.remote(num_cpus=0, label_selector=here)(type(chunks)).remote(**vars(chunks))
         stack.callback(ray.kill, file)
         if not verbose:
             logger = logging.getLogger("ray.data")

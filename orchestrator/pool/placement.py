@@ -47,10 +47,8 @@ class Request:
 
 
 def selected_labels(parallel: ParallelSection) -> dict[str, str]:
-    return {
-        **parallel.labels,
-        **({ACCELERATOR_LABEL: parallel.accelerator} if parallel.accelerator else {}),
-    }
+    card = {ACCELERATOR_LABEL: parallel.accelerator} if parallel.accelerator else {}
+    return parallel.labels | card
 
 
 def make_request(
@@ -62,21 +60,17 @@ def make_request(
     resource = everything.training_resource(parallel.device)
     kinds = [kind for kind in inventory.kinds if kind.resources.get(resource) and kind.count]
     if inventory.unknown_growth and not kinds:
-        return Request(
-            layout.world, layout.block(layout.world if layout.ep <= 8 else 8), resource, 1, labels
-        )
+        block = layout.block(layout.world if layout.ep <= 8 else 8)
+        return Request(layout.world, block, resource, 1, labels)
     if not kinds:
-        known = sorted(
-            {f"{k}={v}" for kind in everything.kinds for k, v in kind.labels.items() if k in labels}
-        )
-        having = f" The nodes have {', '.join(known) or 'no such label'}." if labels else ""
-        remedy = (
-            "Change parallel.labels or parallel.accelerator."
-            if labels
-            else "Set parallel.device=auto."
-        )
+        remedy = "Set parallel.device=auto."
+        if labels:
+            found = (label for kind in everything.kinds for label in kind.labels.items())
+            known = {f"{key}={value}" for key, value in found if key in labels}
+            having = ", ".join(sorted(known)) or "no such label"
+            remedy = f"The nodes have {having}. Change parallel.labels or parallel.accelerator."
         wanted = Request(layout.world, 1, resource, 1, labels).describe()
-        raise InputError(f"The cluster has no node for {wanted}.{having} {remedy}")
+        raise InputError(f"The cluster has no node for {wanted}. {remedy}")
 
     def request(amount: float) -> Request:
         largest = max(_capacity(kind, resource, amount) for kind in kinds)
@@ -89,12 +83,10 @@ def make_request(
         cores = 1 if groups == 1 else max(kind.resources["CPU"] for kind in kinds)
         everyone = layout.world * groups
         shares = [_share(cores / sharers) for sharers in range(1, math.ceil(cores * everyone) + 1)]
-        fitting = (
-            r
-            for r in map(request, shares)
-            if r.block == whole and _supply(inventory, r) >= everyone
-        )
-        return next(fitting, request(shares[-1]))
+        for candidate in map(request, shares):
+            if candidate.block == whole and _supply(inventory, candidate) >= everyone:
+                return candidate
+        return request(shares[-1])
     chosen = request(1)
     check_nodes(layout, max(_capacity(kind, resource, 1) for kind in kinds))
     if (supply := _supply(inventory, chosen)) < layout.world and not inventory.unknown_growth:
@@ -130,7 +122,7 @@ def _supply(inventory: Inventory, request: Request) -> float:
 
 def find_nodes(request: Request, deadline: float, wanted: Wanted) -> list[str]:
     """Each rank's node. A pending group is also what makes the autoscaler add nodes."""
-    group = reserve(request, 1)
+    group = reserve(request)
     others: list[Any] = []
     gave_way = False  # Ray raises when a group that has been removed is waited for.
     notice = time.monotonic() + FIRST_NOTICE_SECONDS
@@ -163,7 +155,7 @@ def is_placed(group: Any) -> bool:
     return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 
-def reserve(request: Request, groups: int) -> Any:
+def reserve(request: Request, groups: int = 1) -> Any:
     count = groups * request.workers // request.block
     amount = round(request.amount * request.block, 4)
     return ray.util.placement_group(

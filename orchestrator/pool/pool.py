@@ -168,15 +168,12 @@ class Pool:
             growth = Growth(held, self._sizes, job.steps, self._began)
 
         def receive(event: Any) -> None:
-            if (
-                transfer
-                and isinstance(event, Uploaded)
-                and (event := transfer.receive(event)) is None
-            ):
-                return
             if growth:
                 growth.note(event)
-            report(event)
+            if not (transfer and isinstance(event, Uploaded)):
+                report(event)
+            elif saved := transfer.receive(event):
+                report(saved)
 
         def pause_due() -> bool:
             if group.draining:

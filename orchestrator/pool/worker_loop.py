@@ -80,7 +80,7 @@ class WorkerLoop:
         if self._ranks.rank == 0:
             self._outbox.put(Joined(self._everyone, used))
         for number in itertools.count():
-            if (assignment := ray.get(self._exchange.job.remote(number))) is None:
+            if (assignment := ray.get(self._exchange.next_job.remote(self._ranks.rank))) is None:
                 return
             outcome = self._work(assignment, number)
             if self._ranks.rank == 0:
@@ -118,7 +118,7 @@ class WorkerLoop:
 
     def _listen_for_pauses(self) -> None:
         while True:
-            self._paused_job = ray.get(self._exchange.next_pause.remote(self._paused_job))
+            self._paused_job = ray.get(self._exchange.next_pause.remote(self._ranks.rank))
 
     def _watch_for_notice(self) -> None:
         """The rank pauses the job by itself: a notice may be too short to wait for the driver."""

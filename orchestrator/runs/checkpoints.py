@@ -35,8 +35,7 @@ def publish_checkpoint(folder: RunFolder, draft: Path, keep: int) -> CheckpointS
     """It takes the curve up to its step with it, so that it never stands without one."""
     sync(folder.metrics_file)
     state = CheckpointState.read(draft)
-    curve = [line for line in folder.read_metrics() if line["step"] <= state.progress.step]
-    (draft / CURVE_FILE).write_text(json.dumps(curve))
+    (draft / CURVE_FILE).write_text(json.dumps(folder.read_metrics(state.progress.step)))
     state = state.seal(draft, state.checksums)
     publish_folder(draft, folder.checkpoint(state.progress.step), folder.staging)
     for old in folder.checkpoint_steps()[:-keep]:
@@ -85,30 +84,28 @@ def _spoilt(place: Path, name: str) -> bool:
     return name.startswith(WEIGHTS_FOLDER) and looks_damaged(place / name)
 
 
-def is_whole(folder: RunFolder, state: CheckpointState, spare: Path) -> bool:
-    """Weights that are damaged here and whole in `spare` are mended first."""
-    damaged = damaged_files(folder, state, state.file_sizes.keys() - {CURVE_FILE})
-    return len(mend_weights(folder, state, damaged, spare)) == len(damaged)
+def weight_files(state: CheckpointState) -> list[str]:
+    return [name for name in state.file_sizes if name.startswith(f"{WEIGHTS_FOLDER}/")]
 
 
-def mend_weights(
-    folder: RunFolder, state: CheckpointState, damaged: list[str], spare: Path
-) -> list[str]:
-    """Gives those that it could."""
-    place = folder.checkpoint(state.progress.step)
+def make_whole(
+    folder: RunFolder, state: CheckpointState, names: Iterable[str], spare: Path
+) -> bool:
+    """Whether those files are whole, once damaged weights have been mended from `spare`."""
+    place, damaged = folder.checkpoint(state.progress.step), damaged_files(folder, state, names)
     wanted = weights_in({name: state.checksums.get(name) for name in damaged})
     mended = [name for name, found in checksums_of(spare, wanted).items() if found == wanted[name]]
     for name in mended:
         sync(copy_file(spare / name, place / WEIGHTS_FOLDER / name))
     if mended:
         events.warn(f"{place} was damaged, and has been mended from {spare}.")
-    return mended
+    return len(mended) == len(damaged)
 
 
 def restore_curve(folder: RunFolder, state: CheckpointState | None) -> None:
     """Makes metrics.jsonl the curve up to that checkpoint; None is the start."""
     step = -1 if state is None else state.progress.step
-    curve = [line for line in folder.read_metrics() if line["step"] <= step]
+    curve = folder.read_metrics(step)
     if state and (stored := stored_curve(folder, state)) is not None and stored != curve:
         events.warn(f"{folder.metrics_file} was damaged, and is made again from step {step}.")
         curve = stored

@@ -50,8 +50,7 @@ def local_records(output: str) -> Path:
         return Path(output)
     with store_at(output) as store:
         records = {n: e for n, e in store.listing().items() if RECORDS.fullmatch(n)}
-        folder = cached_copy(store, records, records, live=True)
-    return folder
+        return cached_copy(store, records, records, live=True)
 
 
 def _spare_files(store: Store, folder: RunFolder) -> list[str]:

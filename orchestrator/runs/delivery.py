@@ -14,7 +14,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.files.atomic import copy_file, copy_folder, publish_folder, sync
-from orchestrator.runs.checkpoints import damaged_files, read_state, weights_in
+from orchestrator.runs.checkpoints import damaged_files, read_state, weight_files, weights_in
 from orchestrator.runs.damage import looks_damaged
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Best, Checksums
@@ -80,7 +80,7 @@ def restore_result(
     record.deliver(*delivered)
     result, (_, checksums) = result_of(folder, record), delivered
     with ExitStack() as stack:
-        remade = save_tokenizer and copies.lacks_tokenizer(checksums.tokenizer)
+        remade = save_tokenizer and not copies.has_all(checksums.tokenizer)
         if save_tokenizer and remade:
             save_tokenizer(spare := Path(stack.enter_context(tempfile.TemporaryDirectory())))
             copies.spares.append(spare)
@@ -108,16 +108,12 @@ def usable_result(
             "make it from. Put it back from a backup, or train again with name=ANOTHER."
         )
     if condition.edited and record.checksums:
-        copies = _Copies(folder, record)
-        kept = all(copies.find(*file) for file in record.checksums.weights.items())
+        remedy = "If nobody edited it, it is damaged: no checkpoint is left to compare it with."
+        if _Copies(folder, record).has_all(record.checksums.weights):
+            remedy = "Move it away, and the trained one is made again."
         events.warn(
             f"{result} has been changed since training ({', '.join(condition.edited)}). It is used "
-            "as it is, and the run's loss and scores are not its own. "
-            + (
-                "Move it away, and the trained one is made again."
-                if kept
-                else "If nobody edited it, it is damaged: no checkpoint is left to compare it with."
-            )
+            f"as it is, and the run's loss and scores are not its own. {remedy}"
         )
     return condition
 
@@ -180,8 +176,8 @@ class _Copies:
         paths = (place / name for place in self.places(best))
         return next((path for path in paths if self._checksum(path) == wanted), None)
 
-    def lacks_tokenizer(self, files: dict[str, str]) -> bool:
-        return not all(self.find(name, wanted) for name, wanted in files.items())
+    def has_all(self, files: dict[str, str], best: Best | None = None) -> bool:
+        return all(self.find(name, wanted, best) for name, wanted in files.items())
 
     def delivered(self) -> tuple[Best, Checksums] | None:
         """The record's `best` and `checksums`; or the newest checkpoint's, which a kill left ahead."""
@@ -193,7 +189,7 @@ class _Copies:
             newest = Best.of(state.progress)
             if not best or (newest.step > best.step and not self._in_result(weights)):
                 newer = self.weights_of(newest)
-                if not best or all(self.find(*file, newest) for file in newer.items()):
+                if not best or self.has_all(newer, newest):
                     best, weights = newest, newer
         if not best:
             return None
@@ -210,8 +206,7 @@ class _Copies:
                 continue
             if state.checksums:
                 return weights_in(state.checksums)
-            names = [f"{WEIGHTS_FOLDER}/{name}" for name in weights_in(state.file_sizes)]
-            spoilt = weights_in(dict.fromkeys(damaged_files(home, state, names)))
+            spoilt = weights_in(dict.fromkeys(damaged_files(home, state, weight_files(state))))
             place = home.checkpoint(best.step) / WEIGHTS_FOLDER
             return {
                 name: self._as_found(name, place, spoilt=name in spoilt, best=best)

@@ -1,6 +1,7 @@
 """The run folder. One driver writes it; workers write only into that driver's staging folder."""
 
 import json
+import math
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -85,15 +86,15 @@ class RunFolder:
     def result(self, *, full: bool) -> Path:
         return self.path / ("model" if full else "adapter")
 
-    def read_metrics(self) -> Metrics:
-        """A line that is damaged, or that a kill cut short, is left out."""
+    def read_metrics(self, up_to: float = math.inf) -> Metrics:
+        """Up to that step. A line that is damaged, or that a kill cut short, is left out."""
         text = self.metrics_file.read_text(errors="replace") if self.metrics_file.exists() else ""
         lines = []
         for line in text.splitlines():
             with suppress(ValueError, KeyError, TypeError):
                 if isinstance((metrics := json.loads(line))["step"], int):
                     lines.append(metrics)
-        return lines
+        return [line for line in lines if line["step"] <= up_to]
 
     def append_metrics(self, metrics: dict[str, Any]) -> None:
         with self.metrics_file.open("a") as file:

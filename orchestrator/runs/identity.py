@@ -137,13 +137,8 @@ def begun_run(folder: RunFolder, config: Config) -> Record | None:
     record = folder.read_record()
     if record is None:
         return None
-    steps = [
-        *folder.checkpoint_steps(),
-        record.last_step,
-        record.best_step,
-        *(line["step"] for line in folder.read_metrics()),
-    ]
-    if not any(steps):
+    measured = [line["step"] for line in folder.read_metrics()]
+    if not any([record.last_step, record.best_step, *folder.checkpoint_steps(), *measured]):
         return None
     refuse_changes(changed_keys(record.config, config), folder.path)
     return record

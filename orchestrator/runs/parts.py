@@ -26,10 +26,8 @@ class Best(Part):
         return cls(step=progress.best_step, val_loss=progress.best_val_loss)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Best) and (self.step, self.val_loss) == (
-            other.step,
-            other.val_loss,
-        )
+        """Fields that another release added do not count."""
+        return isinstance(other, Best) and vars(self) == vars(other)
 
 
 class Checksums(Part):

@@ -37,7 +37,7 @@ class Result:
 
     @property
     def full(self) -> bool:
-        return self.config.lora is None
+        return self.record.full
 
     @property
     def weights(self) -> Path:
@@ -76,8 +76,7 @@ def own_template(
     with tempfile.TemporaryDirectory() as joined:
         for name, path in {path.name: path for path in paths if path.exists()}.items():
             Path(joined, name).symlink_to(path.absolute())
-        template = ChatTemplate.load(Path(joined), config.model, record.template.text)
-    return template
+        return ChatTemplate.load(Path(joined), config.model, record.template.text)
 
 
 def same_tokenizer(one: ChatTemplate, other: ChatTemplate) -> bool:

@@ -6,19 +6,18 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.runs.checkpoints import (
-    damaged_files,
-    is_whole,
-    mend_weights,
+    CURVE_FILE,
+    make_whole,
     read_state,
     restore_curve,
     stored_curve,
-    weights_in,
+    weight_files,
 )
 from orchestrator.runs.delivery import SaveTokenizer, restore_result, result_of, usable_result
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Best
 from orchestrator.runs.record import Metrics, Record
-from trainers.checkpoints.state import WEIGHTS_FOLDER, CheckpointState
+from trainers.checkpoints.state import CheckpointState
 from trainers.schedule import Cadence, Progress
 
 
@@ -43,7 +42,7 @@ def rewind(
         state = read_state(folder, step)
         if (
             state
-            and is_whole(folder, state, result)
+            and make_whole(folder, state, state.file_sizes.keys() - {CURVE_FILE}, result)
             and _agrees_with_curve(folder, state)
             and _has_best(folder, record, state.progress)
         ):
@@ -123,18 +122,14 @@ def _has_best(folder: RunFolder, record: Record, progress: Progress) -> bool:
 
 
 def _has_weights(folder: RunFolder, step: int, spare: Path) -> bool:
-    if (state := read_state(folder, step)) is None:
-        return False
-    names = [f"{WEIGHTS_FOLDER}/{name}" for name in weights_in(state.file_sizes)]
-    damaged = damaged_files(folder, state, names)
-    return len(mend_weights(folder, state, damaged, spare)) == len(damaged)
+    state = read_state(folder, step)
+    return state is not None and make_whole(folder, state, weight_files(state), spare)
 
 
 def _agrees_with_curve(folder: RunFolder, state: CheckpointState) -> bool:
     """A state of format 1 has no checksum, but a curve with no gap says the same things."""
-    step = state.progress.step
-    curve = [line for line in folder.read_metrics() if line["step"] <= step]
-    if state.checksums or sum("loss" in line for line in curve) != step:
+    curve = folder.read_metrics(state.progress.step)
+    if state.checksums or sum("loss" in line for line in curve) != state.progress.step:
         return True
     losses = {line["step"]: line["val_loss"] for line in curve if "val_loss" in line}
     best = state.progress.best_val_loss

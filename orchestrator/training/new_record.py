@@ -7,14 +7,11 @@ from pathlib import Path
 from orchestrator.runs.parts import (
     GitState,
     Performance,
-    RecordedData,
-    RecordedModel,
     RecordedTemplate,
     Schedule,
     TrainingAnswers,
 )
 from orchestrator.runs.record import Record
-from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.training.inputs import Inputs
 from orchestrator.versions import versions
 from trainers.job import TrainJob
@@ -33,18 +30,18 @@ def new_record(inputs: Inputs, job: TrainJob) -> Record:
         last_step=0,
         blind_test=None,
         warnings=[],
-        config=RecordedConfig.of(config),
+        config=config,
         schedule=Schedule(
             steps=job.steps, warmup_steps=job.optimizer.warmup_steps, eval_every=job.eval_every
         ),
-        model=RecordedModel.model_validate(model.recorded()),
+        model=model.recorded(),
         template=RecordedTemplate(
             source=config.model.template or "model",
             arguments=template.arguments,
             sha256=hashlib.sha256(template.text.encode()).hexdigest(),
             text=template.text,
         ),
-        data=RecordedData.model_validate(data.summary()),
+        data=data.summary(),
         training_answers=TrainingAnswers.of(data.train),
         git=git_state(Path.cwd()),
         versions=versions(),

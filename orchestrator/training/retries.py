@@ -1,9 +1,9 @@
 """The one loop that tries work again, and which failures it does that for."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tenacity import RetryCallState, Retrying, wait_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential
 
 from orchestrator.errors import ChosenAgain, MachineFault, WorkersLost
 from trainers.faults import is_machine_fault
@@ -17,7 +17,7 @@ class Retries:
     """The count starts again whenever the run has got further, so a long run may fail often."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._furthest = limit, -1
+        self._limit, self._furthest, self._pauses = limit, -1, 0
         self._faults: list[bool] = []
 
     def run(
@@ -32,38 +32,31 @@ class Retries:
         `on_retry` gets each error that is tried again, and the pause that is about to begin.
         `fault_of` gives what to judge an error by, or None if it is final.
         """
-        retried: list[tuple[Exception, float]] = []
 
-        def again(state: RetryCallState) -> bool:
-            error = state.outcome.exception() if state.outcome else None
-            if not isinstance(error, Exception) or (fault := fault_of(error)) is None:
-                return False
-            if (pause := self.pause_after(fault, saved_step())) is not None:
-                retried[:] = [(error, pause)]
-            return pause is not None
+        def is_retried(error: BaseException) -> bool:
+            fault = fault_of(error) if isinstance(error, Exception) else None
+            return fault is not None and self.allows(fault, saved_step())
 
-        return Retrying(
-            retry=again, wait=lambda _: retried[0][1], before_sleep=lambda _: on_retry(*retried[0])
-        )(work)
+        def announce(state: Any) -> None:
+            on_retry(state.outcome.exception(), state.upcoming_sleep)
 
-    def pause_after(self, error: BaseException, saved_step: int) -> float | None:
-        """The seconds to wait before the next try, or None if there is to be none."""
+        retry = retry_if_exception(is_retried)
+        return Retrying(retry=retry, wait=self._pause, before_sleep=announce)(work)
+
+    def allows(self, error: BaseException, saved_step: int) -> bool:
+        """Counts the error, and says whether there is to be another try."""
         if isinstance(error, ChosenAgain):  # Not counted: the choices run out by themselves.
-            return 0
-        lost = isinstance(error, WorkersLost)
+            self._pauses = 0
+            return True
         if not (isinstance(error, MachineFault) or is_machine_fault(error)):
-            return None
+            return False
         if saved_step > self._furthest:
             self._furthest, self._faults = saved_step, []
-        self._faults.append(lost)
-        if len(self._faults) > self._limit:
-            return None
-        pauses = self._faults.count(lost) - lost
-        return _back_off(pauses) if pauses else 0
+        self._faults.append(lost := isinstance(error, WorkersLost))
+        self._pauses = self._faults.count(lost) - lost
+        return len(self._faults) <= self._limit
 
-
-def _back_off(pauses: int) -> float:
-    """By our count, since tenacity's own never starts again."""
-    state = RetryCallState(Retrying(), None, (), {})
-    state.attempt_number = pauses
-    return wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, exp_base=3)(state)
+    def _pause(self, state: RetryCallState) -> float:
+        state.attempt_number = self._pauses  # tenacity's own count never starts again.
+        back_off = wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, exp_base=3)
+        return back_off(state) if self._pauses else 0

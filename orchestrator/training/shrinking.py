@@ -32,8 +32,8 @@ def small_layout(config: Config, layout: Layout) -> tuple[dict[str, Any], list[s
         "labels": {},
         "accelerator": None,
         "max_workers": None,
+        "workers": min(given.workers, 2),
     }
-    parallel["workers"] = min(given.workers, 2)
     if given.engine == "megatron":
         axes = {axis: min(getattr(layout, axis), 2) for axis in ("tp", "pp", "ep", "etp")}
         if Layout(1, **axes).replica > MOST_RANKS:  # type: ignore[arg-type]
@@ -42,21 +42,19 @@ def small_layout(config: Config, layout: Layout) -> tuple[dict[str, Any], list[s
         replica = Layout(1, **axes).replica  # type: ignore[arg-type]
         # Data parallelism is an axis too: it is kept where there is room.
         repeats = 2 if layout.world > layout.replica and 2 * replica <= MOST_RANKS else 1
-        interleave = 2 if layout.interleave > 1 else None
         parallel |= {
             **axes,
             "workers": replica * repeats,
             "layout": None,
-            "interleave": interleave,
+            "interleave": 2 if layout.interleave > 1 else None,
             "mtp": 0,
         }
         if given.mtp:
             lost.append("multi-token prediction, which transformers cannot build weights for")
     if given.nvme_path:
-        offloads = {
-            key: parallel[key] and "cpu" for key in ("offload_optimizer", "offload_parameters")
-        }
-        parallel |= {**offloads, "nvme_path": None, "deepspeed": None}
+        for key in ("offload_optimizer", "offload_parameters"):
+            parallel[key] = parallel[key] and "cpu"
+        parallel |= {"nvme_path": None, "deepspeed": None}
         lost.append("offload to NVMe; it went to CPU memory instead")
     if options := parallel["deepspeed"]:
         parallel["deepspeed"] = {"zero_optimization": options.get("zero_optimization", {})}

@@ -100,7 +100,7 @@ def test_checkpoints_are_also_taken_by_time(make_config, train_on_gloo):
     ],
 )
 def test_only_the_machines_faults_are_tried_again(error, again):
-    assert (Retries(3).pause_after(error, 0) is not None) == again
+    assert Retries(3).allows(error, 0) == again
 
 
 @given(st.integers(0, 5), st.lists(st.integers(0, 3), max_size=30))
@@ -108,13 +108,13 @@ def test_the_limit_counts_failures_since_the_run_last_got_further(limit, gains):
     retries, saved, in_a_row = Retries(limit), 0, 0
     for gain in gains:
         saved, in_a_row = saved + gain, 1 if gain else in_a_row + 1
-        assert (retries.pause_after(WorkersLost(""), saved) is not None) == (in_a_row <= limit)
+        assert retries.allows(WorkersLost(""), saved) == (in_a_row <= limit)
 
 
 def watched(beats_at, until, moving=True, loading=False):
     watch = Watchdog(3, limit=10, now=0)
     watch.loading = loading
-    watch.expect_movement(0 if moving else None)
+    watch.moved = 0 if moving else None
     for now in range(until):
         for rank, beat in beats_at(now).items():
             watch.hear(rank, beat, now)
