@@ -100,7 +100,8 @@ def main(seed, names):
             tiny.write_jsonl(scratch / f"{name}.jsonl", tiny.uneven_rows(count, count))
         store, nodes = (
             stack.enter_context(s3.s3_server(scratch / "s3")),
-            stack.enter_context(ray_cluster(health_check_period_ms=3000)),  # Ray's default.
+            # Nodes are checked, and workers started, as on a real cluster.
+            stack.enter_context(ray_cluster(forked=False, health_check_period_ms=3000)),
         )
         for name, storm in {"unbroken": [], **{name: STORMS[name] for name in names}}.items():
             config = make_config(

@@ -1,13 +1,20 @@
 """A real Ray cluster of logical nodes, on loopback."""
 
+import atexit
 import json
+import subprocess
+import sys
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import psutil
 import pytest
 
 from orchestrator.pool.local_ray import private_environment, replaced, silenced, without_dashboard
+from tests.support import fork_server
 
 RAYS_OWN = ("TrainStateActor", "_StatsActor", "_AutoscalingCoordinatorActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
@@ -36,15 +43,30 @@ def without_observers():
         yield
 
 
-class Nodes:
-    def __init__(self, cluster):
-        self._cluster, self._added, self.by_id = cluster, 0, {}
+@cache
+def fork_servers_address():
+    """One server does for all the clusters of this process."""
+    folder = tempfile.TemporaryDirectory(prefix="raysft-", dir="/tmp")  # A socket's path is short.
+    command = [sys.executable, "-m", fork_server.__name__, "serve", path := f"{folder.name}/socket"]
+    root, pipe = Path(__file__).parents[2], subprocess.PIPE
+    server = subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, start_new_session=True)
+    atexit.register(folder.cleanup)
+    atexit.register(server.communicate)
+    assert b"ready\n" in server.stdout
+    return path
 
-    def add(self, gpus, **labels):
+
+class Nodes:
+    def __init__(self, cluster, launcher):
+        self._cluster, self._launcher, self._added, self.by_id = cluster, launcher, 0, {}
+
+    def add(self, gpus, *, forked=True, **labels):
+        """Unless they are `forked`, its workers import everything anew, in the node's environment."""
         self._added += 1
         address = f"127.0.0.{1 + self._added}"  # Ray Train tells nodes apart by address.
+        options = SMALL | (self._launcher if forked else {})
         node = self._cluster.add_node(
-            num_gpus=gpus, node_ip_address=address, labels=labels, **SMALL
+            num_gpus=gpus, node_ip_address=address, labels=labels, **options
         )
         self.by_id[node.node_id] = node
         return node
@@ -71,7 +93,7 @@ class Nodes:
 
 
 @contextmanager
-def ray_cluster(*, metrics=False, **settings):
+def ray_cluster(*, metrics=False, forked=sys.platform == "linux", **settings):
     """This process is a driver on it, and commands started within join it.
 
     Each node's agent for `metrics` would cost the other tests a share of their two cores.
@@ -86,15 +108,18 @@ def ray_cluster(*, metrics=False, **settings):
             stack.enter_context(without_observers())
         (folder / "ray").mkdir()
         patch.setenv("RAY_TMPDIR", str(folder))  # Or it would announce itself to the whole machine.
+        launcher = {"setup_worker_path": fork_server.__file__} if forked else {}
+        if forked:
+            patch.setenv(fork_server.ADDRESS, fork_servers_address())
         head = {"num_gpus": 0, "node_ip_address": "127.0.0.1", "temp_dir": str(folder), **SMALL}
         head["_system_config"] = ({} if metrics else QUIET) | PROMPT | settings
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+        cluster = Cluster(initialize_head=True, head_node_args=head | launcher)
         try:
             patch.setenv("RAY_ADDRESS", cluster.address)
             ray.init(cluster.address, log_to_driver=False)
             # A command silences only a Ray that it joined itself, and leaves it before it prints.
             with silenced():
-                yield Nodes(cluster)
+                yield Nodes(cluster, launcher)
         finally:
             ray.shutdown()
             cluster.shutdown()

@@ -28,7 +28,8 @@ def add_node():
         with pytest.MonkeyPatch.context() as patch:
             for name, value in environment.items():
                 patch.setenv(name, str(value))
-            return nodes.add(gpus)
+            # The hub's library reads its settings when it is imported.
+            return nodes.add(gpus, forked="HF_ENDPOINT" not in environment)
 
     with ray_cluster() as nodes:
         add.nodes = nodes

@@ -155,7 +155,8 @@ def test_slow_imports_are_waited_for_and_a_rank_is_heard_while_its_peer_waits(cl
 
 
 def test_a_node_that_is_lost_while_workers_start_frees_the_others(cluster, nodes):
-    doomed, older = nodes.add(1), set(cluster.util.placement_group_table())
+    doomed = nodes.add(1, forked=False)  # Its worker is still importing when it is lost.
+    older = set(cluster.util.placement_group_table())
     group = WorkerGroup(GroupShape([node_in("b"), doomed.node_id], 1, {"GPU": 1}), {})
 
     def placed():
