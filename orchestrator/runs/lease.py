@@ -14,11 +14,12 @@ from trainers.storage.stores import Store, StoreDown, StoreRefused
 LEASE_FILE, LEASE_FORMAT = ".lease", 1
 # No two clocks are compared: a lease is dead when it has been seen not to change for this long.
 LEASE_SECONDS = 30.0
+PATIENCE_SECONDS = 20
 
 
 class Lease:
     def __init__(self, uri: str) -> None:
-        self._store = Store(uri, patience=20)
+        self._store = Store(uri, PATIENCE_SECONDS)
         self._holder = uuid.uuid4().hex
         self._renewing, self._released = threading.Lock(), threading.Event()
         self._lost = False

@@ -83,7 +83,7 @@ def test_doctor_outlives_an_import_that_crashes(nodes, make_config, tmp_path, ca
     monkeypatch.setattr("orchestrator.diagnosis.worker_imports.KERNELS", [])
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-        broken = nodes.add(1, image="broken")
+        broken = nodes.add(1, forked=False, image="broken")
     config = make_config("parallel.labels={image: broken}", "env={KEY: a-planted-secret}")
     try:
         result = raysft(capsys, "doctor", write_config(config, tmp_path / "c.yaml"))

@@ -157,6 +157,7 @@ def test_a_partial_checkpoint_is_dropped_but_never_a_strangers(server, short_lea
 
 
 def test_an_outage_is_waited_out(server, short_lease, monkeypatch):
+    monkeypatch.setattr("orchestrator.runs.lease.PATIENCE_SECONDS", 1)
     with faulty_server(passing_on(server.endpoint)) as front, monkeypatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", front.endpoint)
         with events.gathering_warnings() as warnings, opened("s3://bucket/outage", 2) as (path, _):
