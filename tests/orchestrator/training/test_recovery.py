@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator import RunFailed
 from orchestrator.errors import InputError, WorkersLost
+from orchestrator.files.atomic import publish_folder
 from orchestrator.pool.heartbeat import Heartbeat, Watchdog
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.retries import Retries
@@ -51,27 +52,24 @@ def test_an_elastic_run_shrinks_grows_drains_and_saves_on_sigterm(
 def test_a_full_disk_is_tried_again_and_its_cost_is_recorded(
     make_config, train_on_gloo, monkeypatch
 ):
-    unbroken, append, failures = (
-        train_on_gloo(make_config("name=whole")),
-        RunFolder.append_metrics,
-        [FULL],
-    )
+    unbroken, failures = train_on_gloo(make_config("name=whole")), [FULL]
 
-    def append_or_fail(folder, metrics):
-        if metrics["step"] == 6 and failures:
+    def publish_or_fail(draft, target, trash):
+        """Checkpoints are written while training goes on, so only they come in a known order."""
+        if target.name == "step-000006" and failures:
             raise failures.pop()
-        append(folder, metrics)
+        publish_folder(draft, target, trash)
 
-    monkeypatch.setattr(RunFolder, "append_metrics", append_or_fail)
+    monkeypatch.setattr("orchestrator.runs.checkpoints.publish_folder", publish_or_fail)
     monkeypatch.setattr("orchestrator.training.retries.FIRST_PAUSE_SECONDS", 0)
     run = train_on_gloo(make_config())
     assert_same_curves(run.curves, unbroken.curves)
     spans = [
         (a["status"], a["from_step"], a["to_step"], a["steps_lost"]) for a in run.record["attempts"]
     ]
-    assert spans == [("failed", 0, 5, 2), ("finished", 3, 6, 0)]
+    assert spans == [("failed", 0, 6, 3), ("finished", 3, 6, 0)]
     assert "No space left" in run.record["attempts"][0]["cause"]
-    assert (run.record["steps_lost"], 0 < run.record["useful_share"] < 1) == (2, True)
+    assert (run.record["steps_lost"], 0 < run.record["useful_share"] < 1) == (3, True)
 
     failures += [FULL, FULL]
     with pytest.raises(RunFailed, match=r"(?s)No space left.*The same command goes on"):
