@@ -34,7 +34,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -m orchestrator.config.reference > docs/config.md
+	$(BIN)/python -m scripts.config_reference > docs/config.md
 
 install: $(VENV)/installed
 

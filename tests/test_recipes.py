@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator import InputError, load_config
-from orchestrator.config.reference import reference
 from orchestrator.tuning.space import Space
+from scripts.config_reference import reference
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.tiny import chat, read_jsonl, write_jsonl

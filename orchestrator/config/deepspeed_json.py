@@ -44,7 +44,7 @@ ROUNDING = ("torch_autocast.enabled", "data_types.buffer_dtype", "data_types.kee
 
 def adopt_deepspeed_json(config: Config) -> ParallelSection:
     """The parallel section with the JSON's stage and offloads in it."""
-    given = _explicit(config.parallel.deepspeed or {})
+    given = without_auto(config.parallel.deepspeed or {})
     ours = config.model_dump(mode="json")
     parallel = ours["parallel"]
     for theirs, key in ADOPTED.items():
@@ -73,7 +73,7 @@ def passed_through(parallel: ParallelSection) -> dict[str, Any]:
         for theirs, key in ADOPTED.items()
         if theirs.endswith("device") and getattr(parallel, key) is None
     ]
-    for key, value in _explicit(parallel.deepspeed or {}).items():
+    for key, value in without_auto(parallel.deepspeed or {}).items():
         if key.split(".")[0] not in OURS and not key.startswith(tuple(unused)):
             assign(options, key, value)
     return options
@@ -110,7 +110,7 @@ def _check_the_rest(given: dict[str, Any], config: Config) -> None:
             )
 
 
-def _explicit(options: dict[str, Any]) -> dict[str, Any]:
+def without_auto(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flattened(options).items() if value != "auto"}
 
 

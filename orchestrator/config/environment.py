@@ -29,10 +29,6 @@ def is_harmless(name: str, value: str = "") -> bool:
     return bool(known) and "://" not in value and "@" not in value and value != REDACTED
 
 
-def redacted(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value if is_harmless(name, value) else REDACTED for name, value in env.items()}
-
-
 def swept_secrets(space: Mapping[str, Any]) -> list[str]:
     """The keys of a search space whose values may not be stored."""
     return [
@@ -45,7 +41,8 @@ def swept_secrets(space: Mapping[str, Any]) -> list[str]:
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
     """Takes a config as JSON, of this release or an earlier one."""
-    cleaned = {**config, "env": redacted(config.get("env") or {})}
+    env = config.get("env") or {}
+    cleaned = {**config, "env": {n: v if is_harmless(n, v) else REDACTED for n, v in env.items()}}
     if sweep := config.get("sweep"):
         hidden = {key: [REDACTED] for key in swept_secrets(sweep["space"])}
         cleaned["sweep"] = {**sweep, "space": sweep["space"] | hidden}

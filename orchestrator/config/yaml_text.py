@@ -54,7 +54,6 @@ def typed(value: Any) -> Any:
 
 def parse(text: str, source: str) -> Document:
     try:
-        _check_depth(text, source)
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -70,6 +69,8 @@ def parse(text: str, source: str) -> Document:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{source}:{line}: holds a control character; remove it.") from None
+    except RecursionError:
+        raise InputError(f"{source}: nested over {DEEPEST} deep.") from None
     except (ValueError, OverflowError):
         raise InputError(f"{source}: holds a \\U escape that is no character.") from None
     builder = _Builder(text, source)
@@ -77,14 +78,17 @@ def parse(text: str, source: str) -> Document:
     return Document(tree, builder.lines, builder.valueless)
 
 
-def _check_depth(text: str, source: str) -> None:
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > DEEPEST:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise InputError(f"{source}:{line}: nested over {DEEPEST} deep.")
+class Dumper(yaml.SafeDumper):
+    """Quotes what `parse` takes for a number or a null and PyYAML does not, such as 1e3 and None."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if not isinstance(data, str):
+            return super().represent_data(data)
+        plain = typed(scalar(data)) == data and data.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", str(data), None if plain else '"')
 
 
 class _Builder:
@@ -96,10 +100,10 @@ class _Builder:
 
     def build(self, node: yaml.Node, path: tuple[str, ...], depth: int = 0) -> Any:
         self._values += 1
-        if self._values > MOST_VALUES or depth > DEEPEST:
-            raise self._error(
-                node, f"its aliases expand to over {MOST_VALUES:,} values or {DEEPEST} levels"
-            )
+        if self._values > MOST_VALUES:
+            raise self._error(node, f"its aliases expand to over {MOST_VALUES:,} values")
+        if depth > DEEPEST:
+            raise self._error(node, f"nested over {DEEPEST} deep")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise self._error(node, f"the tag {node.tag} is not supported; write a plain value")
         if isinstance(node, yaml.ScalarNode):

@@ -27,9 +27,9 @@ def carry_model(job: Job, key: str) -> None:
     settings = job.settings
     if not (path := local(settings, key, settings.text(key))):
         raise settings.refusal(key, "is missing; it should name the model's hub id or folder")
-    found = job.places.find(path)
+    found = job.paths.find(path)
     if looks_like_a_path(path) or (found and (found / "config.json").is_file()):
-        path = job.places.expect(settings, key, path)
+        path = job.paths.expect(settings, key, path)
     job.put("model.path", path)
     if PREQUANTIZED.search(path.rpartition("/")[2]):
         settings.lose(
@@ -119,10 +119,9 @@ def carry_weights(job: Job, key: str, weights: list[str], sources: list[dict[str
     settings = job.settings
     if len(weights) != len(sources):
         raise settings.refusal(key, f"should have a number for each of {len(sources)} datasets")
-    numbers = settings.beside(settings.where(key))
     for source, weight in zip(sources, weights, strict=True):
-        numbers.add(key, weight, settings.where(key))
-        source["weight"] = numbers.number(key, least=1e-9)
+        alone = settings.beside(settings.where(key), values={key: weight})
+        source["weight"] = alone.number(key, least=1e-9)
 
 
 def carry_run(job: Job) -> None:
@@ -130,7 +129,7 @@ def carry_run(job: Job) -> None:
     settings = job.settings
     key = settings.spelling("output_dir", "save")
     if settings.is_known(key) and (folder := settings.text(key)) and "://" not in folder:
-        job.put("output", str(job.places.absolute(folder)))
+        job.put("output", str(job.paths.absolute(folder)))
     elif key in settings:
         settings.skip(key)
         settings.remark(key, "not a plain folder, so the run goes to `runs` beside the config")

@@ -1,15 +1,13 @@
-"""Finds and reads the files that an input names."""
+"""Finds the files that an input names."""
 
 import os
 from pathlib import Path
 
-from orchestrator.config import yaml_text
 from orchestrator.config.values import HUB_ID
-from orchestrator.errors import InputError
 from orchestrator.importers.settings import Settings
 
 
-class Places:
+class SearchPath:
     """Both tools take relative paths from where they are started, which no file records. It is
     usually here, the input's own folder, or a folder above that, such as a clone's root."""
 
@@ -54,20 +52,6 @@ def local(settings: Settings, key: str, path: str) -> str:
 
 def looks_like_a_path(text: str) -> bool:
     return not HUB_ID.fullmatch(text)
-
-
-def add_keys(settings: Settings, text: str, source: str) -> list[str]:
-    """Adds a file's keys, and gives their names. JSON is YAML, but for the tabs that may indent it."""
-    document = yaml_text.parse(
-        text.replace("\t", " ") if text.lstrip().startswith("{") else text, source
-    )
-    if not isinstance(document.tree, dict):
-        raise InputError(
-            f"{source}: holds neither keys and values nor a command that trains, such as "
-            "`llamafactory-cli train`, `swift sft` or `megatron sft`."
-        )
-    settings.add_all(document.tree, source, document.lines)
-    return list(document.tree)
 
 
 def _expanded(path: str) -> str:

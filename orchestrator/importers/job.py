@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from orchestrator.config.keys import assign, lookup
-from orchestrator.importers.files import Places
+from orchestrator.importers.files import SearchPath
 from orchestrator.importers.settings import Settings
 
 Tool = Literal["LLaMA-Factory", "LLaMA-Factory v1", "swift sft", "megatron sft"]
@@ -15,7 +15,7 @@ Launcher = Literal["torchrun", "accelerate", "deepspeed"]
 class Job:
     tool: Tool
     settings: Settings
-    places: Places
+    paths: SearchPath
     environment: Settings
     launcher: Launcher | None
     launch: Settings

@@ -17,7 +17,7 @@ from orchestrator.importers.commands import (
     value_of,
 )
 from orchestrator.importers.common import ONLY_SFT
-from orchestrator.importers.files import Places, add_keys
+from orchestrator.importers.files import SearchPath
 from orchestrator.importers.job import Job, Tool
 from orchestrator.importers.settings import Notes, Settings
 from orchestrator.importers.shell.expansion import Word
@@ -44,7 +44,7 @@ def job_of(text: str, source: str, file: Path | None) -> Job:
     if not source.lower().endswith(KEY_FILES) and not STARTS_WITH_KEYS.match(text):
         return _from_script(text, source, file)
     settings = Settings(source, Notes())
-    add_keys(settings, text, source)
+    settings.add_file(text, source)
     if re.search(r"^#.*\baccelerate launch\b", text, re.MULTILINE):
         settings.notes.remarks.append(
             "A comment starts this file with `accelerate launch`, whose config holds the FSDP "
@@ -52,7 +52,7 @@ def job_of(text: str, source: str, file: Path | None) -> Job:
         )
     environment = settings.section("ENV", prefix="")
     return Job(
-        _tool_of(settings), settings, Places(file), environment, None, settings.beside(source)
+        _tool_of(settings), settings, SearchPath(file), environment, None, settings.beside(source)
     )
 
 
@@ -93,7 +93,9 @@ def _from_script(text: str, source: str, file: Path | None) -> Job:
         elif found := invocation_in(command.words):
             if job is None and found.action in SUPERVISED:
                 environment = script.environment(command) | found.assigned
-                job = _job(found, environment, Settings(source, notes), Places(file, script.folder))
+                job = _job(
+                    found, environment, Settings(source, notes), SearchPath(file, script.folder)
+                )
                 just_found = True
                 notes.remarks += [
                     f"{source}:{line}: ${name} is not set in the script, so its default is taken."
@@ -118,14 +120,16 @@ def _from_script(text: str, source: str, file: Path | None) -> Job:
     return job
 
 
-def _job(found: Invocation, variables: dict[str, Word], settings: Settings, places: Places) -> Job:
+def _job(
+    found: Invocation, variables: dict[str, Word], settings: Settings, paths: SearchPath
+) -> Job:
     source, words = settings.source, found.arguments
     if words and words[0].text == "--config":
         words = words[1:]
     if words and not words[0].text.startswith("--") and words[0].text.endswith(KEY_FILES):
-        named = Settings(source, settings.notes)
-        named.add("the config", value_of(words[0]), f"{source}:{words[0].line}")
-        _add_file(settings, places.require(named, "the config", named.text("the config")))
+        where = f"{source}:{words[0].line}"
+        named = Settings(where, settings.notes, values={"the config": value_of(words[0])})
+        _add_file(settings, paths.require(named, "the config", named.text("the config")))
         words = _past_overrides(words[1:], settings)
     read_flags(words, settings, source)
     environment = settings.section("ENV", prefix="")
@@ -134,18 +138,18 @@ def _job(found: Invocation, variables: dict[str, Word], settings: Settings, plac
     flags = settings.beside(source)
     read_flags(found.launcher_arguments, flags, source)
     if "config_file" in flags:
-        _add_file(flags, places.require(flags, "config_file", flags.text("config_file")))
+        _add_file(flags, paths.require(flags, "config_file", flags.text("config_file")))
         read_flags(found.launcher_arguments, flags, source)  # They outrank the file.
     elif found.launcher == "accelerate":
         settings.notes.remarks.append("Accelerate's default config, if you have one, is not read.")
     newer = found.tool == "LLaMA-Factory" and "train_dataset" in settings
     tool = "LLaMA-Factory v1" if newer else found.tool
-    return Job(tool, settings, places, environment, found.launcher, flags)
+    return Job(tool, settings, paths, environment, found.launcher, flags)
 
 
 def _add_file(settings: Settings, path: Path) -> None:
     shown = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    add_keys(settings, read_small_text(path), shown)
+    settings.add_file(read_small_text(path), shown)
 
 
 def _past_overrides(words: Sequence[Word], settings: Settings) -> list[Word]:

@@ -1,7 +1,7 @@
 """Another tool's keys, from a file or from flags. It remembers which were read, so the rest can be listed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from orchestrator.errors import InputError
 
 TRUTHS = yaml_text.TRUTHS | {"1": True, "t": True, "y": True, "0": False, "f": False, "n": False}
 LARGEST = 2**32 - 1
+Values = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class Notes:
 
 
 class Settings:
-    def __init__(self, source: str, notes: Notes, prefix: str = "") -> None:
+    def __init__(self, source: str, notes: Notes, prefix: str = "", values: Values = ()) -> None:
         self.source, self.notes, self.prefix = source, notes, prefix
-        self._values: dict[str, Any] = {}
+        self._values = dict(values)
         self._places: dict[str, str] = {}
         self._read: set[str] = set()
         self._sections: list[Settings] = []
@@ -45,10 +46,18 @@ class Settings:
     def add(self, key: str, value: Any, where: str) -> None:
         self._values[key], self._places[key] = value, where
 
-    def add_all(self, tree: Mapping[str, Any], source: str, lines: Mapping[str, int]) -> None:
-        for key, value in tree.items():
-            self.add(key, value, source)
-        self._places |= {key: f"{source}:{line}" for key, line in lines.items()}
+    def add_file(self, text: str, source: str) -> list[str]:
+        """Gives the names of its keys. JSON is YAML, but for the tabs that may indent it."""
+        is_json = text.lstrip().startswith("{")
+        document = yaml_text.parse(text.replace("\t", " ") if is_json else text, source)
+        if not isinstance(document.tree, dict):
+            raise InputError(
+                f"{source}: holds neither keys and values nor a command that trains, such as "
+                "`llamafactory-cli train`, `swift sft` or `megatron sft`."
+            )
+        self._values |= document.tree
+        self._places |= {key: f"{source}:{line}" for key, line in document.lines.items()}
+        return list(document.tree)
 
     def where(self, key: str) -> str:
         return self._places.get(key, self.source)
@@ -130,9 +139,9 @@ class Settings:
             inner.add(name, value, self._places.get(f"{key}.{name}", self.where(key)))
         return inner
 
-    def beside(self, source: str, prefix: str = "") -> "Settings":
+    def beside(self, source: str, prefix: str = "", values: Values = ()) -> "Settings":
         """More keys, whose unread ones are listed with these."""
-        self._sections.append(Settings(source, self.notes, prefix))
+        self._sections.append(Settings(source, self.notes, prefix, values))
         return self._sections[-1]
 
     def lose(self, key: str, reason: str) -> None:

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from orchestrator.config.deepspeed_json import ADOPTED, MIRRORED, PRECISIONS, SCHEDULES
-from orchestrator.config.keys import flattened
+from orchestrator.config import deepspeed_json
 from orchestrator.config.yaml_text import typed
 from orchestrator.files.text import read_small_json
 from orchestrator.importers.job import Job
@@ -44,7 +43,7 @@ def carry_sharding(job: Job, settings: Settings, deepspeed: str = "deepspeed") -
     elif (fsdp := settings.value("fsdp")) and truth(fsdp) is not False:
         words = str(fsdp).lower()
         if words.endswith(".json"):
-            content = read_small_json(job.places.require(settings, "fsdp", str(fsdp)))
+            content = read_small_json(job.paths.require(settings, "fsdp", str(fsdp)))
             words = str(content.get("fsdp") if isinstance(content, dict) else "").lower()
         _put_fsdp(job, settings, "fsdp", words, "offload" in words)
     if job.get("parallel.zero") == 3 and job.get("model.quantize"):
@@ -86,15 +85,12 @@ def _carry_deepspeed(job: Job, settings: Settings, key: str) -> int:
         _put_zero(job, int(preset[1] or preset[2]), device, device, "")
         return 1
     else:
-        path = job.places.require(settings, key, name)
+        path = job.paths.require(settings, key, name)
         content, source = read_small_json(path), path.name
     if not isinstance(content, dict):
         raise settings.refusal(key, "should name a JSON file that holds keys and values")
-    options = settings.beside(source, "deepspeed.")
-    for name, value in flattened(content).items():
-        if value != "auto":
-            options.add(name, value, source)
-    stage, optimizer, parameters, *nvme = ADOPTED
+    options = settings.beside(source, "deepspeed.", deepspeed_json.without_auto(content))
+    stage, optimizer, parameters, *nvme = deepspeed_json.ADOPTED
     devices = options.choice(optimizer), options.choice(parameters)
     _put_zero(job, options.whole(stage), *devices, max(options.text(path) for path in nvme))
     sharers = options.whole("tensor_parallel.autotp_size", 1) or 1
@@ -110,18 +106,19 @@ def carry_deepspeed_options(job: Job) -> None:
     """Last, as the JSON's own batch sizes and optimizer are held against the finished config."""
     if (options := job.deepspeed) is None:
         return
-    for key, dtype in PRECISIONS.items():
+    for key, dtype in deepspeed_json.PRECISIONS.items():
         if options.flag(key) and job.get("model.dtype") is None:
             job.put("model.dtype", dtype)
     if options.choice("optimizer.type", "adamw") not in ("adamw", "adam"):
         options.lose("optimizer.type", "raysft trains with AdamW")
     if "scheduler.type" in options:
         # It takes the place of the Trainer's schedule.
-        schedule = SCHEDULES.get(options.text("scheduler.type"), job.get("train.schedule"))
+        theirs = options.text("scheduler.type")
+        schedule = deepspeed_json.SCHEDULES.get(theirs, job.get("train.schedule"))
         job.put("train.schedule", schedule)
         options.lose("scheduler.type", f"{schedule}, after a linear warm-up, stands in")
     rows = job.get("train.micro_batch") * job.get("parallel.workers")
-    ours = {theirs: job.get(key) for theirs, key in MIRRORED.items()}
+    ours = {theirs: job.get(key) for theirs, key in deepspeed_json.MIRRORED.items()}
     ours["gradient_accumulation_steps"] = job.get("train.global_batch") / rows
     ours["optimizer.params.eps"] = job.get("train.eps") or 1e-8
     for _, key in options.unread():

@@ -1,7 +1,5 @@
 """The arguments of transformers' Trainer, which LLaMA-Factory and `swift sft` both take."""
 
-from dataclasses import dataclass
-
 from orchestrator.importers.job import Job
 
 # Those of transformers' schedules that are ours, or as good as ours.
@@ -22,16 +20,6 @@ ADAMW = (
 )
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What an absent key means to the other tool."""
-
-    lr: float
-    schedule: str
-    weight_decay: float
-    beta2: float
-
-
 def carry_batch(job: Job, micro: int, accumulation: int, replicas: int) -> None:
     job.put("train.global_batch", micro * accumulation * replicas)
     job.put("train.micro_batch", micro)
@@ -50,11 +38,12 @@ def carry_length(job: Job) -> None:
         job.put("train.epochs", epochs)
 
 
-def carry_optimizer(job: Job, defaults: Defaults) -> None:
+def carry_optimizer(job: Job, lr: float, schedule: str, weight_decay: float, beta2: float) -> None:
+    """The arguments are what an absent key means to the other tool."""
     settings = job.settings
-    job.put("train.lr", settings.number("learning_rate", defaults.lr))
-    _carry_schedule(job, settings.choice("lr_scheduler_type", defaults.schedule))
-    carry_adamw(job, defaults.weight_decay, defaults.beta2, eps="adam_epsilon")
+    job.put("train.lr", settings.number("learning_rate", lr))
+    _carry_schedule(job, settings.choice("lr_scheduler_type", schedule))
+    carry_adamw(job, weight_decay, beta2, eps="adam_epsilon")
     job.put("train.max_grad_norm", max(0, settings.number("max_grad_norm", 1, least=-1)) or None)
     if settings.choice("optim", ADAMW[0]) not in ADAMW:
         settings.lose("optim", "raysft trains with plain AdamW")

@@ -25,6 +25,7 @@ from orchestrator.importers.swift.training import carry_megatron, carry_swift
 from orchestrator.wording import printable
 
 KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|ms-[0-9a-f]{8}-[0-9a-f-]{27})")
+LINE_BREAK = re.compile("[\n\u2028\u2029\ufeff\ufffe\uffff]")
 TRANSLATORS = {
     "LLaMA-Factory": carry_llama_factory,
     "LLaMA-Factory v1": carry_v1,
@@ -83,36 +84,19 @@ def _report(tool: str, notes: Notes) -> list[str]:
         lines += ["", "Not carried over, with no effect on what is learned:"]
         lines += textwrap.wrap(names, 98, initial_indent="  ", subsequent_indent="  ")
     # A line break in a key's name must not end the comment.
-    return [_one_line(_without_secrets(line)) for line in lines]
+    return [LINE_BREAK.sub(" ", printable(_without_secrets(line))) for line in lines]
 
 
-def _one_line(text: str) -> str:
-    return re.sub("[\n\u2028\u2029\ufeff\ufffe\uffff]", " ", printable(text))
+class _Dumper(yaml_text.Dumper):
+    """As people write a config: 3 and not 3.0, and a list of names on one line."""
 
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def _text(self, text: str) -> yaml.Node:
-        # Our reader takes more for a number or a null than PyYAML does, such as `1e3` and `None`.
-        mistakable = yaml_text.typed(yaml_text.scalar(text)) != text
-        style = '"' if mistakable or not text.isprintable() else None
-        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
-
-    def _number(self, number: float) -> yaml.Node:
-        whole = number.is_integer() and abs(number) < 1e15
-        return self.represent_int(int(number)) if whole else self.represent_float(number)
-
-    def _list(self, items: list[Any]) -> yaml.Node:
-        short = not any(isinstance(item, dict) or "/" in str(item) for item in items)
-        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=short)
-
-
-_Dumper.add_representer(str, _Dumper._text)
-_Dumper.add_representer(yaml_text.Unquoted, _Dumper._text)
-_Dumper.add_representer(float, _Dumper._number)
-_Dumper.add_representer(list, _Dumper._list)
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, float) and data.is_integer() and abs(data) < 1e15:
+            return self.represent_int(int(data))
+        if isinstance(data, list):
+            short = not any(isinstance(item, dict) or "/" in str(item) for item in data)
+            return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=short)
+        return super().represent_data(data)
 
 
 def _without_secrets(text: str) -> str:

@@ -6,14 +6,15 @@ Nothing else is taken, so .gitignore, `.venv`, old runs and a user's own `traine
 import io
 import zipfile
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from orchestrator.config.yaml_text import Dumper
 from orchestrator.errors import InputError
 from orchestrator.submitting.inputs import Upload
+from orchestrator.versions import versions
 
 CONFIG_FILE = "job.yaml"
 OUR_PACKAGES = ("orchestrator", "trainers")
@@ -24,15 +25,6 @@ MOST_BYTES_UNPACKED = 20 * MOST_BYTES
 MOST_NAMED = 5
 
 
-class _QuotingDumper(yaml.SafeDumper):
-    """Our reader takes a bare None for null, and a bare 1e-4 for a number."""
-
-
-_QuotingDumper.add_representer(
-    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"')
-)
-
-
 def build_package(config: dict[str, Any], uploads: Sequence[Upload] = ()) -> bytes:
     """The same contents give the same bytes, so a package is uploaded once."""
     if sum(upload.size for upload in uploads) > MOST_BYTES_UNPACKED:
@@ -40,7 +32,7 @@ def build_package(config: dict[str, Any], uploads: Sequence[Upload] = ()) -> byt
     files = _our_code() | {name: file for up in uploads for name, file in up.files.items()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as package:
-        text = yaml.dump(config, Dumper=_QuotingDumper, sort_keys=False)
+        text = yaml.dump(config, Dumper=Dumper, sort_keys=False)
         package.writestr(_entry(CONFIG_FILE), text)
         package.writestr(*_our_version())
         for name, file in files.items():
@@ -64,24 +56,18 @@ def size_text(size: int) -> str:
 
 def _our_code() -> dict[str, Path]:
     root = Path(__file__).parents[2]
-    files = {
-        file.relative_to(root).as_posix(): file
-        for package in OUR_PACKAGES
-        for file in sorted((root / package).rglob("*"))
-    }
     return {
         name: file
-        for name, file in files.items()
-        if file.is_file() and "/__pycache__/" not in name and "/." not in name
+        for package in OUR_PACKAGES
+        for file in sorted((root / package).rglob("*"))
+        if "/." not in (name := file.relative_to(root).as_posix())
+        if file.is_file() and "/__pycache__/" not in name
     }
 
 
 def _our_version() -> tuple[zipfile.ZipInfo, str]:
     """So that the run's record gives the version that ran, and not the one in the cluster's image."""
-    try:
-        version = metadata.version("raysft")
-    except metadata.PackageNotFoundError:
-        version = "0+unknown"
+    version = versions().get("raysft", "0+unknown")
     text = f"Metadata-Version: 2.1\nName: raysft\nVersion: {version}\n"
     return _entry(f"raysft-{version}.dist-info/METADATA"), text
 

@@ -3,21 +3,25 @@
 import hashlib
 import re
 import secrets
-from contextlib import suppress
-from importlib import metadata
 
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.submitting.inputs import Inputs
 from orchestrator.submitting.jobs_api import JobsApi
 from orchestrator.submitting.package import CONFIG_FILE, size_text
+from orchestrator.versions import versions
 
 # Ray kills a stopped job after 3 s, which is too soon to finish a step and save.
 STOP_SECONDS = 300
 
 
 def start_or_join(api: JobsApi, command: str, inputs: Inputs, package: bytes) -> str:
-    _compare_versions(api)
+    ours = versions().get("ray", api.ray_version)
+    if ours.split(".")[:2] != api.ray_version.split(".")[:2]:
+        events.warn(
+            f"The cluster runs Ray {api.ray_version}, and this raysft is installed with {ours}. "
+            "If the job fails, build the cluster's image from this version."
+        )
     name = inputs.config["name"]
     labels = {
         "raysft_run": _digest(f"{inputs.config['output']}/{name}".encode()),
@@ -59,16 +63,6 @@ def start_or_join(api: JobsApi, command: str, inputs: Inputs, package: bytes) ->
 
 def stop_command(api: JobsApi, job: str) -> str:
     return f"ray job stop --address {api.address} {job}"
-
-
-def _compare_versions(api: JobsApi) -> None:
-    with suppress(metadata.PackageNotFoundError):
-        ours = metadata.version("ray")
-        if ours.split(".")[:2] != api.ray_version.split(".")[:2]:
-            events.warn(
-                f"The cluster runs Ray {api.ray_version}, and this raysft is installed with {ours}. "
-                "If the job fails, build the cluster's image from this version."
-            )
 
 
 def _digest(content: bytes) -> str:

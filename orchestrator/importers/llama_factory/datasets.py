@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_json
 from orchestrator.importers import common
-from orchestrator.importers.files import NOT_FOUND, Places, local
+from orchestrator.importers.files import NOT_FOUND, SearchPath, local
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 
@@ -62,17 +62,17 @@ class _Catalogue:
         self._settings = settings = job.settings
         self._folder = local(settings, "dataset_dir", settings.text("dataset_dir", "data"))
         self._remote = self._folder.removeprefix("REMOTE:") if "REMOTE:" in self._folder else ""
-        self._file = None if self._folder == "ONLINE" else self._find(job.places)
+        self._file = None if self._folder == "ONLINE" else self._find(job.paths)
         self._entries = read_small_json(self._file) if self._file else {}
         if not isinstance(self._entries, dict):
             raise InputError(f"{self._file}: should map the datasets' names to their descriptions.")
 
-    def _find(self, places: Places) -> Path | None:
+    def _find(self, paths: SearchPath) -> Path | None:
         if self._remote and (cached := _in_hub_cache(self._remote)):
             return cached
-        found = places.find(f"{'data' if self._remote else self._folder}/{CATALOGUE}")
+        found = paths.find(f"{'data' if self._remote else self._folder}/{CATALOGUE}")
         if "dataset_dir" not in self._settings or self._remote:
-            found = found or places.find(CATALOGUE)
+            found = found or paths.find(CATALOGUE)
         if not found and not self._remote:
             raise self._settings.refusal(
                 "dataset", f"needs {self._folder}/{CATALOGUE}, which {NOT_FOUND}"
@@ -93,8 +93,7 @@ class _Catalogue:
             return {"hub": name, "format": "alpaca"}
         if not isinstance(self._entries.get(name), dict):
             raise self._settings.refusal(key, f"names {name[:80]}, which {self._file} lacks")
-        entry = self._settings.beside(CATALOGUE, f"{name}.")
-        entry.add_all(self._entries[name], CATALOGUE, {})
+        entry = self._settings.beside(CATALOGUE, f"{name}.", self._entries[name])
         return _place(entry, self._file.parent) | _layout(entry)
 
 
@@ -120,7 +119,7 @@ def _place(entry: Settings, folder: Path) -> dict[str, Any]:
             entry.lose(hubs[0], "raysft reads the Hugging Face hub; check that the id is there too")
     elif name := entry.text("file_name"):
         path = folder / local(entry, "file_name", name)
-        source = {"path": Places(None).expect(entry, "file_name", str(path))}
+        source = {"path": SearchPath(None).expect(entry, "file_name", str(path))}
     else:
         key = entry.spelling("file_name", "script_url", "cloud_file_name")
         problem = "is not read by raysft" if key in entry else "is missing"

@@ -9,7 +9,6 @@ from orchestrator.importers.settings import Settings, truth
 from orchestrator.importers.sharding import carry_sharding
 from orchestrator.importers.workers import count_workers
 
-DEFAULTS = trainer.Defaults(lr=5e-5, schedule="linear", weight_decay=0, beta2=0.999)
 STAGES = {
     "pt": "pretraining",
     "rm": "reward modelling",
@@ -47,7 +46,7 @@ def carry_llama_factory(job: Job, workers: int | None) -> None:
     trainer.carry_batch(job, micro, accumulation, replicas)
     if "disable_gradient_checkpointing" in settings:
         job.put("train.recompute", not settings.flag("disable_gradient_checkpointing"))
-    trainer.carry_optimizer(job, DEFAULTS)
+    trainer.carry_optimizer(job, lr=5e-5, schedule="linear", weight_decay=0, beta2=0.999)
     trainer.carry_cadence(job, evaluates=False, patience="early_stopping_steps")
     common.carry_router(job, "moe_aux_loss_coef")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.files.text import read_small_text
 from orchestrator.importers import common, trainer
-from orchestrator.importers.files import add_keys, local, looks_like_a_path
+from orchestrator.importers.files import local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 from orchestrator.importers.sharding import carry_sharding
@@ -37,7 +37,7 @@ def carry_v1(job: Job, workers: int | None) -> None:
     _carry_batch(job, workers)
     if "enable_activation_checkpointing" in settings:
         job.put("train.recompute", settings.flag("enable_activation_checkpointing"))
-    trainer.carry_optimizer(job, trainer.Defaults(1e-4, "constant", TORCH_WEIGHT_DECAY, 0.999))
+    trainer.carry_optimizer(job, 1e-4, "constant", TORCH_WEIGHT_DECAY, beta2=0.999)
     trainer.carry_cadence(job, evaluates=False, patience="early_stopping_steps")
 
 
@@ -64,10 +64,11 @@ def _sources(job: Job, key: str) -> list[dict[str, Any]]:
     if not (given := local(settings, key, settings.text(key))):
         return []
     if not given.endswith(".yaml"):
-        on_disk = job.places.find(given) or looks_like_a_path(given)
-        return [{"path": job.places.expect(settings, key, given)} if on_disk else {"hub": given}]
-    path = job.places.require(settings, key, given)
-    names = add_keys(listed := settings.beside(path.name), read_small_text(path), path.name)
+        on_disk = job.paths.find(given) or looks_like_a_path(given)
+        return [{"path": job.paths.expect(settings, key, given)} if on_disk else {"hub": given}]
+    path = job.paths.require(settings, key, given)
+    listed = settings.beside(path.name)
+    names = listed.add_file(read_small_text(path), path.name)
     return [_source(job, listed.section(name)) for name in names]
 
 
@@ -79,7 +80,7 @@ def _source(job: Job, entry: Settings) -> dict[str, Any]:
         raise entry.refusal("path", "is missing")
     source: dict[str, Any] = {"hub": path, "split": entry.text("split", "train")}
     if entry.choice("source", "hf_hub") != "hf_hub":
-        source = {"path": job.places.expect(entry, "path", path)}
+        source = {"path": job.paths.expect(entry, "path", path)}
     if rows := entry.whole("size"):
         source["rows"] = rows
         entry.remark("size", "raysft takes the first rows, not a sample, and repeats none")

@@ -56,8 +56,6 @@ class Expander:
     def _values(self, part: Part, line: int) -> list[Word]:
         if part.kind == "text":
             return [Word(part.text, line)]
-        if part.kind == "escaped":
-            return [Word(part.text.replace("\\n", "\n").replace("\\t", "\t"), line)]
         self._depth += 1
         if self._depth > DEEPEST:
             raise InputError(f"{self._source}:{line}: nested over {DEEPEST} deep.")

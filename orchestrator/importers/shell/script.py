@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 from orchestrator.errors import InputError
@@ -55,11 +56,11 @@ class Script:
 
     def commands(self) -> Iterator[Command]:
         certain = True
-        for tokens, arrays, ending in self._statements():
+        for tokens, ending in self._statements():
             tokens = self._past_keywords(tokens)
             if not certain:
                 self._open("&&", ending.line)
-            if command := self._follow(tokens, arrays):
+            if command := self._follow(tokens):
                 yield command
             if not certain:
                 self._close()
@@ -75,23 +76,21 @@ class Script:
             elif ending.operator == ";;":
                 self._next_branch()
 
-    def _statements(self) -> Iterator[tuple[list[Token], dict[int, list[Token]], Token]]:
-        """Simple commands without their redirections; an array's items go by its name's `id`."""
+    def _statements(self) -> Iterator[tuple[list[Token], Token]]:
+        """Simple commands without their redirections, each with the operator that ends it."""
         tokens: list[Token] = []
-        arrays: dict[int, list[Token]] = {}
         for token in self._tokens:
             if not token.operator:
                 tokens.append(token)
             elif "<" in token.operator or ">" in token.operator:
                 next(self._tokens, None)
             elif token.operator == "(" and tokens and re.fullmatch(r"\w+\+?=", tokens[-1].bare):
-                items = arrays[id(tokens[-1])] = []
-                while (item := next(self._tokens, None)) and item.operator != ")":
-                    items.append(item)
+                items = takewhile(lambda item: item.operator != ")", self._tokens)
+                tokens[-1] = replace(tokens[-1], items=list(items))
             else:
-                yield tokens, arrays, token
-                tokens, arrays = [], {}
-        yield tokens, arrays, Token(0, operator="\n")
+                yield tokens, token
+                tokens = []
+        yield tokens, Token(0, operator="\n")
 
     def _past_keywords(self, tokens: list[Token]) -> list[Token]:
         start = 2 if tokens and tokens[0].bare == "function" else 0
@@ -108,29 +107,32 @@ class Script:
                 return []
         return tokens[start:]
 
-    def _follow(self, tokens: list[Token], arrays: dict[int, list[Token]]) -> Command | None:
+    def _follow(self, tokens: list[Token]) -> Command | None:
         if tokens and tokens[0].bare in DECLARATIONS:
             exports = tokens[0].bare == "export" or any(token.bare == "-x" for token in tokens)
             for token in tokens[1:]:
-                name = self._assign(token, arrays) if ASSIGNMENT.match(token.bare) else token.bare
+                name = self._assign(token) if ASSIGNMENT.match(token.bare) else token.bare
                 if exports:
                     self._exported[name] = None
             return None
         count = next((i for i, t in enumerate(tokens) if not ASSIGNMENT.match(t.bare)), len(tokens))
-        words = [w for t in tokens[count:] for w in self.expander.fields(t.parts, t.line)]
+        words = self._words(tokens[count:])
         if not words:
             for token in tokens[:count]:
-                self._assign(token, arrays)
+                self._assign(token)
             return None
         if self._follow_builtin(words):
             return None
         # These last for one command, whose own words do not see them.
         self._open("", words[0].line)
-        names = [self._assign(token, arrays) for token in tokens[:count]]
+        names = [self._assign(token) for token in tokens[:count]]
         assigned = {n: joined(self.expander.variables[n], tokens[0].line) for n in names}
         self._next_branch()
         self._blocks.pop()
         return Command(words, assigned)
+
+    def _words(self, tokens: list[Token]) -> list[Word]:
+        return [word for token in tokens for word in self.expander.fields(token.parts, token.line)]
 
     def _follow_builtin(self, words: list[Word]) -> bool:
         match [word.text for word in words]:
@@ -150,15 +152,14 @@ class Script:
                 return False
         return True
 
-    def _assign(self, token: Token, arrays: dict[int, list[Token]]) -> str:
+    def _assign(self, token: Token) -> str:
         found = ASSIGNMENT.match(token.bare)
         assert found is not None
         name, appends, start = found.groups()
         old = [Part("variable", f"{name}[@]", quoted=True)]
         parts = old if appends and name in self.expander.variables else []
-        if id(token) in arrays:
-            values = self.expander.fields(parts, token.line)
-            values += [w for t in arrays[id(token)] for w in self.expander.fields(t.parts, t.line)]
+        if token.items is not None:
+            values = self._words([Token(token.line, tuple(parts)), *token.items])
         else:
             parts = [*parts, Part("text", start, quoted=False), *token.parts[1:]]
             values = [self.expander.single(parts, token.line)]

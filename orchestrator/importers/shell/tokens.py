@@ -21,7 +21,7 @@ CLOSERS = {"(": ")", "{": "}", '"': '"', "`": "`", "'": "'"}
 @dataclass(frozen=True)
 class Part:
     kind: str
-    """`text`, or the inside of `${ }` (`variable`), `$( )` (`command`) or `$' '` (`escaped`)."""
+    """`text`, or the inside of `${ }` (`variable`) or `$( )` (`command`)."""
     text: str
     quoted: bool
 
@@ -31,6 +31,8 @@ class Token:
     line: int
     parts: tuple[Part, ...] = ()
     operator: str = ""
+    items: list["Token"] | None = None
+    """Of the array that it assigns."""
 
     @property
     def bare(self) -> str:
@@ -88,7 +90,8 @@ class Scanner:
                 kind = "command" if following == "(" else "variable"
                 yield Part(kind, self._enclosed(start + 1), quoted)
             elif letter == "$" and following == "'" and not quoted:
-                yield Part("escaped", self._enclosed(start + 1), quoted=True)
+                escaped = self._enclosed(start + 1)
+                yield Part("text", escaped.replace("\\n", "\n").replace("\\t", "\t"), quoted=True)
             elif letter == "$":
                 self._at += 1
                 yield Part("text", "$", quoted)

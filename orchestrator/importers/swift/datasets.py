@@ -6,10 +6,10 @@ from typing import Any
 
 from orchestrator.files.text import read_small_json
 from orchestrator.importers import common
-from orchestrator.importers.files import Places, local, looks_like_a_path
+from orchestrator.importers.files import SearchPath, local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
-from orchestrator.importers.swift.hub_ids import hub_subsets, hugging_face_id
+from orchestrator.importers.swift.hub_ids import dataset_ids, hub_subsets
 
 SYNTAX = re.compile(r"(?:(hf|ms)::)?(.*?)(?::([^:#]*))?(?:#(\d{1,9}))?", re.IGNORECASE | re.DOTALL)
 DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|txt|parquet|gz)", re.IGNORECASE)
@@ -56,7 +56,7 @@ def _sources(
     job: Job, key: str, given: str, registered: dict[str, dict[str, Any]]
 ) -> list[dict[str, Any]]:
     settings = job.settings
-    if given not in registered and (found := job.places.find(local(settings, key, given))):
+    if given not in registered and (found := job.paths.find(local(settings, key, given))):
         return [{"path": str(found)}]
     parts = SYNTAX.fullmatch(given)
     assert parts is not None
@@ -64,13 +64,13 @@ def _sources(
     names = [subset.strip() for subset in (subsets or "").split("/") if subset.strip()]
     if name in registered:
         source = registered[name]
-    elif SELF_COGNITION.fullmatch(name) and not job.places.find(name):
+    elif SELF_COGNITION.fullmatch(name) and not job.paths.find(name):
         source, names = _self_cognition(job, key, names), []
-    elif job.places.find(name) or looks_like_a_path(name) or DATA_FILE.fullmatch(name):
-        source = {"path": job.places.expect(settings, key, name)}
+    elif job.paths.find(name) or looks_like_a_path(name) or DATA_FILE.fullmatch(name):
+        source = {"path": job.paths.expect(settings, key, name)}
     elif (hub or "").lower() == "hf" or (not hub and on_hugging_face(job)):
         source = {"hub": name}
-    elif other := hugging_face_id(name, "dataset"):
+    elif other := dataset_ids().get(name):
         source = {"hub": other}
         settings.remark(key, f"ModelScope's {name} is {other} on Hugging Face")
     else:
@@ -95,7 +95,7 @@ def _self_cognition(job: Job, key: str, subsets: list[str]) -> dict[str, Any]:
     if "model_name" not in settings and "model_author" not in settings:
         return {"hub": hub}
     # With the hub's rows as they are, the model would learn to call itself {{NAME}}.
-    path = job.places.absolute("self-cognition.jsonl")
+    path = job.paths.absolute("self-cognition.jsonl")
     settings.lose(
         settings.spelling("model_name", "model_author"),
         f"raysft fills no placeholders. Before training, save the rows of {hub} as {path}, "
@@ -107,7 +107,7 @@ def _self_cognition(job: Job, key: str, subsets: list[str]) -> dict[str, Any]:
 def _subfolder(job: Job, key: str, folder: str, subset: str) -> str:
     if subset == "default":
         return folder
-    if job.places.find(folder) and not job.places.find(f"{folder}/{subset}"):
+    if job.paths.find(folder) and not job.paths.find(f"{folder}/{subset}"):
         problem = f"names the subset {subset[:40]}, which is no folder in {folder}. Name its files"
         raise job.settings.refusal(key, problem)
     return str(Path(folder, subset))
@@ -129,19 +129,18 @@ def _registered(job: Job) -> dict[str, dict[str, Any]]:
     settings = job.settings
     sources: dict[str, dict[str, Any]] = {}
     for file in settings.items("custom_dataset_info"):
-        path = job.places.require(settings, "custom_dataset_info", file)
+        path = job.paths.require(settings, "custom_dataset_info", file)
         entries = read_small_json(path)
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise settings.refusal("custom_dataset_info", "should name a JSON list of datasets")
         for described in entries:
-            entry = settings.beside(path.name)
-            entry.add_all(described, path.name, {})
+            entry = settings.beside(path.name, values=described)
             keys = ("dataset_path", "hf_dataset_id", "ms_dataset_id", "dataset_name")
             names = [local(entry, key, entry.text(key)) for key in keys]
             source: dict[str, Any] = {"hub": names[1] or names[2]}
             if names[0]:
                 beside = str(path.parent / names[0])
-                source = {"path": Places(None).expect(entry, "dataset_path", beside)}
+                source = {"path": SearchPath(None).expect(entry, "dataset_path", beside)}
             if columns := _columns(entry):
                 source["columns"] = columns
             sources |= dict.fromkeys(filter(None, names), source)

@@ -8,7 +8,7 @@ from orchestrator.importers.megatron import carry_layout
 from orchestrator.importers.reasoning import THINKING, has_reasoning
 from orchestrator.importers.sharding import carry_sharding
 from orchestrator.importers.swift.datasets import carry_datasets, on_hugging_face
-from orchestrator.importers.swift.hub_ids import hugging_face_id
+from orchestrator.importers.swift.hub_ids import model_ids
 from orchestrator.importers.workers import count_workers
 
 USUAL_BATCH = 16
@@ -38,7 +38,7 @@ def carry_swift(job: Job, workers: int | None) -> None:
     trainer.carry_batch(job, micro, accumulation, max(1, count // sharers))
     if "gradient_checkpointing" in settings:
         job.put("train.recompute", settings.flag("gradient_checkpointing"))
-    trainer.carry_optimizer(job, trainer.Defaults(rate, "cosine", weight_decay=0.1, beta2=0.95))
+    trainer.carry_optimizer(job, rate, "cosine", weight_decay=0.1, beta2=0.95)
     trainer.carry_cadence(job, evaluates=True, patience="early_stop_interval")
     common.carry_router(job, "router_aux_loss_coef")
 
@@ -98,7 +98,7 @@ def _carry_model(job: Job) -> None:
     common.carry_model(job, "model")
     name = job.get("model.path")
     if not name.startswith("/") and not on_hugging_face(job):
-        if (other := hugging_face_id(name, "model")) is None:
+        if (other := model_ids().get(name)) is None:
             settings.remark("model", "a ModelScope id; check that Hugging Face has it too")
         elif other != name:
             job.put("model.path", other)

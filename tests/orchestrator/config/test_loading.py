@@ -123,7 +123,10 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("seed: !!python/object:os.system x\n", [], "tag"),
         pytest.param("seed: " + "[" * 9999, [], "nested over 32", id="deep"),
         pytest.param(BOMB, [], "aliases expand", id="bomb"),
-        ("seed: &a [*a]\n", [], "aliases expand"),
+        ("seed: &a [*a]\n", [], "job.yaml:3: nested over 32"),
+        pytest.param(
+            "seed: " + "[" * 33 + "1" + "]" * 33, [], "job.yaml:3: nested over 32", id="33"
+        ),
         ("", ["lora=null", "model.quantize=nf4"], "QLoRA"),
         (
             "",

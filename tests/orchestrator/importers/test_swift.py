@@ -156,13 +156,15 @@ def test_a_local_model_and_registered_datasets(imported, project):
 def test_modelscope_ids_become_those_of_hugging_face(imported):
     config = imported(
         "swift sft --model LLM-Research/Meta-Llama-3-8B-Instruct "
-        "--dataset AI-ModelScope/alpaca-gpt4-data-en swift/self-cognition",
+        "--dataset AI-ModelScope/alpaca-gpt4-data-en swift/self-cognition "
+        "AI-ModelScope/DISC-Law-SFT",
         "run.sh",
     ).config
     assert config.model.path == "meta-llama/Meta-Llama-3-8B-Instruct"
     assert [s.hub for s in config.data.train] == [
         "vicgalle/alpaca-gpt4",
         "modelscope/self-cognition",
+        "ShengbinYue/DISC-Law-SFT",
     ]
 
 
