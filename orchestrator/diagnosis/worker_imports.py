@@ -39,7 +39,7 @@ FEATURES = {
             "import ray.train",
             "import torch",
             "from ray.train.torch import TorchTrainer",
-            "import filelock, numpy, psutil, safetensors.torch",
+            "import filelock, numpy, psutil, safetensors.torch, tenacity",
             "from pyarrow.fs import GcsFileSystem, S3FileSystem",
             "from huggingface_hub import snapshot_download",
             "from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM",
