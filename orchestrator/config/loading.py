@@ -189,9 +189,15 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         content = read_small_json(Path(anchored("parallel.deepspeed", file)))
         assign(tree, "parallel.deepspeed", content)
     if isinstance(space := lookup(tree, "sweep.space"), dict):
-        for key, values in space.items():
-            if isinstance(key, str) and isinstance(values, list):
-                space[key] = [_anchored(key, value, folder) for value in values]
+        _anchor_swept(space, "", folder)
+
+
+def _anchor_swept(space: dict[str, Any], prefix: str, folder: Path) -> None:
+    for key, values in space.items():
+        if isinstance(values, dict):
+            _anchor_swept(values, f"{prefix}{key}.", folder)
+        elif isinstance(values, list):
+            space[key] = [_anchored(f"{prefix}{key}", value, folder) for value in values]
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:

@@ -9,6 +9,7 @@ from orchestrator.config.environment import REDACTED
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
+from orchestrator.config.yaml_text import Dumper
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.files.atomic import (
     copy_folder,
@@ -131,4 +132,4 @@ def _as_yaml(config: Config, trial: Trial, commit: str | None) -> str:
         f"# Trial {trial.number}, the best of its sweep. `raysft train` on this file trains it again."
     ]
     lines += [f"# env.{name} may be a secret, and was left out." for name in secrets]
-    return "\n".join([*lines, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)])
+    return "\n".join([*lines, yaml.dump(tree, Dumper=Dumper, sort_keys=False, allow_unicode=True)])

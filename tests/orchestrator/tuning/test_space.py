@@ -45,10 +45,13 @@ def test_an_override_replaces_or_removes_one_key():
     assert changed.dimensions == {"train.lr": [2e-4, 3e-4]}
 
 
-def test_swept_files_are_found_from_the_configs_folder(tmp_path):
+@pytest.mark.parametrize(
+    "files", ["data.train: [a.jsonl, b.jsonl]", "data: {train: [a.jsonl, b.jsonl]}"]
+)
+def test_swept_files_are_found_from_the_configs_folder(tmp_path, files):
     path = tmp_path / "c.yaml"
     path.write_text(
-        "model: {path: some/model}\ndata: {train: a.jsonl}\nsweep: {space: {data.train: [a.jsonl, b.jsonl]}}"
+        f"model: {{path: some/model}}\ndata: {{train: a.jsonl}}\nsweep: {{space: {{{files}}}}}"
     )
     points = Space(load_config(path)).points()
     assert [point["data.train"] for point in points] == [f"{tmp_path}/{n}.jsonl" for n in "ab"]

@@ -95,7 +95,7 @@ def test_one_group_stops_four_trials_and_spoils_none(
     sweep_on_gloo, make_config, data_files, train_on_gloo, monkeypatch
 ):
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
-    config = make_config(*SCHEDULE, GRID, *blind, f"env.DB_PWD={SECRET}")
+    config = make_config(*SCHEDULE, GRID, *blind, f"env.DB_PWD={SECRET}", "tracking.project='None'")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     reports, files, on_result = [], {}, StateCallback.on_trial_result
 
@@ -145,9 +145,9 @@ def test_one_group_stops_four_trials_and_spoils_none(
         sweep(config, ["sweep.space.lora.rank=[8]"])
     with pytest.raises(InputError, match="holds a sweep"):
         train(config)
-    assert_same_curves(
-        train_on_gloo(load_config(winner.folder / "best.yaml")).curves, winner.curves
-    )
+    again = load_config(winner.folder / "best.yaml")
+    assert again.tracking.project == "None"
+    assert_same_curves(train_on_gloo(again).curves, winner.curves)
 
 
 def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
