@@ -18,7 +18,7 @@ class Step:
     file: TokenFile
     rows: list[int]
     """The global batch."""
-    denominator: int
+    denominator: float
     """Of the objective's sums."""
     lr: float
     seed: int

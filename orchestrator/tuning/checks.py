@@ -43,6 +43,7 @@ def check_trial(trial: Trial, state: SweepState, trials: Trials) -> Inputs:
     try:
         inputs = trials.inputs(trial.number, trial.params)
         attempt = new_attempt(inputs, state.folder_of(trial))
+        trials.refuse_another_objective(attempt.job.objective)
     except InputError as error:
         if not trials.reference_steps:
             raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.config.loading import load
+from orchestrator.errors import InputError
 from orchestrator.files.atomic import copy_file, copy_folder, link_or_copy
 from orchestrator.models.model import Model
 from orchestrator.planning.advice.fallback import Shortfall
@@ -24,6 +25,7 @@ from orchestrator.tuning.rungs import rescaled
 from orchestrator.tuning.space import Params
 from orchestrator.tuning.sweep_state import SweepState
 from trainers.events import Event, Measured
+from trainers.job import ObjectiveSpec
 
 Validation = dict[str, Any]
 
@@ -52,6 +54,7 @@ class Trials:
     def __init__(self, state: SweepState) -> None:
         self._state = state
         self.checker, self._sharing = Checker(), threading.Lock()
+        self._objective: ObjectiveSpec | None = None
         self._tokenizers: dict[tuple[Any, ...], Path] = {}
         self._base_validations: dict[tuple[Any, ...], Validation] = {}
         self._shortfalls: dict[int, list[Shortfall]] = {}
@@ -91,6 +94,11 @@ class Trials:
             self._share_tokens(attempt)
         inputs = replace(inputs, model=self._share_tokenizer(inputs.model))
         return Turn(until, replace(attempt, inputs=inputs, job=job, evaluator=None), warnings)
+
+    def refuse_another_objective(self, objective: ObjectiveSpec) -> None:
+        self._objective = self._objective or objective
+        if objective != self._objective:
+            raise InputError("losses of different objectives cannot be compared. Sweep each alone.")
 
     def lessons(self, attempt: Attempt) -> tuple[Validation | None, list[Shortfall]]:
         """The base's validation, and what has run out of memory in trials that another choice saved."""

@@ -21,6 +21,8 @@ def create_engine(spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: b
         from trainers.engines.pipeline import PipelineEngine
 
         return PipelineEngine(spec, ranks, dtype, full=full)
-    from trainers.engines.ddp import DdpEngine
+    if spec.name == "ddp":
+        from trainers.engines.ddp import DdpEngine
 
-    return DdpEngine(spec, ranks, dtype, full=full)
+        return DdpEngine(spec, ranks, dtype, full=full)
+    raise NotImplementedError(f"The engine {spec.name} has no line in {__name__}.")

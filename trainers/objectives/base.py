@@ -14,7 +14,10 @@ from trainers.job import ObjectiveSpec
 
 @dataclass(frozen=True)
 class Predictions:
-    """What the model makes of a micro-batch's labelled tokens, one sequence after another."""
+    """What the model makes of a micro-batch's labelled tokens, one sequence after another.
+
+    The tokens' ids are `micro_batch.batch.targets`.
+    """
 
     micro_batch: MicroBatch
     log_probs: torch.Tensor
@@ -36,15 +39,15 @@ class Objective(ABC):
     metrics: tuple[str, ...] = ("loss",)
     """Their names in metrics.jsonl, the loss first. Validation's get the prefix `val_`."""
     token_sum: bool = False
-    """Whether the loss is a plain sum of log-probabilities. A row may then be spread over several
-    micro-batches, and a trained head need not compute its logits twice. Otherwise rows come whole."""
+    """Whether the loss is a sum of one term for each token, weighted or not. A row may then be spread
+    over several micro-batches. Otherwise rows come whole."""
 
     @abstractmethod
     def sums(self, predictions: Predictions) -> dict[str, torch.Tensor]:
         """Each of `metrics`, summed over the micro-batch."""
 
     @abstractmethod
-    def denominator(self, file: TokenFile, rows: Sequence[int]) -> int:
+    def denominator(self, file: TokenFile, rows: Sequence[int]) -> float:
         """What the sums over these rows are divided by."""
 
     def evaluate(self, predictions: Predictions) -> torch.Tensor:
@@ -55,7 +58,7 @@ class Objective(ABC):
         others = [sums[name].detach().float() for name in self.metrics[1:]]
         return torch.stack([sums["loss"], *others])
 
-    def means(self, sums: Sequence[float], denominator: int) -> dict[str, float]:
+    def means(self, sums: Sequence[float], denominator: float) -> dict[str, float]:
         return {name: total / denominator for name, total in zip(self.metrics, sums, strict=True)}
 
 

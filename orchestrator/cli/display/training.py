@@ -20,10 +20,10 @@ class RunView:
             case WorkersReady(record):
                 _show_setup(record, self.terminal)
             case Validated(metrics):
-                self.terminal.say(
-                    f"step {metrics['step']:>5}  validation loss {metrics['val_loss']:.4f}  "
-                    f"token accuracy {metrics['val_token_accuracy']:.1%}"
-                )
+                line = f"step {metrics['step']:>5}  validation loss {metrics['val_loss']:.4f}"
+                if "val_token_accuracy" in metrics:  # Not every objective has it.
+                    line += f"  token accuracy {metrics['val_token_accuracy']:.1%}"
+                self.terminal.say(line)
             case Tested(scores):
                 show_blind_test(scores, self.terminal)
             case RunFinished(record, result):
