@@ -150,7 +150,7 @@ def main():
         add("## Memory and speed against the plan", "")
         lines, measured = measurements(Path(folder), started + MEASURING_SHARE * seconds)
         add(*lines, "", "## Tests", "")
-        paths = ["tests/gpu"] if gpus else ["tests/trainers/test_ranks.py"]
+        paths = ["tests/gpu"] if gpus else ["tests/trainers/distributed/test_ranks.py"]
         device = {"RAYSFT_TEST_DEVICE": "cuda"} if gpus else {}
         lines, passed = tests(Path(folder), started + seconds, paths, **device)
         add(*lines)

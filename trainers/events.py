@@ -1,7 +1,7 @@
 """What the workers tell the driver, in order, from rank 0."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,32 +10,50 @@ Activity = Literal["loading the model", "training", "validating", "answering"]
 
 
 @dataclass(frozen=True)
-class Notice:
+class Event:
+    member: int | None = field(default=None, kw_only=True)
+    """The number of the job that it concerns, among those that share a pass. None is all of them."""
+
+
+@dataclass(frozen=True)
+class Notice(Event):
     text: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Loaded(Event):
     """From here to the job's end, a rank has no reason to stand still for long."""
 
 
 @dataclass(frozen=True)
-class Ready:
+class Ready(Event):
     """Training can begin; `setup` is what the workers really chose."""
 
     setup: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measured(Event):
     """One line of metrics.jsonl: a step's, or a validation's."""
 
     metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Saved:
+class RowLosses(Event):
+    """Validation rows' parts of the loss's sum and denominator, from `first` on in `validation_order`."""
+
+    step: int
+    first: int
+    losses: list[float]
+    weights: list[float]
+    at_rung: bool = False
+    """If not, they are a validation's."""
+
+
+@dataclass(frozen=True)
+class Saved(Event):
     step: int
     folder: Path
 
@@ -48,7 +66,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Answered:
+class Answered(Event):
     answers: list[Answer]
 
 
@@ -61,6 +79,8 @@ class Outcome:
     peak_memory_bytes: int = 0
     suspect_rows: tuple[int, ...] = ()
     """Training rows of the step that diverged; empty when its validation did."""
+    members: tuple["Outcome", ...] = ()
+    """For a `SharedJob`, each member's own."""
 
 
 class WorkerError(Exception):
@@ -75,7 +95,6 @@ class OutOfMemory(WorkerError):
         self.doing = doing
 
 
-Event = Notice | Loaded | Ready | Measured | Saved | Answered
 Report = Callable[[Event], None]
 Monitor = Callable[[str, dict[str, Any]], None]
 """Called on every rank with the job's label and each line of metrics, this rank's own added."""

@@ -1,6 +1,6 @@
 """What the driver asks of the workers. Plain data: importing this needs no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ DEEPSPEED_BUCKET = 50_000_000
 """In elements. DeepSpeed's own default reserves 2 GB whatever the model."""
 LARGE_LAYER = 10**9
 """In elements. ZeRO-3 holds four layers when it prefetches, so it does not prefetch larger ones."""
+MOST_GROUPS = 1023
+"""Of one grouped product on a GPU. Each expert is a group for each adapter that shares the pass."""
 PREFILL_TOKENS = 4096
 """More of a batch's prompts in one pass would make it no faster."""
 
@@ -130,6 +132,52 @@ class TrainJob:
     label: str = ""
     """The run's name, for monitoring."""
     objective: ObjectiveSpec = field(default_factory=ObjectiveSpec)
+    tells_row_losses: bool = False
+    """Whether each validation also gives each row's loss, for trials to be compared by."""
+    rung_rows: range = range(0)
+    """Places in `validation_order` whose rows are scored at `until_step`. That is no validation."""
+    averaged_steps: tuple[int, ...] = ()
+    """If any, those rows are scored by the mean of the adapter's weights after these steps."""
+
+
+@dataclass(frozen=True)
+class SharedJob:
+    """Jobs whose adapters take their steps in one pass over the base. See `shared_part`."""
+
+    members: tuple[TrainJob, ...]
+
+    @property
+    def model(self) -> ModelSpec:
+        return self.members[0].model
+
+    @property
+    def engine(self) -> EngineSpec:
+        return self.members[0].engine
+
+
+def shared_part(job: TrainJob) -> TrainJob:
+    """The job without what each member of a `SharedJob` may have for itself.
+
+    That includes the token files' paths, but the tokens in them must be the same.
+    """
+    return replace(
+        job,
+        lora=job.lora and replace(job.lora, rank=0, alpha=0, rslora=False),
+        optimizer=OptimizerSpec(0),
+        train_tokens=Path(),
+        validation_tokens=Path(),
+        staging=Path(),
+        steps=0,
+        eval_every=0,
+        patience=None,
+        save_seconds=None,
+        from_checkpoint=None,
+        until_step=None,
+        base_validation=None,
+        label="",
+        rung_rows=range(0),
+        averaged_steps=(),
+    )
 
 
 @dataclass(frozen=True)
@@ -158,4 +206,8 @@ class CollectiveJob:
     rounds: int
 
 
-Job = TrainJob | AnswerJob
+Job = TrainJob | SharedJob | AnswerJob
+
+
+def members_of(job: Job) -> tuple[TrainJob | AnswerJob, ...]:
+    return job.members if isinstance(job, SharedJob) else (job,)

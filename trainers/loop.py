@@ -1,139 +1,180 @@
-"""The one training loop, for every engine and objective: it steps, validates, saves and stops."""
+"""The one training loop, for every engine and objective: it steps, validates, saves and stops.
+
+It runs one job, or all the members of a shared one. Those that are furthest behind take the next step,
+so a member joins when the others have come to its step, and leaves when it ends.
+"""
 
 import math
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainers.batching.order import rows_of_step, steps_per_epoch
 from trainers.batching.tokens import TokenFile
-from trainers.events import Ending, Measured, Outcome, PauseAsked, Report, Saved
+from trainers.events import Event, Measured, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
 from trainers.memory_use import peak_bytes
 from trainers.out_of_memory import explained
 from trainers.schedule import Cadence, learning_rate
-from trainers.stepper import Step, Stepper
+from trainers.stepper import Step, Stepper, Trained
+from trainers.validation import Validation, Validator
 
-VALIDATION_WINDOW = 4096
-"""Rows are balanced over the ranks this many at a time."""
+
+@dataclass
+class _Member:
+    number: int
+    job: TrainJob
+    trained: Trained
+    cadence: Cadence
+    diverged_on: tuple[int, ...] | None = None
+    """The rows of the step in which it diverged, or none for a validation."""
+    saved_at: float = field(default_factory=time.monotonic)
+    writing: Future[None] | None = None
+
+    @property
+    def step(self) -> int:
+        return self.trained.progress.step
+
+    @property
+    def outcome(self) -> Outcome | None:
+        if self.diverged_on is not None:
+            return Outcome("diverged", self.step, suspect_rows=self.diverged_on)
+        ending = self.cadence.ending(self.trained.progress)
+        return ending and Outcome(ending, self.step)
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self.saved_at > (self.job.save_seconds or math.inf)
 
 
 class Loop:
-    def __init__(self, job: TrainJob, stepper: Stepper, report: Report) -> None:
-        self._job, self._stepper, self._report = job, stepper, report
+    def __init__(self, jobs: Sequence[TrainJob], stepper: Stepper, report: Report) -> None:
+        self._job, self._stepper, self._report = jobs[0], stepper, report
         self._ranks, self._objective = stepper.ranks, stepper.objective
-        self._train = TokenFile(job.train_tokens)
-        self._validation = TokenFile(job.validation_tokens)
-        self._cadence = Cadence(job.steps, job.eval_every, job.patience, job.until_step)
-        self._saved_at = time.monotonic()
+        self._train, self._validator = (
+            TokenFile(self._job.train_tokens),
+            Validator(jobs[0], stepper),
+        )
+        self._members = [
+            _Member(
+                n, job, trained, Cadence(job.steps, job.eval_every, job.patience, job.until_step)
+            )
+            for n, (job, trained) in enumerate(zip(jobs, stepper.members, strict=True))
+        ]
         self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
 
-    def run(self, pause_asked: PauseAsked) -> Outcome:
+    def run(self, pause_asked: PauseAsked) -> list[Outcome]:
         with explained(self._job, self._ranks.device, "training"):
-            outcome = self.begin()
-            while outcome is None:
-                outcome = self.advance(pause_asked)
-            return outcome
+            self._begin([member for member in self._members if not member.job.from_checkpoint])
+            while going := [member for member in self._members if member.outcome is None]:
+                earliest = min(member.step for member in going)
+                stepped = self._step([member for member in going if member.step == earliest])
+                pausing, *overdue = self._ranks.any(pause_asked(), *(m.overdue for m in stepped))
+                for member in going if pausing else ():
+                    member.cadence = replace(member.cadence, until_step=member.step)
+                self._validate([m for m in stepped if m.cadence.validates(m.step)])
+                for member, late in zip(stepped, overdue, strict=True):
+                    self._save_if_due(member, late)
+            self._score_rungs()
+            for member in self._members:
+                self._wait_for_save(member)
+            self._writer.shutdown()
+            peak = max(self._ranks.gather(peak_bytes(self._ranks.device)))
+        outcomes = (member.outcome for member in self._members)
+        return [replace(outcome, peak_memory_bytes=peak) for outcome in outcomes if outcome]
 
-    def begin(self) -> Outcome | None:
-        """Restores the job, or validates its step 0. Like `advance`, it gives the outcome at the end."""
-        if self._job.from_checkpoint is not None:
-            self._stepper.restore(self._job.from_checkpoint)
-        elif not self._validate_and_save():
-            return self._outcome("diverged")
-        return self._outcome_if_ended()
+    def _begin(self, fresh: list[_Member]) -> None:
+        """An untrained adapter changes nothing, so step 0 is validated once for all."""
+        known = next(filter(None, (member.job.base_validation for member in fresh)), None)
+        for member in fresh:
+            if known:
+                self._note(member, Validation({**known, "val_seconds": 0.0}))
+            else:
+                (found,) = self._validator.validate([member.number], step=0)
+                self._note(member, found)
+                known = found.metrics
+            self._save_if_due(member)
 
-    def advance(self, pause_asked: PauseAsked) -> Outcome | None:
-        """One step, with the validation and the checkpoint that are due after it."""
-        job, progress = self._job, self._stepper.progress
-        progress.step += 1
-        rows = rows_of_step(progress.step, self._train.rows, job.global_batch, job.seed)
-        metrics = self._step(progress.step, rows)
-        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-            return self._outcome("diverged", tuple(rows))
-        self._report(Measured(metrics))
-        overdue = time.monotonic() - self._saved_at > (job.save_seconds or math.inf)
-        pausing, overdue = self._ranks.any(pause_asked(), overdue)
-        if pausing:
-            self._cadence = replace(self._cadence, until_step=progress.step)
-        if not self._validate_and_save(overdue):
-            return self._outcome("diverged")
-        return self._outcome_if_ended()
-
-    def _outcome_if_ended(self) -> Outcome | None:
-        ending = self._cadence.ending(self._stepper.progress)
-        return None if ending is None else self._outcome(ending)
-
-    def _outcome(self, ending: Ending, rows: tuple[int, ...] = ()) -> Outcome:
-        self._wait_for_save()
-        self._writer.shutdown()
-        peak = max(self._ranks.gather(peak_bytes(self._ranks.device)))
-        return Outcome(ending, self._stepper.progress.step, peak, rows)
-
-    def _validate_and_save(self, overdue: bool = False) -> bool:
-        """False if the validation loss isn't finite."""
-        progress = self._stepper.progress
-        if self._cadence.validates(progress.step):
-            known = self._job.base_validation if progress.step == 0 else None
-            metrics = {**known, "val_seconds": 0.0} if known else self._validate(progress.step)
-            if not math.isfinite(metrics["val_loss"]):
-                return False
-            progress.record_validation(metrics["val_loss"])
-            self._report(Measured(metrics))
-        if overdue or self._cadence.saves(progress.step):
-            self._wait_for_save()
-            step, finish = progress.step, self._stepper.save()
-            self._writing = self._writer.submit(lambda: self._report(Saved(step, finish())))
-            self._saved_at = time.monotonic()
-        elif self._writing and self._writing.done():
-            self._wait_for_save()
-        return True
-
-    def _wait_for_save(self) -> None:
-        """Raises what went wrong in it."""
-        if self._writing:
-            self._writing.result()
-        self._writing = None
-
-    def _step(self, number: int, rows: list[int]) -> dict[str, Any]:
-        started = time.perf_counter()
-        job, train = self._job, self._train
+    def _step(self, members: list[_Member]) -> list[_Member]:
+        """Gives those that have not diverged in it."""
+        started, job, train = time.perf_counter(), self._job, self._train
+        number = members[0].step + 1
+        rows = rows_of_step(number, train.rows, job.global_batch, job.seed)
         seed = np.random.SeedSequence([job.seed, number, self._ranks.rank]).generate_state(1)[0]
-        lr = learning_rate(number, job.steps, job.optimizer)
-        step = Step(train, rows, self._objective.denominator(train, rows), lr, int(seed))
-        result = self._stepper.step(step)
-        return {
-            "step": number,
-            **self._objective.means(result.sums, step.denominator),
-            "grad_norm": result.grad_norm,
-            "lr": lr,
+        rates = {m.number: learning_rate(number, m.job.steps, m.job.optimizer) for m in members}
+        step = Step(train, rows, self._objective.denominator(train, rows), rates, int(seed))
+        results = self._stepper.step(step)
+        counts = {
             "epoch": number / steps_per_epoch(train.rows, job.global_batch),
             "tokens": step.tokens,
             "labelled_tokens": train.labelled_in(rows),
-            **result.extra,
+        }
+        costs = {
             "memory_gib": peak_bytes(self._ranks.device) / 2**30,
             "step_seconds": time.perf_counter() - started,
         }
+        for member, result in zip(members, results, strict=True):
+            member.trained.progress.step = number
+            if member.trained.average:
+                member.trained.average.note_step(number)
+            metrics: dict[str, Any] = self._objective.means(result.sums, step.denominator)
+            metrics |= {"grad_norm": result.grad_norm, "lr": rates[member.number]}
+            if math.isfinite(metrics["loss"] + result.grad_norm):
+                self._tell(
+                    member, Measured({"step": number} | metrics | counts | result.extra | costs)
+                )
+            else:
+                member.diverged_on = tuple(rows)
+        return [member for member in members if member.diverged_on is None]
 
-    @torch.no_grad()
-    def _validate(self, step: int) -> dict[str, Any]:
-        started = time.perf_counter()
-        file, everything = self._validation, range(self._validation.rows)
-        with explained(self._job, self._ranks.device, "validating"):
-            parts = [
-                self._stepper.score(file, everything[first : first + VALIDATION_WINDOW])
-                for first in everything[::VALIDATION_WINDOW]
-            ]
-        *sums, rows = self._ranks.dp.sum(torch.stack(parts).sum(0)).tolist()
-        means = self._objective.means(sums, self._objective.denominator(file, everything))
-        return {
-            "step": step,
-            **{f"val_{name}": mean for name, mean in means.items()},
-            "val_samples": int(rows),
-            "val_seconds": time.perf_counter() - started,
-        }
+    def _validate(self, members: list[_Member]) -> None:
+        if members:
+            found = self._validator.validate([m.number for m in members], members[0].step)
+            for member, validation in zip(members, found, strict=True):
+                self._note(member, validation)
+
+    def _note(self, member: _Member, validation: Validation) -> None:
+        if not math.isfinite(loss := validation.metrics["val_loss"]):
+            member.diverged_on = ()
+            return
+        member.trained.progress.record_validation(loss)
+        if validation.row_losses:
+            self._tell(member, validation.row_losses)
+        self._tell(member, Measured(validation.metrics))
+
+    def _score_rungs(self) -> None:
+        """This is no validation, so it changes neither a member's best step nor its patience."""
+        waiting = defaultdict(list)
+        for member in self._members:
+            at_rung = member.step == member.job.until_step and member.diverged_on is None
+            if at_rung and member.job.rung_rows:
+                waiting[member.step, member.job.rung_rows].append(member)
+                if member.trained.average:
+                    member.trained.average.adopt()
+        for (step, places), members in waiting.items():
+            samples = self._validator.sample([member.number for member in members], step, places)
+            for member, sample in zip(members, samples, strict=True):
+                self._tell(member, replace(sample, at_rung=True))
+
+    def _save_if_due(self, member: _Member, overdue: bool = False) -> None:
+        if member.diverged_on is None and (overdue or member.cadence.saves(member.step)):
+            self._wait_for_save(member)
+            step, finish = member.step, member.trained.save()
+            member.writing = self._writer.submit(lambda: self._tell(member, Saved(step, finish())))
+            member.saved_at = time.monotonic()
+        elif member.writing and member.writing.done():
+            self._wait_for_save(member)
+
+    def _wait_for_save(self, member: _Member) -> None:
+        """Raises what went wrong in it."""
+        if member.writing:
+            member.writing.result()
+        member.writing = None
+
+    def _tell(self, member: _Member, event: Event) -> None:
+        self._report(replace(event, member=member.number))

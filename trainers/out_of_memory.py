@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from trainers.events import Activity, OutOfMemory
-from trainers.job import AnswerJob, Job
+from trainers.job import AnswerJob, TrainJob
 from trainers.memory_use import capacity_bytes, peak_bytes
 
 GIB = 2**30
@@ -26,7 +26,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explained(job: Job, device: torch.device, doing: Activity) -> Iterator[None]:
+def explained(job: TrainJob | AnswerJob, device: torch.device, doing: Activity) -> Iterator[None]:
     """Turns a failed allocation into `OutOfMemory`. Where these are nested, the innermost speaks."""
     try:
         yield
@@ -36,7 +36,9 @@ def explained(job: Job, device: torch.device, doing: Activity) -> Iterator[None]
         raise
 
 
-def explain(error: BaseException, job: Job, device: torch.device, doing: str) -> str:
+def explain(
+    error: BaseException, job: TrainJob | AnswerJob, device: torch.device, doing: str
+) -> str:
     said = " ".join(str(error).strip().partition("\n")[0].split(". ")[:2]) or type(error).__name__
     steps = "".join(f"\n  {n}. {remedy}" for n, remedy in enumerate(remedies(job), 1))
     return (
@@ -45,7 +47,7 @@ def explain(error: BaseException, job: Job, device: torch.device, doing: str) ->
     )
 
 
-def remedies(job: Job) -> list[str]:
+def remedies(job: TrainJob | AnswerJob) -> list[str]:
     """Those that this job has not used up."""
     sharded = job.engine.name == "fsdp" or job.engine.zero == 3
     sharding = (

@@ -1,6 +1,6 @@
 """What the loop asks of a model in training. engines/ and megatron/ each have a stepper."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from trainers.batching.tokens import TokenFile
+from trainers.checkpoints.average import WeightAverage
 from trainers.distributed.ranks import Ranks
-from trainers.objectives.base import Objective
+from trainers.objectives.base import Objective, Predictions
 from trainers.schedule import Progress
 
 
@@ -20,7 +21,8 @@ class Step:
     """The global batch."""
     denominator: float
     """Of the objective's sums."""
-    lr: float
+    rates: dict[int, float]
+    """The learning rate of each member that takes the step, by its number."""
     seed: int
     """Of this step on this rank, for dropout."""
 
@@ -39,24 +41,56 @@ class StepResult:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
+class Tally:
+    """Adds up what some members make of a file's rows, over this rank's micro-batches."""
+
+    def __init__(self, objective: Objective, members: int, rows: int, device: torch.device) -> None:
+        """With `rows`, the file's number of them, it also keeps each row's loss."""
+        self._objective, metrics = objective, len(objective.metrics)
+        self.totals = torch.zeros(members, metrics + 1 + rows, dtype=torch.float64, device=device)
+        """All three parts below, to be summed over the ranks at once."""
+        self.sums, self.rows, self.row_losses = self.totals.tensor_split([metrics, metrics + 1], 1)
+
+    def add(self, predictions: Predictions) -> torch.Tensor:
+        """Gives the objective's sums."""
+        sums = self._objective.evaluate(predictions)
+        if not predictions.micro_batch.batch.filler:
+            self.sums += sums.detach()
+            self.rows += predictions.micro_batch.rows
+        for row, part in predictions.parts() if self.row_losses.numel() else ():
+            self.row_losses[:, row] += self._objective.evaluate(part)[..., 0]
+        return sums
+
+
+class Trained(Protocol):
+    """What one job trains."""
+
+    progress: Progress
+    """The loop advances it, and it is saved and restored with the weights."""
+    average: WeightAverage | None
+
+    def save(self) -> Callable[[], Path]:
+        """Gives the rest of the saving, which may run beside the next steps."""
+
+
 class Stepper(Protocol):
-    """One job's model, ready to train. Every method is a collective."""
+    """A model that is ready to train one job, or the members of a shared one.
+
+    Each starts from its checkpoint, if it has one. Every method is a collective.
+    """
 
     ranks: Ranks
     objective: Objective
 
     @property
-    def progress(self) -> Progress:
-        """The loop advances it, and it is saved and restored with the weights."""
+    def members(self) -> Sequence[Trained]: ...
 
-    def step(self, step: Step) -> StepResult: ...
+    def step(self, step: Step) -> list[StepResult]:
+        """In the order of `step.rates`."""
 
-    def score(self, file: TokenFile, rows: range) -> torch.Tensor:
-        """Over this data-parallel rank's share: the objective's sums, then the number of rows."""
-
-    def save(self) -> Callable[[], Path]:
-        """Gives the rest of the saving, which may run beside the next steps."""
-
-    def restore(self, folder: Path) -> None: ...
+    def score(
+        self, members: Sequence[int], file: TokenFile, rows: Sequence[int], tally: Tally
+    ) -> None:
+        """Adds this data-parallel rank's share to the tally, on one rank of each pipeline."""
 
     def close(self) -> None: ...

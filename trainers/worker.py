@@ -13,7 +13,8 @@ import torch
 from trainers import out_of_memory
 from trainers.distributed.ranks import Ranks
 from trainers.engines.factory import create_engine
-from trainers.engines.stepper import Base, EngineStepper
+from trainers.engines.passes import Base
+from trainers.engines.stepper import EngineStepper
 from trainers.events import (
     Event,
     Loaded,
@@ -27,11 +28,12 @@ from trainers.events import (
 )
 from trainers.faults import is_machine_fault
 from trainers.generation.answering import answer_prompts
-from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, TrainJob
+from trainers.job import AnswerJob, Job, LoraSpec, ModelSpec, SharedJob, TrainJob, members_of
 from trainers.loop import Loop
 from trainers.megatron.training import megatron_stepper
 from trainers.modeling.adapter import read_spec
 from trainers.modeling.loading import compute_dtype
+from trainers.sharing.stepper import SharedStepper
 from trainers.step_timer import StepTimer
 from trainers.stepper import Stepper
 from trainers.storage.model_files import folder_with_weights
@@ -57,9 +59,10 @@ class Worker:
         """Only rank 0 calls `report`. If there is `on_saved`, every rank's checkpoints go there instead."""
         timer = StepTimer(self._ranks.device)
         report = partial(self._tell, job, timer, report, on_saved)
-        _check_reachable(job)
+        for member in members_of(job):
+            _check_reachable(member)
         self._ranks.wait_for_all()  # No rank loads a model unless all can go on.
-        explained = partial(out_of_memory.explained, job, self._ranks.device)
+        explained = partial(out_of_memory.explained, members_of(job)[0], self._ranks.device)
         with explained("loading the model"):
             # Closing is collective, and would hang after one rank's exception: so no `with`.
             if isinstance(job, AnswerJob):
@@ -67,13 +70,20 @@ class Worker:
                 with explained("answering"):
                     outcome = answer_prompts(job, engine, report, cleanup)
                 cleanup.close()
-            else:
-                stepper = self._stepper_for(job, report, timer)
-                outcome = Loop(job, stepper, report).run(pause_asked)
-                stepper.close()
-        return outcome
+                return outcome
+            stepper = self._stepper_for(job, report, timer)
+            jobs = job.members if isinstance(job, SharedJob) else (job,)
+            outcomes = Loop(jobs, stepper, report).run(pause_asked)
+            stepper.close()
+        return (
+            Outcome("completed", members=tuple(outcomes))
+            if isinstance(job, SharedJob)
+            else outcomes[0]
+        )
 
-    def _stepper_for(self, job: TrainJob, report: Report, timer: StepTimer) -> Stepper:
+    def _stepper_for(self, job: TrainJob | SharedJob, report: Report, timer: StepTimer) -> Stepper:
+        if isinstance(job, SharedJob):
+            return SharedStepper(job.members, self.load(job.members[0], report), report, timer)
         if job.engine.megatron:
             here = replace(job, model=self._downloaded(job.model))
             return megatron_stepper(here, self._ranks, report)
@@ -87,14 +97,15 @@ class Worker:
         on_saved: Callable[[Saved], None] | None,
         event: Event,
     ) -> None:
-        if isinstance(event, Measured) and isinstance(job, TrainJob):
-            self._monitor(job.label, event.metrics | timer.take())
+        member = members_of(job)[event.member or 0]
+        if isinstance(event, Measured) and isinstance(member, TrainJob):
+            self._monitor(member.label, event.metrics | timer.take())
         if on_saved and isinstance(event, Saved):
             on_saved(event)
         elif self._ranks.rank == 0:
             report(event)
 
-    def load(self, job: Job, report: Report) -> Base:
+    def load(self, job: TrainJob | AnswerJob, report: Report) -> Base:
         """The job's base, which is the last job's if that fits and was left frozen."""
         full = isinstance(job, TrainJob) and job.lora is None
         lora = _lora_of(job)
@@ -125,7 +136,7 @@ class Worker:
         return replace(model, folder=folder)
 
 
-def _check_reachable(job: Job) -> None:
+def _check_reachable(job: TrainJob | AnswerJob) -> None:
     needed = {"output": job.train_tokens if isinstance(job, TrainJob) else job.prompts}
     if job.model.origin is None:
         needed["model.path"] = job.model.folder
@@ -146,7 +157,7 @@ def _check_reachable(job: Job) -> None:
             ) from None
 
 
-def _lora_of(job: Job) -> LoraSpec | None:
+def _lora_of(job: TrainJob | AnswerJob) -> LoraSpec | None:
     if isinstance(job, TrainJob):
         return job.lora
     return None if job.adapter is None else read_spec(job.adapter)

@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 import transformers.modeling_utils
 
-import trainers.engines.stepper
+import trainers.engines.passes
+import trainers.engines.train_state
 import trainers.generation.stored_adapter
 from benchmarks.trace.tensors import FakeTensors, aten
 from orchestrator.models.model import Model
@@ -34,8 +35,8 @@ def install(fake: FakeTensors) -> None:
         return values, indices
 
     fake.stand_ins[aten.topk.default] = even_choice
-    trainers.engines.stepper.choose_mode = lambda model, *_, **__: (probed_mode(model.config), None)
-    trainers.engines.stepper.EngineStepper.save = skip_saving
+    trainers.engines.passes.choose_mode = lambda model, *_, **__: (probed_mode(model.config), None)
+    trainers.engines.train_state.TrainState.save = skip_saving
 
 
 def probed_mode(config: Any) -> StepMode:

@@ -19,7 +19,7 @@ from orchestrator.pool.messages import Route, Uploaded
 from orchestrator.runs.mirror import Mirror
 from trainers.checkpoints.state import CheckpointState, file_sizes
 from trainers.events import Saved, WorkerError
-from trainers.job import Job, TrainJob
+from trainers.job import AnswerJob, Job, TrainJob, members_of
 from trainers.storage.stores import Store, StoreDown, StoreRefused, cache_folder
 
 # With this many checkpoints waiting, training waits too, rather than fill the node's disk.
@@ -27,17 +27,22 @@ MOST_WAITING = 4
 PROOF_SECONDS = 30
 
 
-def inputs_of(job: Job, root: Path) -> dict[str, Path]:
+def inputs_of(job: TrainJob | AnswerJob, root: Path) -> dict[str, Path]:
     """By the job's field; `model` is a full fine-tune's result."""
     paths = {**vars(job), "model": job.model.folder, "staging": None}
     return {key: p for key, p in paths.items() if isinstance(p, Path) and p.is_relative_to(root)}
 
 
 class NodeTransfer:
-    """For one job, on every rank."""
+    """For one job, or one member of a shared job, on every rank."""
 
     def __init__(
-        self, job: Job, route: Route, node: str, first: bool, post: Callable[[Any], None]
+        self,
+        job: TrainJob | AnswerJob,
+        route: Route,
+        node: str,
+        first: bool,
+        post: Callable[[Any], None],
     ) -> None:
         self._job, self._route, self._first, self._post = job, route, first, post
         self._store, self._node = Store(route.uri, route.patience), node
@@ -51,7 +56,7 @@ class NodeTransfer:
         """Whether it waits for the store, which has a time limit of its own."""
         self._uploader = threading.Thread(target=self._upload, daemon=True)
 
-    def fetch(self) -> Job:
+    def fetch(self) -> Any:
         """The job with this node's paths. They hold the files once every rank has returned."""
         local: dict[str, Any] = {key: self._here / self._name(p) for key, p in self._inputs.items()}
         if isinstance(self._job, TrainJob):
@@ -97,7 +102,7 @@ class NodeTransfer:
                     path = saved.folder / name
                     self._store.upload(path, path.relative_to(self._here).as_posix())
                 shutil.rmtree(saved.folder, ignore_errors=True)
-                self._post(Uploaded(saved.step, sizes))
+                self._post(Uploaded(saved.step, sizes, member=saved.member))
             except Exception as error:
                 self._post(error)
             self.transferring = False
@@ -108,22 +113,25 @@ class NodeTransfer:
 
 class DriverTransfer:
     def __init__(self, job: Job, mirror: Mirror, nodes: int) -> None:
-        self._job, self._mirror, self._nodes = job, mirror, nodes
-        self._parts: dict[int, list[Uploaded]] = defaultdict(list)
+        self._members, self._mirror, self._nodes = members_of(job), mirror, nodes
+        self._parts: dict[Path, list[Uploaded]] = defaultdict(list)
         self.route = Route(mirror.path, mirror.store.uri, mirror.store.patience)
         mirror.flush()
-        for path in inputs_of(job, mirror.path).values():
+        for path in (
+            p for member in self._members for p in inputs_of(member, mirror.path).values()
+        ):
             if ".staging" in path.relative_to(mirror.path).parts:  # The mirror leaves those out.
                 mirror.store.upload(path, mirror.name_of(path))
 
     def receive(self, part: Uploaded) -> Saved | None:
         """The checkpoint, once every node's part of it is here."""
-        assert isinstance(self._job, TrainJob)
-        self._parts[part.step].append(part)
-        if len(self._parts[part.step]) < self._nodes:
+        job = self._members[part.member or 0]
+        assert isinstance(job, TrainJob)
+        folder, mirror = job.staging / f"step-{part.step}", self._mirror
+        self._parts[folder].append(part)
+        if len(self._parts[folder]) < self._nodes:
             return None
-        sizes = {name: size for p in self._parts.pop(part.step) for name, size in p.sizes.items()}
-        folder, mirror = self._job.staging / f"step-{part.step}", self._mirror
+        sizes = {name: size for p in self._parts.pop(folder) for name, size in p.sizes.items()}
         for name in sizes:
             mirror.store.download(mirror.name_of(folder / name), folder / name)
         mirror.confirm()
@@ -138,4 +146,4 @@ class DriverTransfer:
             whole = False
         if not whole:
             raise StoreDown(f"{mirror.store.uri} gave back other files than the workers had sent.")
-        return Saved(part.step, folder)
+        return Saved(part.step, folder, member=part.member)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainers.events import Activity
+from trainers.events import Activity, Event
 from trainers.job import CollectiveJob, Job
 
 
@@ -68,7 +68,7 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Uploaded:
+class Uploaded(Event):
     """One node's part of a checkpoint."""
 
     step: int

@@ -19,7 +19,7 @@ from orchestrator.pool.checkpoint_transfer import DriverTransfer
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.elastic import Growth, size_available
 from orchestrator.pool.group import WorkerGroup
-from orchestrator.pool.inventory import Inventory, take_inventory
+from orchestrator.pool.inventory import Inventory, free_gpus, live_nodes, take_inventory
 from orchestrator.pool.messages import Assignment, GroupShape, Uploaded
 from orchestrator.pool.placement import (
     Request,
@@ -96,6 +96,14 @@ class Pool:
         request, inventory = self._request(layout), self._inventory()
         nodes = [n for n in inventory.selected(request.labels).live if n.resources.get("CPU")]
         return max(1, len(nodes)) if request.resource == "CPU" else 0
+
+    def free_groups(self, layout: Layout) -> int:
+        """How many more groups of this layout the nodes that are up could take now."""
+        request, free = self._request(layout), free_gpus()
+        if request.resource == "CPU":
+            return self._groups
+        blocks = (free.get(n["NodeID"], 0) // request.block for n in live_nodes(request.labels))
+        return sum(blocks) * request.block // request.workers
 
     @property
     def ready(self) -> bool:

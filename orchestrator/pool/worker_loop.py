@@ -30,7 +30,7 @@ from orchestrator.pool.messages import (
 from orchestrator.pool.rendezvous import join_group
 from trainers.events import Outcome, OutOfMemory, WorkerError
 from trainers.faults import is_machine_fault
-from trainers.job import CollectiveJob
+from trainers.job import CollectiveJob, SharedJob, members_of
 from trainers.storage.stores import StoreDown, StoreRefused
 
 
@@ -63,7 +63,7 @@ class WorkerLoop:
         self._exchange, self._outbox = exchange, outbox
         self._ranks, self._everyone = ranks, everyone
         self._paused_job = -1
-        self._transfer: NodeTransfer | None = None
+        self._transfers: list[NodeTransfer] = []
         self._worker: Any = None
         self._reclaimed = False
         nodes = [worker.node_id for worker in everyone]
@@ -105,13 +105,17 @@ class WorkerLoop:
         run = partial(self._worker.run, report=post, pause_asked=pause_asked)
         if assignment.route is None:
             return run(job)
-        transfer = self._transfer = NodeTransfer(
-            job, assignment.route, self._info.node_id, self._first, post
-        )
-        job = transfer.fetch()
+        route, node = assignment.route, self._info.node_id
+        transfers = [NodeTransfer(own, route, node, self._first, post) for own in members_of(job)]
+        self._transfers = transfers
+        fetched = tuple(transfer.fetch() for transfer in transfers)
         ranks.wait_for_all()
-        outcome: Outcome = run(job, on_saved=transfer.send)
-        transfer.finish()
+        outcome: Outcome = run(
+            SharedJob(fetched) if isinstance(job, SharedJob) else fetched[0],
+            on_saved=lambda saved: transfers[saved.member or 0].send(saved),
+        )
+        for transfer in transfers:
+            transfer.finish()
         self._outbox.flush()
         ranks.wait_for_all()  # The outcome must follow every node's last upload.
         return outcome
@@ -136,7 +140,7 @@ class WorkerLoop:
 
     def _send_heartbeats(self, thread: int) -> None:
         while True:
-            excused = bool(self._transfer and self._transfer.transferring)
+            excused = any(transfer.transferring for transfer in self._transfers)
             downloading = self._worker.downloading if self._worker else None
             beat = take_heartbeat(thread, excused=excused, downloading=downloading)
             ray.get(self._exchange.heartbeat.remote(self._ranks.rank, beat))

@@ -32,7 +32,7 @@ def branching_rows(seed):
 def test_flash_attention_over_a_prefix_tree_equals_each_row_alone(dtype, window, width):
     assert attention.has_varlen(GPU, dtype, width)
     torch.manual_seed(0)
-    batch = Batch(branching_rows(width), GPU, packed=True, adapters=[0] * 9)
+    batch = Batch(branching_rows(width), GPU, packed=True, shared=True)
     assert batch.input_ids.numel() < sum(batch.lengths)
     tensors = [
         torch.randn(1, heads, batch.input_ids.numel(), width, device=GPU, dtype=dtype)
@@ -81,7 +81,7 @@ def test_a_micro_batch_never_waits_for_the_device(tiny_model, kind, experts):
         try:
             for mode in ("default", "error"):  # The first also tries the kernels.
                 torch.cuda.set_sync_debug_mode(mode)
-                batch = Batch(branching_rows(0), GPU, packed=True, adapters=[0] * 9)
+                batch = Batch(branching_rows(0), GPU, packed=True, shared=True)
                 model(batch).log_probs.sum().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")

@@ -28,8 +28,8 @@ from trainers.job import MicroBatchLimit
 class Batch:
     """Packed: one row that holds runs of tokens end to end. Padded: a row each, padded at its end.
 
-    A run is a whole sequence. Given `adapters`, the number of the adapter that computes each sequence,
-    a run is a piece of one, and stands once for all the sequences of that adapter that share it.
+    A run is a whole sequence. If `shared`, it is a piece that stands once for all the sequences that
+    share it. Adapters that share a pass each get a copy of the batch, so no run is shared between two.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Batch:
         device: torch.device,
         *,
         packed: bool,
-        adapters: Sequence[int] | None = None,
+        shared: bool = False,
         filler: bool = False,
         least_width: int = 0,
     ) -> None:
@@ -46,7 +46,7 @@ class Batch:
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
-        tree = _tree(sequences, adapters)
+        tree = _tree(sequences, shared)
         longest = max(least_width, *self.lengths)
         edges = np.cumsum([0, *(len(run) if packed else longest for run in tree.runs)])
         self.runs, self.edges = tree.runs, edges.tolist()
@@ -98,7 +98,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batcher:
-    """Makes one adapter's micro-batches. Each row goes to one data-parallel rank."""
+    """Makes micro-batches. Each row goes to one data-parallel rank."""
 
     ranks: Ranks
     limit: MicroBatchLimit
@@ -135,20 +135,17 @@ class Batcher:
                 members,
                 self.ranks.device,
                 packed=self.packed,
-                adapters=self._adapters(members),
+                shared=self.shared,
                 filler=not chosen,
                 least_width=self.least_width,
             )
             yield MicroBatch(batch, file, [indices[i] for i in chosen], turn == count - 1)
 
-    def _adapters(self, sequences: list[TokenSequence]) -> list[int] | None:
-        return [0] * len(sequences) if self.shared else None
-
     def _shares(
         self, rows: list[range], sequences: list[TokenSequence], labelled: list[int]
     ) -> list[Batches]:
         """Every rank's batches."""
-        tree, limit, costs = _tree(sequences, self._adapters(sequences)), self.limit, self.costs
+        tree, limit, costs = _tree(sequences, self.shared), self.limit, self.costs
         group_of = partial(Group.of, tree, least_width=self.least_width, long_from=self.long_from)
         groups = [
             [group_of(row)] if self.whole_rows else [group_of([i]) for i in row] for row in rows
@@ -174,9 +171,9 @@ def _put(device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.lon
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def _tree(sequences: Sequence[TokenSequence], adapters: Sequence[int] | None) -> PrefixTree:
-    if adapters is not None:
-        return PrefixTree.of([sequence.input_ids for sequence in sequences], adapters)
+def _tree(sequences: Sequence[TokenSequence], shared: bool) -> PrefixTree:
+    if shared:
+        return PrefixTree.of([sequence.input_ids for sequence in sequences])
     return PrefixTree.unshared([len(sequence) for sequence in sequences])
 
 

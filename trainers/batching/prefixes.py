@@ -37,16 +37,9 @@ class PrefixTree:
         return cls(runs, [(index,) for index in range(len(lengths))])
 
     @classmethod
-    def of(cls, sequences: Sequence[np.ndarray], adapters: Sequence[int]) -> "PrefixTree":
-        """`adapters` numbers the adapter that computes each sequence. The same tokens give other
-        states under another adapter, so only the sequences of one adapter share a run."""
-        order = sorted(range(len(sequences)), key=lambda i: (adapters[i], sequences[i].tobytes()))
-        common = np.array(
-            [
-                common_length(sequences[a], sequences[b]) if adapters[a] == adapters[b] else 0
-                for a, b in pairwise(order)
-            ]
-        )
+    def of(cls, sequences: Sequence[np.ndarray]) -> "PrefixTree":
+        order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+        common = np.array([common_length(sequences[a], sequences[b]) for a, b in pairwise(order)])
         runs: list[Run] = []
         paths: list[tuple[int, ...]] = [()] * len(sequences)
         # Sorted neighbours that agree up to `start`, and the runs that they have so far.

@@ -55,6 +55,7 @@ class TokenFile:
         self.lengths: np.ndarray = self._table["scored_length"].to_numpy()
         self.labelled_counts: np.ndarray = self._table["labelled_count"].to_numpy()
         self.starts_row: np.ndarray = np.diff(self._table["row"].to_numpy(), prepend=-1) != 0
+        self.row_of: np.ndarray = self.starts_row.cumsum() - 1
         self._row_bounds = np.append(np.flatnonzero(self.starts_row), len(self._table))
 
     @property

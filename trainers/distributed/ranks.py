@@ -35,6 +35,10 @@ class Ranks:
         """Ranks along it take different rows, so losses are summed and gradients averaged over it."""
         return self.axes["dp"] if self.axes else Axis(self.rank, self.size, dist.group.WORLD)
 
+    def sum_over_batch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, of what only a pipeline's last stage knows about its own rows."""
+        return self.dp.sum(self.axes["pp"].sum(tensor) if "pp" in self.axes else tensor)
+
     def sharding_mesh(self, *, within_nodes: bool) -> DeviceMesh:
         """The data-parallel axis as FSDP2 takes it: `dp_shard`, and `dp_replicate` across nodes."""
         kind, dp = self.device.type, self.dp

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from typing import Literal
 
 import torch
@@ -27,8 +28,6 @@ class Engine(ABC):
     """Whether each forward or backward pass is a collective too."""
     costly_passes: bool = False
     """Whether each of those moves the whole model or all its gradients, so that few are best."""
-    several_optimizers: bool = True
-    """Whether another adapter's optimizer can be made before the last one is closed."""
 
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         self.spec, self.ranks, self.dtype, self.full = spec, ranks, dtype, full
@@ -45,17 +44,13 @@ class Engine(ABC):
     def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> "Optimizer":
         """For training. A model that only answers is used as it was loaded."""
 
+    def frozen(self, cleanup: ExitStack) -> Callable[..., Scores]:
+        """Until `cleanup`, calls the model for a caller who trains tensors that are no part of it."""
+        return self.model
 
-class Optimizer(ABC):
-    """Trains one set of parameters: their gradients across the ranks, clipping, loss scale and AdamW."""
 
-    @abstractmethod
-    def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
-        """Forward and backward. Gradients are summed over batches and averaged over `ranks.dp`."""
-
-    @abstractmethod
-    def step(self, lr: float) -> float:
-        """The gradient's norm before clipping. If it isn't finite, the step does not count."""
+class OptimizerState(ABC):
+    """What a checkpoint keeps of an optimizer."""
 
     @abstractmethod
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
@@ -77,6 +72,18 @@ class Optimizer(ABC):
 
     @abstractmethod
     def set_loss_scale(self, scale: float) -> None: ...
+
+
+class Optimizer(OptimizerState):
+    """Trains one set of parameters: their gradients across the ranks, clipping, loss scale and AdamW."""
+
+    @abstractmethod
+    def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
+        """Forward and backward. Gradients are summed over batches and averaged over `ranks.dp`."""
+
+    @abstractmethod
+    def step(self, lr: float) -> float:
+        """The gradient's norm before clipping. If it isn't finite, the step does not count."""
 
     @abstractmethod
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any
@@ -30,7 +30,6 @@ from trainers.storage.model_files import folder_with_weights
 
 class DeepSpeedEngine(Engine):
     lockstep = True
-    several_optimizers = False  # DeepSpeed's own engine takes over the model's hooks and state.
 
     def __init__(self, spec: EngineSpec, ranks: Ranks, dtype: torch.dtype, *, full: bool) -> None:
         super().__init__(spec, ranks, dtype, full=full)
@@ -97,6 +96,87 @@ class DeepSpeedEngine(Engine):
     def optimizer(self, trained: Sequence[nn.Parameter], spec: OptimizerSpec) -> Optimizer:
         return DeepSpeedOptimizer(self, trained, spec)
 
+    def frozen(self, cleanup: ExitStack) -> Callable[..., Scores]:
+        if not self.sharded:
+            return self.model
+        self.start(cleanup, [], None, None)
+        cleanup.enter_context(in_float32(self.model, self.copies))
+
+        def call(*inputs: Any) -> Scores:
+            # Not through DeepSpeed's engine, which would look for gradients of its own to reduce.
+            with self.without_pinning_weights():
+                return Scores(*self.model(*inputs))
+
+        return call
+
+    def start(
+        self,
+        cleanup: ExitStack,
+        trained: Sequence[nn.Parameter],
+        adam: torch.optim.AdamW | None,
+        max_grad_norm: float | None,
+    ) -> Any:
+        """Gives DeepSpeed's own engine, which takes over the model's hooks until `cleanup`."""
+        if self.sharded:
+            # A leaf's gradients are reduced when its input's arrive, so that must have some.
+            embeddings = self.model.get_input_embeddings()
+            cleanup.enter_context(
+                embeddings.register_forward_hook(lambda _m, _in, out: out.requires_grad_())
+            )
+        attributes = [(module, set(vars(module))) for module in self.model.modules()]
+        # ZeRO-1's optimizer for bfloat16 prints the memory in use, over and over.
+        with redirect_stdout(None) if self.spec.zero == 1 else nullcontext():
+            zero, *_ = deepspeed.initialize(
+                model=self.model,
+                optimizer=adam,
+                config=self.config(Sizes.of(self.model, trained), max_grad_norm),
+                dist_init_required=False,
+            )
+        cleanup.callback(self._stop, zero, attributes)
+        return zero
+
+    def _stop(self, zero: Any, attributes: list[tuple[nn.Module, set[str]]]) -> None:
+        if self.sharded:
+            zero.empty_partition_cache()
+        zero.destroy()
+        # That leaves backward hooks that are bound to the old engine, and the next would reuse them.
+        for module, names in attributes:
+            for name in set(vars(module)) - names:
+                del vars(module)[name]
+            module._parameters = dict(module._parameters.items())
+        for parameter in self.model.parameters():
+            vars(parameter).pop("ds_z3_leaf_module", None)
+        FWD_MODULE_STACK.clear()  # What is left there would keep the shards beside the next model.
+
+    def without_pinning_weights(self) -> AbstractContextManager[Any]:
+        """A view of a gathered weight, saved for backward, would keep all of it in memory."""
+
+        def pack(tensor: torch.Tensor) -> Any:
+            base = tensor._base
+            if base is None or not hasattr(base, "ds_id"):
+                return tensor if hasattr(tensor, "ds_id") else tensor.detach()
+            return (
+                base,
+                tensor.shape,
+                tensor.stride(),
+                tensor.storage_offset() - base.storage_offset(),
+            )
+
+        def unpack(packed: Any) -> torch.Tensor:
+            if isinstance(packed, torch.Tensor):
+                return packed
+            weight, shape, stride, offset = packed
+            view: torch.Tensor = weight.data.as_strided(
+                shape, stride, weight.storage_offset() + offset
+            )
+            return view
+
+        return (
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+            if self.sharded
+            else nullcontext()
+        )
+
 
 class DeepSpeedOptimizer(Optimizer):
     def __init__(
@@ -105,24 +185,9 @@ class DeepSpeedOptimizer(Optimizer):
         self._engine, self._model, self._dtype = engine, engine.model, engine.dtype
         self._sharded, self._copies, self._hooks = engine.sharded, engine.copies, ExitStack()
         unrounded = self._round_weights()
-        if self._sharded:
-            # A leaf's gradients are reduced when its input's arrive, so that must have some.
-            embeddings = self._model.get_input_embeddings()
-            self._hooks.enter_context(
-                embeddings.register_forward_hook(lambda _m, _in, out: out.requires_grad_())
-            )
-        sizes = Sizes.of(self._model, trained)
         # Apart, as they are read after each step, and reading from NVMe takes a whole group.
         self._adam: Any = adamw(trained, spec, apart=self._copies)
-        self._attributes = [(module, set(vars(module))) for module in self._model.modules()]
-        # ZeRO-1's optimizer for bfloat16 prints the memory in use, over and over.
-        with redirect_stdout(None) if engine.spec.zero == 1 else nullcontext():
-            self._zero, *_ = deepspeed.initialize(
-                model=self._model,
-                optimizer=self._adam,
-                config=engine.config(sizes, spec.max_grad_norm),
-                dist_init_required=False,
-            )
+        self._zero = engine.start(self._hooks, trained, self._adam, spec.max_grad_norm)
         if not self._sharded:
             _create_state(self._adam)
         for parameter in trained:
@@ -150,41 +215,12 @@ class DeepSpeedOptimizer(Optimizer):
 
     def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
         self._zero.set_gradient_accumulation_boundary(last)
-        with self._without_pinning_weights():
+        with self._engine.without_pinning_weights():
             scores = Scores(*self._zero(batch))
         self._zero.backward(loss(scores), scale_wrt_gas=False)
         if not last:
             self._zero.step()  # Only counts the batch.
         return scores
-
-    def _without_pinning_weights(self) -> AbstractContextManager[Any]:
-        """A view of a gathered weight, saved for backward, would keep all of it in memory."""
-
-        def pack(tensor: torch.Tensor) -> Any:
-            base = tensor._base
-            if base is None or not hasattr(base, "ds_id"):
-                return tensor if hasattr(tensor, "ds_id") else tensor.detach()
-            return (
-                base,
-                tensor.shape,
-                tensor.stride(),
-                tensor.storage_offset() - base.storage_offset(),
-            )
-
-        def unpack(packed: Any) -> torch.Tensor:
-            if isinstance(packed, torch.Tensor):
-                return packed
-            weight, shape, stride, offset = packed
-            view: torch.Tensor = weight.data.as_strided(
-                shape, stride, weight.storage_offset() + offset
-            )
-            return view
-
-        return (
-            torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-            if self._sharded
-            else nullcontext()
-        )
 
     def step(self, lr: float) -> float:
         for group in self._zero.optimizer.param_groups:
@@ -236,23 +272,8 @@ class DeepSpeedOptimizer(Optimizer):
             self._zero.optimizer.loss_scaler.cur_scale = scale
 
     def close(self) -> None:
-        if self._sharded:
-            self._zero.empty_partition_cache()
-        self._zero.destroy()
         self._hooks.close()
-        self._remove_leftovers()
         self._zero = self._adam = None
-
-    def _remove_leftovers(self) -> None:
-        """`destroy` leaves backward hooks that are bound to the old engine, and the next reuses them."""
-        for module, attributes in self._attributes:
-            for name in set(vars(module)) - attributes:
-                del vars(module)[name]
-            module._parameters = dict(module._parameters.items())
-        for parameter in self._model.parameters():
-            vars(parameter).pop("ds_z3_leaf_module", None)
-        FWD_MODULE_STACK.clear()  # What is left there would keep the shards beside the next model.
-        self._attributes = []
 
 
 def _create_state(adam: torch.optim.AdamW) -> None:

@@ -38,9 +38,7 @@ def rescales_positions(text: Any, length: int) -> bool:
 def takes_chunks(text: Any, length: int) -> bool:
     """Whether a prompt may be read in parts. Some recurrent layers start afresh at each."""
     gated_delta = ("linear_attention",) * hasattr(text, "linear_num_value_heads")
-    known = type(text).__module__.startswith("transformers.") and hasattr(
-        text, "num_attention_heads"
-    )
+    known = text.__module__.startswith("transformers.") and hasattr(text, "num_attention_heads")
     return (
         known
         and set(layer_kinds(text)) <= {*ATTENTION, *gated_delta}

@@ -18,12 +18,13 @@ def linear(
     inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """As `F.linear`, which on CPU takes MKL; that leaves AVX-512 unused on AMD's processors."""
+    rows = inputs.shape[:-1].numel()
     if (
         inputs.is_cpu
         and HAS_MKL_AND_ONEDNN
         and inputs.dtype == torch.float32
-        and len(inputs) >= LEAST_ROWS
-        and len(inputs) * weight.numel() >= LEAST_MULTIPLICATIONS
+        and rows >= LEAST_ROWS
+        and rows * weight.numel() >= LEAST_MULTIPLICATIONS
     ):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)

@@ -14,6 +14,7 @@ from megatron.core import mpu, tensor_parallel
 
 from trainers.batching.batches import Batch, Batcher, MicroBatch
 from trainers.batching.tokens import TokenFile
+from trainers.checkpoints.average import WeightAverage
 from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
 from trainers.distributed.ranks import Ranks
 from trainers.events import Notice, Ready, Report, WorkerError
@@ -27,7 +28,7 @@ from trainers.modeling.loading import compute_dtype, skeleton
 from trainers.modeling.module_map import map_modules
 from trainers.objectives.base import Predictions, create_objective
 from trainers.schedule import Progress
-from trainers.stepper import Step, StepResult
+from trainers.stepper import Step, StepResult, Tally
 from trainers.storage.checksums import WrittenFiles
 from trainers.storage.model_files import folder_with_weights
 
@@ -35,6 +36,8 @@ IGNORED_LABEL = -100
 
 
 class MegatronStepper:
+    average: WeightAverage | None = None
+
     def __init__(self, job: TrainJob, ranks: Ranks, report: Report) -> None:
         assert job.engine.megatron is not None
         self._job, self._layout = job, job.engine.megatron
@@ -73,6 +76,12 @@ class MegatronStepper:
             multiple=self._layout.pp if len(self._host.wrapped_models) > 1 else 1,
         )
         self._announce(report)
+        if job.from_checkpoint:
+            self._restore(job.from_checkpoint)
+
+    @property
+    def members(self) -> list["MegatronStepper"]:
+        return [self]
 
     def _announce(self, report: Report) -> None:
         job = self._job
@@ -110,21 +119,19 @@ class MegatronStepper:
         return exported
 
     def _feeds(
-        self, file: TokenFile, rows: Sequence[int], weight: float = 1.0
-    ) -> tuple[list[Feed], torch.Tensor]:
-        """The last stage adds the objective's sums and the rows to the tensor as it runs them."""
-        size = len(self.objective.metrics) + 1
-        totals = torch.zeros(size, dtype=torch.float64, device=self.ranks.device)
+        self, file: TokenFile, rows: Sequence[int], tally: Tally, weight: float = 1.0
+    ) -> list[Feed]:
+        """The last stage adds them to the tally as it runs them."""
 
         def loss(micro: MicroBatch, log_probs: torch.Tensor, correct: torch.Tensor) -> torch.Tensor:
             scored = micro.batch.scored_slots
-            sums = self.objective.evaluate(Predictions(micro, log_probs[scored], correct[scored]))
-            totals[:-1] += sums.detach()
-            totals[-1] += micro.rows
-            return weight * sums[0]
+            return weight * tally.add(Predictions(micro, log_probs[scored], correct[scored]))[0]
 
         batches = self._batcher.batches(file, rows)
-        return [Feed(self._inputs(micro.batch), partial(loss, micro)) for micro in batches], totals
+        return [Feed(self._inputs(micro.batch), partial(loss, micro)) for micro in batches]
+
+    def _new_tally(self) -> Tally:
+        return Tally(self.objective, 1, 0, self.ranks.device)
 
     def _inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Sequence parallelism cuts the row evenly, so the last sequence is lengthened to fit."""
@@ -138,21 +145,21 @@ class MegatronStepper:
         position_ids = torch.cat([batch.position_ids, onward[None]], 1)
         return {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
 
-    def step(self, step: Step) -> StepResult:
+    def step(self, step: Step) -> list[StepResult]:
         if self._job.lora is not None and self._job.lora.dropout:
             torch.manual_seed(step.seed)
             tensor_parallel.model_parallel_cuda_manual_seed(step.seed)
         weight = step.file.labelled_in(step.rows) / step.denominator  # Undoes Megatron's own.
-        feeds, totals = self._feeds(step.file, step.rows, weight)
-        logs = self._host.take_step(feeds, step.lr)
-        sums = self.ranks.dp.sum(self.ranks.axes["pp"].sum(totals))[:-1].tolist()
+        tally = self._new_tally()
+        logs = self._host.take_step(self._feeds(step.file, step.rows, tally, weight), step.rates[0])
+        self.ranks.sum_over_batch(tally.totals)
         extra = {name: value for name, value in logs.items() if name.startswith("mtp_")}
-        return StepResult(sums, logs["grad_norm"], extra)
+        return [StepResult(tally.sums[0].tolist(), logs["grad_norm"], extra)]
 
-    def score(self, file: TokenFile, rows: range) -> torch.Tensor:
-        feeds, totals = self._feeds(file, rows)
-        self._host.score(feeds)
-        return self.ranks.axes["pp"].sum(totals)
+    def score(
+        self, members: Sequence[int], file: TokenFile, rows: Sequence[int], tally: Tally
+    ) -> None:
+        self._host.score(self._feeds(file, rows, tally))
 
     def save(self) -> Callable[[], Path]:
         job, host, progress = self._job, self._host, replace(self.progress)
@@ -187,11 +194,12 @@ class MegatronStepper:
         for file in [*self._folder.glob("generation_config.json"), *self._folder.glob("*.py")]:
             shutil.copyfile(file, folder / file.name)
 
-    def restore(self, folder: Path) -> None:
+    def _restore(self, folder: Path) -> None:
         self.progress = CheckpointState.read(folder).progress
         if self.progress.step:
             # A step with no label and no rate, for the optimizer to make its state.
-            self._host.take_step(self._feeds(TokenFile(self._job.train_tokens), [])[0], 0.0)
+            feeds = self._feeds(TokenFile(self._job.train_tokens), [], self._new_tally())
+            self._host.take_step(feeds, 0.0)
             with self._host.weights_in_place():
                 self._state.restore(folder / OPTIMIZER_FOLDER, self.progress.step)
 

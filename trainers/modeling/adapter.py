@@ -23,10 +23,7 @@ NAME = "default"
 
 
 class Adapter:
-    """Its first values are those of stock PEFT after `torch.manual_seed(seed)`, on any engine.
-
-    It is made on a model that bears no other adapter, and is then attached. Several can take turns.
-    """
+    """Its first values are those of stock PEFT after `torch.manual_seed(seed)`, on any engine."""
 
     def __init__(
         self,
@@ -50,10 +47,10 @@ class Adapter:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
         use_fused_forward(model, NAME)
         self._wrapped = [
-            (parent, name, child, wrapper)
+            (parent, name, child)
             for parent, children in tree
             for name, child in children.items()
-            if (wrapper := getattr(parent, name)) is not child
+            if getattr(parent, name) is not child
         ]
 
         self.parameters = {
@@ -69,22 +66,17 @@ class Adapter:
         for parameter in self.parameters.values():
             parameter.data = parameter.data.to(device, torch.float32)
             parameter.requires_grad_(True)
-        self.attach()
-
-    def attach(self) -> None:
-        for parent, name, _, wrapper in self._wrapped:
-            setattr(parent, name, wrapper)
-        model = self._model
+        self.layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
         self._undo = use_factored_forward(model, NAME)
         # The layers whose forward is ours cast their weights themselves.
-        ours = [m for m in model.modules() if isinstance(m, LoraLayer) and "forward" in vars(m)]
+        ours = [layer for layer in self.layers if "forward" in vars(layer)]
         masters = set(self.parameters.values()) - {p for m in ours for p in m.parameters()}
         self._undo.enter_context(in_half(model, masters, self._dtype))
 
     def remove(self) -> None:
-        """It keeps its values, and can be attached again."""
+        """It keeps its values."""
         self._undo.close()
-        for parent, name, child, _ in self._wrapped:
+        for parent, name, child in self._wrapped:
             setattr(parent, name, child)
 
     def write_config(self, folder: Path, base: ModelSpec) -> None:

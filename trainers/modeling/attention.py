@@ -31,28 +31,46 @@ def packed_attention(
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width], as transformers does."""
+    """Takes [copies, heads, tokens, width] and gives [copies, tokens, heads, width]."""
     if packing is None or attention_mask is not None or key.shape[2] != query.shape[2]:
         # The probe sees this and chooses padding. Raising would strand a sharded engine's hooks.
         shape = (len(query), query.shape[2], query.shape[1], value.shape[3])
         return value.new_full(shape, torch.nan), None
     setattr(module, WINDOWS_SEEN, sliding_window)
+    copies = len(query)
+    # The copies of a batch are packed alike, so they pass as more heads of one row.
+    query, key, value = (tensor.flatten(0, 1)[None] for tensor in (query, key, value))
+    sinks = s_aux if s_aux is None else s_aux.repeat(copies)
+    output = _attend(query, key, value, packing, dropout, scaling, sliding_window, softcap, sinks)
+    return output[0].unflatten(1, (copies, -1)).transpose(0, 1), None
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    packing: Batch,
+    dropout: float,
+    scaling: float | None,
+    sliding_window: int | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
     query, key = query.to(value.dtype), key.to(value.dtype)
-    plain = softcap is None and s_aux is None
+    plain = softcap is None and sinks is None
     width = query.shape[3]
     fused = plain and not dropout and value.shape[3] == width
     if sliding_window is not None and sliding_window >= max(packing.lengths):
         sliding_window = None
     if fused and query.is_cpu and query.dtype == torch.float32 and sliding_window is None:
-        output = TreeAttention.apply(query, key, value, _spans(packing), scaling)
-        return output.transpose(1, 2), None
+        return TreeAttention.apply(query, key, value, _spans(packing), scaling).transpose(1, 2)
     if packing.key_slots is not None:
         # Through float32, in which the copies' gradients are then summed.
         key, value = (
             t.float().index_select(2, packing.key_slots).to(t.dtype) for t in (key, value)
         )
     if fused and has_varlen(query.device, query.dtype, width):
-        return _varlen(query, key, value, packing, scaling, sliding_window), None
+        return _varlen(query, key, value, packing, scaling, sliding_window)
 
     if query.is_cuda or not plain:  # Only CPU's fused kernel takes grouped heads in every dtype.
         groups = query.shape[1] // key.shape[1]
@@ -72,9 +90,9 @@ def packed_attention(
             )
         else:
             mask = _visible(q, k, sliding_window)
-            output = _capped_or_sunk(q, k, v, mask, dropout, scaling, softcap, s_aux)
+            output = _capped_or_sunk(q, k, v, mask, dropout, scaling, softcap, sinks)
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, 1), None
+    return torch.cat(outputs, 1)
 
 
 def _spans(packing: Batch) -> list[Span]:

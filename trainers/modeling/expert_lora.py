@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
+
+from trainers.job import MOST_GROUPS
 
 # grouped_mm wants strides that are multiples of 16 bytes.
 ALIGNMENT = 8
@@ -21,12 +22,20 @@ FACTORED_EXPERTS = "raysft_factored"
 
 
 class Factors(NamedTuple):
-    """In PEFT's layout: all experts' factors of one weight are in two matrices."""
+    """Of one weight, for each copy of the batch."""
 
     down: torch.Tensor
+    """By expert, copy, rank and input."""
     up: torch.Tensor
-    scale: float
-    dropout: nn.Module
+    """By expert, copy, rank and output."""
+    scale: torch.Tensor | float
+    """For each copy, or for all."""
+    dropout: float
+
+
+def by_expert(down: torch.Tensor, up: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of PEFT's two matrices by expert and rank. A linear layer's are those of one expert."""
+    return down.unflatten(0, (-1, rank)), up.unflatten(1, (rank, -1)).permute(2, 1, 0)
 
 
 def use_factored_forward(model: PreTrainedModel, adapter: str) -> ExitStack:
@@ -38,24 +47,25 @@ def use_factored_forward(model: PreTrainedModel, adapter: str) -> ExitStack:
         if isinstance(module, ParamWrapper) and hasattr(module.get_base_layer(), "has_gate")
     ]
     undo = ExitStack()
-    if wrappers:
-        undo.callback(model.set_experts_implementation, model.get_experts_implementation())
-        model.set_experts_implementation(FACTORED_EXPERTS)
-    # A model that brings its own code may ignore the choice, and then keeps PEFT's way too.
-    if FACTORED_EXPERTS in model.get_experts_implementation().values():
+    if wrappers and choose_factored_experts(model, undo):
         for wrapper in wrappers:
             wrapper.forward = partial(_hand_down, wrapper, adapter)
     return undo
 
 
+def choose_factored_experts(model: PreTrainedModel, undo: ExitStack) -> bool:
+    """Its experts then take `Factors` under their weights' names. Its own code may ignore the choice."""
+    undo.callback(model.set_experts_implementation, model.get_experts_implementation())
+    model.set_experts_implementation(FACTORED_EXPERTS)
+    return FACTORED_EXPERTS in model.get_experts_implementation().values()
+
+
 def _hand_down(wrapper: ParamWrapper, adapter: str, *inputs: Any, **options: Any) -> torch.Tensor:
     """PEFT nests one wrapper for each weight. Each passes its factors on under the weight's name."""
-    options[wrapper.parameter_name] = Factors(
-        wrapper.lora_A[adapter].weight,
-        wrapper.lora_B[adapter].weight,
-        wrapper.scaling[adapter],
-        wrapper.lora_dropout[adapter],
-    )
+    weights = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
+    down, up = (factor[:, None] for factor in by_expert(*weights, wrapper.r[adapter]))
+    dropout = getattr(wrapper.lora_dropout[adapter], "p", 0.0)
+    options[wrapper.parameter_name] = Factors(down, up, wrapper.scaling[adapter], dropout)
     return wrapper.base_layer(*inputs, **options)
 
 
@@ -69,8 +79,13 @@ def _experts_forward(
     count, dtype = len(experts.down_proj), experts.down_proj.dtype
 
     owners, order = top_k_index.flatten().sort(stable=True)
-    everyone = torch.arange(count, device=owners.device)
-    ends = torch.searchsorted(owners, everyone, right=True, out_int32=True)
+    tokens = order // top_k_index.shape[1]
+    # The sort is stable, so each expert's rows stand in the order of their copies.
+    copies = max((lora.down.shape[1] for lora in factors.values()), default=1)
+    copy_of = tokens // (len(hidden_states) // copies)
+    groups = torch.arange(count * copies, device=owners.device)
+    fine_ends = torch.searchsorted(owners * copies + copy_of, groups, right=True, out_int32=True)
+    ends = fine_ends[copies - 1 :: copies].contiguous()
 
     def project(inputs: torch.Tensor, name: str) -> torch.Tensor:
         inputs, weight = inputs.to(dtype), getattr(experts, name)
@@ -79,14 +94,13 @@ def _experts_forward(
             outputs = outputs + getattr(experts, f"{name}_bias")[owners]
         if (lora := factors.get(name)) is None:
             return outputs
-        down = lora.down.to(dtype).unflatten(0, (count, -1))
-        up = lora.up.to(dtype).unflatten(1, (-1, count)).permute(2, 1, 0)
-        spare = (0, 0, 0, -down.shape[1] % ALIGNMENT)
-        down, up = F.pad(down, spare), F.pad(up, spare).contiguous()
-        thin = _grouped(lora.dropout(inputs), down.mT, ends)
-        return outputs + _grouped(thin * lora.scale, up, ends)
+        spare = (0, 0, 0, -lora.down.shape[2] % ALIGNMENT)
+        down, up = (F.pad(f.to(dtype), spare).flatten(0, 1).contiguous() for f in lora[:2])
+        thin = _grouped(F.dropout(inputs, lora.dropout, experts.training), down.mT, fine_ends)
+        scale = lora.scale[copy_of, None] if isinstance(lora.scale, torch.Tensor) else lora.scale
+        return outputs + _grouped((thin * scale).to(dtype), up, fine_ends)
 
-    routed = hidden_states[order // top_k_index.shape[1]]
+    routed = hidden_states[tokens]
     if experts.has_gate:
         inner = experts._apply_gate(project(routed, "gate_up_proj"))
     else:
@@ -101,7 +115,11 @@ ExpertsInterface.register(FACTORED_EXPERTS, _experts_forward)
 def _grouped(inputs: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """Multiplies the rows up to `ends[e]` that are not yet taken by `weights[e]`."""
     aligned = not any(size % ALIGNMENT for size in weights.shape[1:])
-    if aligned and _has_grouped_mm(inputs.device, inputs.dtype):
+    if (
+        aligned
+        and (inputs.is_cpu or len(weights) <= MOST_GROUPS)
+        and _has_grouped_mm(inputs.device, inputs.dtype)
+    ):
         return F.grouped_mm(inputs, weights, offs=ends)
     groups = inputs.tensor_split(ends[:-1].tolist())
     return torch.cat([rows @ weight for rows, weight in zip(groups, weights, strict=True)])

@@ -26,7 +26,7 @@ class StepMode:
 
 class Scores(NamedTuple):
     log_probs: torch.Tensor
-    """Of each labelled token."""
+    """Of each labelled token, for one copy of the batch after another."""
     correct: torch.Tensor
     """For each, whether the model found it the likeliest."""
     balance_sum: torch.Tensor
@@ -44,6 +44,7 @@ def scoring(
 ) -> Iterator[None]:
     """Within this, `model(batch)` gives `Scores`. For `summed`, see `head_log_probs`.
 
+    `model(batch, copies)` repeats the batch along the first dimension, for the adapters of a stack.
     Engines hang their hooks on the model's call, so the head has to run inside it.
     """
     plain_forward = model.forward
@@ -51,32 +52,34 @@ def scoring(
     # Llama 4's text model names as its base a part that it lacks, and so gives itself.
     body = getattr(model, "model", model) if model.base_model is model else model.base_model
 
-    def chunked(batch: Batch) -> tuple[torch.Tensor, ...]:
-        packing = {"position_ids": batch.position_ids, "packing": batch} if mode.packed else {}
-        hidden = body(input_ids=batch.input_ids, use_cache=False, **packing)[0]
+    def chunked(batch: Batch, copies: int) -> tuple[torch.Tensor, ...]:
+        packing = {}
+        if batch.position_ids is not None:
+            packing = {"position_ids": _repeated(batch.position_ids, copies), "packing": batch}
+        hidden = body(input_ids=_repeated(batch.input_ids, copies), use_cache=False, **packing)[0]
+        targets = _repeated(batch.targets, copies)
         head = live_head(model)
         assert head is not None
 
         def log_probs(states: torch.Tensor) -> tuple[torch.Tensor, ...]:
             precise = torch.promote_types(dtype, head.weight.dtype)  # Some heads stay float32.
             return head_log_probs(
-                states, head.weight, head.bias, batch.targets, shaping, precise, summed=summed
+                states, head.weight, head.bias, targets, shaping, precise, summed=summed
             )
 
         # One call of the head, whatever the number of chunks: ZeRO-3 gathers at each call.
         with forward_replaced(head, log_probs):
-            return head(hidden.flatten(0, 1)[batch.scored_slots])
+            return head(_scored(hidden, batch, copies))
 
-    def whole(batch: Batch) -> tuple[torch.Tensor, ...]:
-        logits = plain_forward(input_ids=batch.input_ids, use_cache=False).logits
-        logits = logits.flatten(0, 1)[batch.scored_slots].float()
-        losses = F.cross_entropy(logits, batch.targets, reduction="none")
-        return -losses, logits.argmax(1) == batch.targets
+    def whole(batch: Batch, copies: int) -> tuple[torch.Tensor, ...]:
+        logits = plain_forward(input_ids=_repeated(batch.input_ids, copies), use_cache=False).logits
+        logits, targets = _scored(logits, batch, copies).float(), _repeated(batch.targets, copies)
+        return -F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
 
-    def score(batch: Batch) -> Scores:
+    def score(batch: Batch, copies: int = 1) -> Scores:
         if routers is not None and model.training:
-            routers.begin(batch)
-        log_probs, correct = chunked(batch) if mode.chunked_logits else whole(batch)
+            routers.begin(batch, copies)
+        log_probs, correct = (chunked if mode.chunked_logits else whole)(batch, copies)
         balance = routers.end() if routers is not None and model.training else None
         return Scores(log_probs, correct, log_probs.new_zeros(()) if balance is None else balance)
 
@@ -89,6 +92,14 @@ def scoring(
     finally:
         if mode.packed:
             model.set_attn_implementation(plain_attention)
+
+
+def _repeated(tensor: torch.Tensor, copies: int) -> torch.Tensor:
+    return tensor.expand(copies, *tensor.shape).flatten(0, 1)
+
+
+def _scored(states: torch.Tensor, batch: Batch, copies: int) -> torch.Tensor:
+    return states.reshape(copies, -1, states.shape[-1])[:, batch.scored_slots].flatten(0, 1)
 
 
 def live_head(model: PreTrainedModel) -> nn.Linear | None:

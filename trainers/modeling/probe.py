@@ -33,8 +33,7 @@ def choose_mode(
     expected = torch.cat([_plain_losses(model, s, ranks.device) for s in sequences[1:]])
 
     def agrees(mode: StepMode) -> bool:
-        adapters = [0] * len(sequences) if mode.shared_prefixes else None
-        batch = Batch(sequences, ranks.device, packed=mode.packed, adapters=adapters)
+        batch = Batch(sequences, ranks.device, packed=mode.packed, shared=mode.shared_prefixes)
         poison = (
             _poisoned(model, batch.real_slots[: PROBE_LENGTHS[0]]) if mode.packed else nullcontext()
         )

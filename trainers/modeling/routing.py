@@ -32,7 +32,8 @@ class RouterWatch:
         self._top_k = getattr(config.get_text_config(), "num_experts_per_tok", 1)
         self._ranks = ranks
         self._balance = balance
-        self._load = torch.zeros(len(routers), self._experts, device=ranks.device)
+        self._layers, self._copies = len(routers), 1
+        self._load: torch.Tensor | None = None
         self._batch: Batch | None = None
         self._outputs: dict[int, Any] = {}
         self._hooks = [
@@ -45,47 +46,55 @@ class RouterWatch:
         if self._batch is not None:
             self._outputs[layer] = output if isinstance(output, tuple) else (output,)
 
-    def begin(self, batch: Batch) -> None:
-        self._batch = batch
+    def begin(self, batch: Batch, copies: int) -> None:
+        self._batch, self._copies = batch, copies
 
     def end(self) -> torch.Tensor | None:
         """The sum of each sequence's balancing loss times its length, if it was asked for."""
-        batch, outputs = self._batch, self._outputs
+        batch, outputs, experts = self._batch, self._outputs, self._experts
         self._batch, self._outputs = None, {}
         assert batch is not None
-        picks = self._load.new_zeros(len(batch.lengths), self._experts)
-        probabilities = torch.zeros_like(picks)
+        zeros = partial(torch.zeros, device=self._ranks.device)
+        if self._load is None:
+            self._load = zeros(self._copies, self._layers, experts)
+        picks, probabilities = zeros(2, len(batch.lengths), experts)
         for layer, output in outputs.items():
             logits, chosen = self._read(output, batch)
-            cells = (batch.owners[:, None] * self._experts + chosen).flatten()
-            counts = picks.new_zeros(picks.numel()).index_add_(0, cells, picks.new_ones(len(cells)))
-            picks += counts.view_as(picks)
+            ones = torch.ones_like(chosen, dtype=picks.dtype)
             if not batch.filler:
-                self._load[layer] += counts.view_as(picks).sum(0)
-            if self._balance:
-                probabilities = probabilities.index_add(0, batch.owners, logits.float().softmax(1))
+                self._load[:, layer].scatter_add_(1, chosen.flatten(1), ones.flatten(1))
+            if self._balance:  # Routers are trained by a job that is alone.
+                picks = picks.index_put(
+                    (batch.owners[:, None], chosen[0]), ones[0], accumulate=True
+                )
+                probabilities = probabilities.index_add(
+                    0, batch.owners, logits[0].float().softmax(1)
+                )
         if not self._balance:
             return None
         per_sequence = (picks * probabilities).sum(1) / batch.bounds.diff()
-        return per_sequence.sum() * self._experts / len(outputs) ** 2
+        return per_sequence.sum() * experts / len(outputs) ** 2
 
     def _read(self, output: tuple[Any, ...], batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Routers return logits, weights and indices in an order of their own."""
-        tensors = [t.flatten(0, -2) for t in output if isinstance(t, torch.Tensor) and t.ndim > 1]
-        logits = next(t for t in tensors if t.is_floating_point() and t.shape[1] == self._experts)
+        """By copy and token. Routers return logits, weights and indices in an order of their own."""
+        tensors = [
+            tensor.reshape(self._copies, -1, tensor.shape[-1])
+            for tensor in output
+            if isinstance(tensor, torch.Tensor) and tensor.ndim > 1
+        ]
+        logits = next(t for t in tensors if t.is_floating_point() and t.shape[2] == self._experts)
         chosen = next((t for t in tensors if not t.is_floating_point()), None)
         if chosen is None:
             chosen = logits.topk(self._top_k).indices
-        return logits[batch.real_slots], chosen[batch.real_slots].long()
+        return logits[:, batch.real_slots], chosen[:, batch.real_slots].long()
 
-    def take_load(self) -> dict[str, float]:
-        """Over all ranks since the last call: the busiest expert against an even share."""
-        load = self._ranks.dp.sum(self._load.clone())
-        self._load.zero_()
-        return {
-            "expert_load_max": (load.amax(1) / load.mean(1).clamp(min=1e-9)).max().item(),
-            "experts_idle": (load == 0).float().mean().item(),
-        }
+    def take_load(self) -> list[dict[str, float]]:
+        """For each copy, over all ranks since the last call: the busiest expert against an even share."""
+        assert self._load is not None
+        load, self._load = self._ranks.dp.sum(self._load), None
+        busiest = (load.amax(2) / load.mean(2).clamp(min=1e-9)).amax(1)
+        pairs = torch.stack([busiest, (load == 0).float().mean((1, 2))], 1).tolist()
+        return [{"expert_load_max": most, "experts_idle": idle} for most, idle in pairs]
 
     def close(self) -> None:
         for hook in self._hooks:

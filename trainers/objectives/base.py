@@ -1,9 +1,10 @@
 """An objective turns log-probabilities into a loss and metrics, for training and validation alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib import import_module
+from itertools import groupby
 
 import torch
 
@@ -32,6 +33,15 @@ class Predictions:
         later_rows = file.starts_row[indices].nonzero()[0][1:].tolist()
         return torch.stack([tokens.sum() for tokens in sequences]).tensor_split(later_rows)
 
+    def parts(self) -> Iterator[tuple[int, "Predictions"]]:
+        """The number of each row, with its own predictions. A divided row may come several times."""
+        micro, end = self.micro_batch, 0
+        for row, sequences in groupby(micro.indices, micro.file.row_of.__getitem__):
+            indices = list(sequences)
+            own = slice(end, end := end + int(micro.file.labelled_counts[indices].sum()))
+            part = replace(micro, indices=indices)
+            yield row, Predictions(part, self.log_probs[..., own], self.correct[..., own])
+
 
 class Objective(ABC):
     """Its sums are added over micro-batches and ranks before they are divided, so neither matters."""
@@ -51,8 +61,15 @@ class Objective(ABC):
         """What the sums over these rows are divided by."""
 
     def evaluate(self, predictions: Predictions) -> torch.Tensor:
-        """The sums in the order of `metrics`. A filler's are zeros that backward can start from."""
-        if predictions.micro_batch.batch.filler:
+        """The sums in the order of `metrics`. A filler's are zeros that backward can start from.
+
+        Predictions with a line for each of several adapters give a line of sums for each.
+        """
+        micro = predictions.micro_batch
+        if predictions.log_probs.ndim > 1:
+            each = torch.vmap(lambda *own: self.evaluate(Predictions(micro, *own)))
+            return each(predictions.log_probs, predictions.correct)
+        if micro.batch.filler:
             return (0 * predictions.log_probs.sum()).expand(len(self.metrics))
         sums = self.sums(predictions)
         others = [sums[name].detach().float() for name in self.metrics[1:]]

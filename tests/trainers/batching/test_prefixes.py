@@ -2,7 +2,6 @@
 
 import copy
 from functools import cache
-from itertools import combinations
 from unittest import mock
 
 import numpy as np
@@ -51,7 +50,7 @@ def forests(draw):
 
 @given(forests())
 def test_the_runs_spell_each_row_and_hold_long_prefixes_once(rows):
-    tree = PrefixTree.of(rows, [0] * len(rows))
+    tree = PrefixTree.of(rows)
     for row, path in zip(rows, tree.paths, strict=True):
         runs = [tree.runs[index] for index in path]
         assert np.array_equal(
@@ -63,22 +62,10 @@ def test_the_runs_spell_each_row_and_hold_long_prefixes_once(rows):
             assert 0 <= common_length(row, other) - together < LEAST_SHARED
 
 
-@given(forests(), st.data())
-def test_runs_are_shared_within_an_adapter_and_never_across_two(rows, data):
-    adapters = [data.draw(st.integers(0, 2)) for _ in rows]
-    tree = PrefixTree.of(rows, adapters)
-    for one, other in combinations(range(len(rows)), 2):
-        together = sum(len(tree.runs[run]) for run in {*tree.paths[one]} & {*tree.paths[other]})
-        if adapters[one] == adapters[other]:
-            assert 0 <= common_length(rows[one], rows[other]) - together < LEAST_SHARED
-        else:
-            assert together == 0
-
-
 @given(forests(), st.integers(1, 5), LIMITS, st.booleans())
 def test_balancing_gives_each_row_once_evenly_and_within_the_limits(rows, ranks, limit, shared):
     lengths, costs = [len(row) for row in rows], Costs(0.01, 0.5)
-    tree = PrefixTree.of(rows, [0] * len(rows)) if shared else PrefixTree.unshared(lengths)
+    tree = PrefixTree.of(rows) if shared else PrefixTree.unshared(lengths)
     labelled = [length // 2 for length in lengths]
 
     def cost(share):
@@ -143,7 +130,7 @@ def test_gradients_over_any_prefix_tree_equal_the_plain_loops(tiny_model, kind, 
         row.where(torch.tensor(s.labelled), -100) for row, s in zip(ids, sequences, strict=True)
     ]
     expected = plain.mean_loss(theirs, list(zip(ids, labels, strict=True)))
-    batch = Batch(sequences, CPU, packed=True, adapters=[0] * len(rows))
+    batch = Batch(sequences, CPU, packed=True, shared=True)
     own, other = zip(*pairs, strict=True)
     with (
         scoring(ours, StepMode(True, True, True), torch.float32),

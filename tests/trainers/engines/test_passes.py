@@ -90,7 +90,7 @@ def test_packed_rows_are_balanced_anew_only_to_save_a_pass(
     rows = [
         np.r_[: min(length, 9), np.full(max(length - 9, 0), i)] for i, length in enumerate(lengths)
     ]
-    tree = PrefixTree.of(rows, [0] * len(rows)) if shared else PrefixTree.unshared(lengths)
+    tree = PrefixTree.of(rows) if shared else PrefixTree.unshared(lengths)
     before, shares = packed_and_fewest(tree, long_from, ranks, limit)
     batches = [batch for share in shares for batch in share]
     assert sorted(index for batch in batches for index in batch) == list(range(len(lengths)))

@@ -10,7 +10,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.support.engines import random_batch
 from trainers.distributed.ranks import Ranks
-from trainers.engines.stepper import _warn_of_missing_kernels
+from trainers.engines.passes import _warn_of_missing_kernels
 from trainers.job import ModelSpec
 from trainers.kernels.linear_attention import missing_kernels
 from trainers.modeling.forward import StepMode, scoring

@@ -95,7 +95,7 @@ def test_the_varlen_kernel_is_called_as_flash_attention_defines_it(monkeypatch, 
     torch.manual_seed(0)
     tensors = [torch.randn(1, heads, 19, 8, dtype=torch.float64) for heads in (4, 2, 2)]
     options = {
-        "packing": Batch(branching(), CPU, packed=True, adapters=[0] * 3),
+        "packing": Batch(branching(), CPU, packed=True, shared=True),
         "scaling": 0.3,
         "sliding_window": window,
     }
@@ -112,7 +112,7 @@ def test_the_real_varlen_kernel_accepts_our_arguments():
         torch.empty(1, heads, tokens, 8, device="meta", dtype=torch.bfloat16)
         for heads, tokens in [(4, 19), (2, 37), (2, 37)]
     ]
-    batch = Batch(branching(), torch.device("meta"), packed=True, adapters=[0] * 3)
+    batch = Batch(branching(), torch.device("meta"), packed=True, shared=True)
     assert attention._varlen(*tensors, batch, 0.3, 5).shape == (1, 19, 4, 8)
 
 

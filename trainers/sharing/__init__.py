@@ -1,0 +1,1 @@
+"""Several adapters in one pass over the base, in as many kernel launches as one takes."""
