@@ -38,7 +38,7 @@ def train(
 
 
 def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
-    """Search sweep.space for the best adapter, and blind-test it."""
+    """Search the learning rate and rank, or sweep.space, for the best adapter, and blind-test it."""
     from orchestrator.cli.display.sweep import SweepView
     from orchestrator.tuning.space import Space
 

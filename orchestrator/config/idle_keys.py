@@ -17,6 +17,8 @@ def idle_key_warnings(config: Config) -> list[str]:
     if sweep and not sweep.prune:
         keys = _changed("sweep", sweep, "first_rung", "reduction", "scheduler")
         idle.append((keys, "sweep.prune is off"))
+    elif sweep and not sweep.space:
+        idle.append((_changed("sweep", sweep, "reduction", "scheduler"), "there is no sweep.space"))
     return [f"Ignored, as {reason}: {', '.join(keys)}." for keys, reason in idle if keys]
 
 

@@ -51,14 +51,15 @@ def _range(key: str, value: dict[str, Any]) -> Dimension:
 
 
 class SweepSection(Section):
-    space: Annotated[dict[str, Dimension], BeforeValidator(_space)]
+    space: Annotated[dict[str, Dimension], BeforeValidator(_space)] | None = None
     """The values to try for each dotted key: a list, or a range such as `{loguniform: [LOW, HIGH]}`,
-    `uniform` or `randint`. A range includes both bounds."""
+    `uniform` or `randint`. A range includes both bounds. Without it, raysft [searches the learning rate
+    and the rank](sweeps.md#the-default-search) by itself."""
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
     """`auto` is a grid search if `space` holds only lists, and otherwise a random search."""
     trials: Annotated[Count, Field(le=MOST_TRIALS)] | None = None
-    """The number of trials, at most 1,000. The default is the whole grid, or 12 without a grid. If the
-    grid is larger, the trials are drawn from it."""
+    """The number of trials, at most 1,000. The default is the whole grid, or 12 for ranges. If the
+    grid is larger, the trials are drawn from it. For the default search, it is an upper limit."""
     minutes: Minutes | None = None
     """A time limit. After it, the trials stop at their next step, and the best one so far wins."""
     alpha_per_rank: Positive | None = None
@@ -72,4 +73,8 @@ class SweepSection(Section):
     first_rung: Count | None = None
     """No trial is pruned before this step, nor during its warm-up."""
     concurrent: AutoCount = None
-    """The most trials that run at once. The default is as many as the GPUs hold, or one for each node on CPU."""
+    """The most trials that run at once. By default, there are as many worker groups as the GPUs hold, or one
+    for each node on CPU."""
+    together: AutoCount = None
+    """The most trials that [share a pass](sweeps.md#sharing-a-pass) over the base. The default is as many as
+    fit and help, up to 8."""

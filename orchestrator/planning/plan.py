@@ -75,6 +75,10 @@ class Plan(Footprint):
         }
 
 
+def enough_tokens(hardware: Hardware) -> int:
+    return ENOUGH_TOKENS_ON_GPU if hardware.on_gpu else ENOUGH_TOKENS_ON_CPU
+
+
 def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int) -> Plan:
     """Refuses an illegal layout. Where the config leaves them open, it chooses the largest useful
     micro-batch that fits, and recomputes only if one row does not fit without."""
@@ -92,9 +96,8 @@ def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int
     recompute = not comfortable(work) if train.recompute is None else train.recompute
     work = replace(work, recompute=recompute)
     if train.micro_batch is None:
-        enough = ENOUGH_TOKENS_ON_GPU if hardware.on_gpu else ENOUGH_TOKENS_ON_CPU
         fewest_passes = MICRO_BATCHES_PER_STAGE * layout.pp if layout.pp > 1 else 1
-        most = min(enough // length, work.local_batch // fewest_passes)
+        most = min(enough_tokens(hardware) // length, work.local_batch // fewest_passes)
         sizes = [n for n in range(most, 1, -1) if not (work.megatron and work.local_batch % n)]
         work = next(filter(comfortable, (replace(work, rows=n) for n in sizes)), work)
     return Plan(work, hardware)

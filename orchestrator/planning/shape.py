@@ -1,9 +1,12 @@
 """A model's sizes, read from its modules on the meta device."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib.metadata import distributions
 from itertools import chain, repeat
+from types import SimpleNamespace
 from typing import Any
 
 from trainers.job import LoraSpec
@@ -87,7 +90,10 @@ class ModelShape:
     top_k: int
     fused_attention: bool
     fused_norms: bool
+    drops_out: bool
+    """Whether the model itself draws random numbers in training."""
     text_config: Any
+    """Its settings alone, so that a shape can be used where transformers is not imported."""
     fused_delta_rule: bool
     fused_convolution: bool
     fused_scan: bool
@@ -160,6 +166,8 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     ]
     every_weight = skeleton.named_parameters(remove_duplicate=False)
     embeddings, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    chances = [getattr(m, "p", 0) for m in skeleton.modules() if "Dropout" in type(m).__name__]
+    chances += [getattr(text, name, 0) for name in ("attention_dropout", "router_jitter_noise")]
     return ModelShape(
         kind=text.model_type.removesuffix("_text"),
         layers=tuple(layers),
@@ -177,11 +185,27 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
         fused_norms=any(map(is_llama_norm, skeleton.modules())),
-        text_config=text,
+        drops_out=any(chances),
+        text_config=_settings_of(text),
         fused_delta_rule=any(distributions(name="fla-core")),
         fused_convolution=any(distributions(name="causal-conv1d")),
         fused_scan=any(distributions(name="mamba-ssm")),
     )
+
+
+def _settings_of(config: Any, *, with_layers: bool = True) -> SimpleNamespace:
+    """As its attributes give them: also by their other names, and those that it works out."""
+    settings = SimpleNamespace(__module__=type(config).__module__)
+    for name in {*dir(config), *config.attribute_map}:
+        with suppress(Exception):  # Some are no plain values, and some differ from layer to layer.
+            if not name.startswith("_"):
+                setattr(settings, name, json.loads(json.dumps(getattr(config, name))))
+    if with_layers:
+        settings.per_layer_config = [
+            settings if own is config else _settings_of(own, with_layers=False)
+            for own in config.per_layer_config
+        ]
+    return settings
 
 
 def _layer_of(module: Any, kind: str, matrices: tuple[Matrix, ...], hidden: int) -> Layer:

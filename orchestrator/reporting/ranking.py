@@ -21,9 +21,11 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
     if best:
         params = ", ".join(f"{key} {setting(value)}" for key, value in best.params.items())
         reason = f"{params}. Validation loss {loss(best.best_val_loss)}."
-        others = [t for t in ranked(trials, best) if t.can_win][1:]
+        others = [t for t in ranked(trials, best) if t.can_win and t.best_step][1:]
         if others:
             reason += f" Next was trial {others[0].number}, with {loss(others[0].best_val_loss)}."
+        if ties := document.ties_in_words():
+            reason += f" {ties}"
         question = "Which trial won?" if sweep.winner else "Which trial leads?"
         winner = Finding(question, "good", f"Trial {best.number}", reason)
     else:
@@ -40,7 +42,7 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
 
 def ranked(trials: list[Trial], best: Trial | None) -> list[Trial]:
     def place(trial: Trial) -> tuple[bool, bool, float]:
-        value = math.inf if trial.best_val_loss is None else trial.best_val_loss
+        value = math.inf if trial.loss is None else trial.loss
         return not best or trial.number != best.number, not trial.can_win, value
 
     return sorted(trials, key=place)

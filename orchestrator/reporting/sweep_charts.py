@@ -1,5 +1,6 @@
 """A sweep's charts: every curve with its end, and where in the space the good trials lie."""
 
+from itertools import cycle
 from typing import Any, Literal
 
 import matplotlib
@@ -32,7 +33,7 @@ def _fate(trial: Trial, sweep: Sweep) -> str:
 
 def _describe(trial: Trial) -> str:
     params = ", ".join(f"{key} {setting(value)}" for key, value in trial.params.items())
-    result = f"{trial.status} after {trial.steps:,} steps, best {loss(trial.best_val_loss)}"
+    result = f"{trial.status} after {trial.steps:,} steps, best {loss(trial.loss)}"
     return printable(f"Trial {trial.number}: {params}; {result}")
 
 
@@ -79,9 +80,13 @@ def sweep_charts(sweep: Sweep) -> dict[str, Markup]:
     keys = list(dict.fromkeys(key for trial in begun for key in trial.params))
     if {"train.lr", "lora.rank"} & {*keys} and (chart := _rate_against_rank(begun, sweep)):
         charts["Learning rate against rank; darker is a lower loss"] = chart.svg("Rate and rank")
-    scored = [trial for trial in begun if trial.best_val_loss is not None]
+    scored = [trial for trial in begun if trial.loss is not None]
     for key in keys[:MOST_KEYS] if scored else ():
-        charts[f"Best loss by {key}"] = _loss_by(key, scored, sweep).svg(f"Best loss by {key}")
+        if key == "train.lr":
+            title = "Loss against learning rate; dotted lines are the rungs"
+            charts[title] = _loss_by_rate(scored, sweep).svg("Loss against learning rate")
+        else:
+            charts[f"Best loss by {key}"] = _loss_by(key, scored, sweep).svg(f"Best loss by {key}")
     return charts
 
 
@@ -91,8 +96,11 @@ def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
         steps, losses = sweep.trials[trial.number].curve("val_loss")
         if steps:
             end = max(steps[-1], trial.steps)  # Later, if it stopped between validations.
-            chart.axes.plot([steps[-1], end], losses[-1:] * 2, ":", color=colour_of(trial, sweep))
-            _mark(chart, (end, losses[-1]), trial, sweep)
+            last = losses[-1] if steps[-1] or trial.loss is None else trial.loss
+            chart.axes.plot(
+                [steps[-1], end], [losses[-1], last], ":", color=colour_of(trial, sweep)
+            )
+            _mark(chart, (end, last), trial, sweep)
             fates.add(_fate(trial, sweep))
     handles = [
         Line2D([], [], color=INK, marker=MARKERS.get(fate, UNFINISHED), linestyle="", label=fate)
@@ -114,11 +122,11 @@ def _rate_against_rank(trials: list[Trial], sweep: Sweep) -> Chart | None:
     rates = _places(chart, "x", [configs[trial.number].train.lr for trial in trials])
     ranks = _places(chart, "y", [rank_of[trial.number] for trial in trials])
     # By place, not by value: one trial that blew up would leave all others the same shade.
-    losses = sorted({t.best_val_loss for t in trials if t.best_val_loss is not None})
+    losses = sorted({t.loss for t in trials if t.loss is not None})
     for trial, point in zip(trials, zip(rates, ranks, strict=True), strict=True):
         shade: Any = RED
-        if trial.best_val_loss is not None and trial.status not in ("diverged", "failed"):
-            place = losses.index(trial.best_val_loss) / max(1, len(losses) - 1)
+        if trial.loss is not None and trial.status not in ("diverged", "failed"):
+            place = losses.index(trial.loss) / max(1, len(losses) - 1)
             shade = matplotlib.colormaps["Blues"](1 - 0.85 * place)
         edge = {"markeredgecolor": MUTED, "markeredgewidth": 0.5}
         _mark(chart, point, trial, sweep, color=shade, size=11, **edge)
@@ -132,8 +140,32 @@ def _rate_against_rank(trials: list[Trial], sweep: Sweep) -> Chart | None:
 def _loss_by(key: str, trials: list[Trial], sweep: Sweep) -> Chart:
     chart = Chart(HALF, printable(key), "best validation loss")
     places = _places(chart, "x", [trial.params.get(key) for trial in trials])
-    chart.scale("y", [trial.best_val_loss or 0 for trial in trials], beyond=8)
+    chart.scale("y", [trial.loss or 0 for trial in trials], beyond=8)
     for trial, place in zip(trials, places, strict=True):
-        _mark(chart, (place, trial.best_val_loss), trial, sweep)
+        _mark(chart, (place, trial.loss), trial, sweep)
+    chart.axes.margins(0.12)
+    return chart
+
+
+def _loss_by_rate(trials: list[Trial], sweep: Sweep) -> Chart:
+    """A colour for each rank. A line joins only losses that were taken equally far into their runs."""
+    chart, record = Chart(HALF, "learning rate", "validation loss"), sweep.record
+    trials = sorted(trials, key=lambda trial: trial.params["train.lr"])
+    places = _places(chart, "x", [trial.params["train.lr"] for trial in trials])
+    chart.scale(
+        "y", [x for trial in trials for x in (trial.loss or 0, *trial.rung_losses)], beyond=4
+    )
+    ranks, stages = sorted(set(map(record.rank_of, trials))), len(record.rungs) + 1
+    for rank, colour in zip(ranks, cycle(PALETTE)):
+        own = [pair for pair in zip(places, trials, strict=True) if record.rank_of(pair[1]) == rank]
+        for stage in range(stages):
+            if points := [(x, t.rung_losses[stage]) for x, t in own if stage < len(t.rung_losses)]:
+                style = "-" if stage == stages - 1 else ".:"
+                chart.axes.plot(*zip(*points, strict=True), style, color=colour)
+        for place, trial in own:
+            _mark(chart, (place, trial.loss), trial, sweep, color=colour)
+        chart.axes.plot([], [], color=colour, label=f"rank {rank}")
+    if 0 < len(ranks) <= len(PALETTE) and ranks != [0]:
+        chart.axes.legend(loc="best", edgecolor="none", framealpha=0.85)
     chart.axes.margins(0.12)
     return chart

@@ -90,7 +90,7 @@ def _sendable_env(config: Config, send_env: Sequence[str]) -> dict[str, str]:
     """Ray keeps an upload on the head, and unpacks it on every node."""
     if not set(send_env) <= config.env.keys():
         raise InputError("--send-env takes only the name of a variable that the config's env sets.")
-    if config.sweep and (swept := swept_secrets(config.sweep.space)):
+    if config.sweep and (swept := swept_secrets(config.sweep.space or {})):
         raise InputError(f"sweep.space: {swept[0]} may hold a secret. Remove it there.")
     sent = {n: value for n, value in config.env.items() if n in send_env or is_harmless(n, value)}
     for name in sorted(config.env.keys() - sent.keys()):

@@ -13,7 +13,8 @@ from orchestrator.runs.events import SetupWarned, Validated, WorkersReady
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Best, Setup, Stage
 from orchestrator.runs.record import AttemptStatus, Metrics, Record, RunEnding, Status
-from trainers.events import Event, Measured, Notice, Ready, Saved
+from orchestrator.runs.row_losses import add_row_losses
+from trainers.events import Event, Measured, Notice, Ready, RowLosses, Saved
 from trainers.schedule import Progress
 
 # Steps that are taken again give the same loss within this.
@@ -41,6 +42,8 @@ class Recorder:
                 self.write()
             case Measured(metrics):
                 self._measured(metrics)
+            case RowLosses():
+                add_row_losses(self._folder, event)
             case Saved(step, draft):
                 keep = self._record.config.train.keep_checkpoints
                 self._progress = progress = publish_checkpoint(self._folder, draft, keep).progress

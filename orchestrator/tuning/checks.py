@@ -5,6 +5,7 @@ from orchestrator.config.environment import swept_secrets
 from orchestrator.data.tokens.writer import label_sha256
 from orchestrator.errors import InputError
 from orchestrator.planning.parallel_keys import layout_keys
+from orchestrator.planning.sharing import obstacle_to_sharing
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.runs.identity import begun_run, refuse_changes
 from orchestrator.runs.sweep import Trial
@@ -12,7 +13,8 @@ from orchestrator.training.attempt import new_attempt
 from orchestrator.training.inputs import Inputs
 from orchestrator.training.placement import known_hardware, with_chosen_layout
 from orchestrator.training.takeover import changed_inputs
-from orchestrator.tuning.rungs import rung_steps
+from orchestrator.tuning.default_search import RUNG_SHARES
+from orchestrator.tuning.rungs import halving_shares, rung_steps
 from orchestrator.tuning.space import Space, described
 from orchestrator.tuning.sweep_state import SweepState
 from orchestrator.tuning.trials import Trials
@@ -28,12 +30,12 @@ def refuse_secrets(space: Space) -> None:
 
 
 def check_trials(state: SweepState, trials: Trials) -> list[Inputs]:
-    """Optuna's trials are not known yet, so each value of each key is checked in their place."""
+    """Where the trials are not known yet, each value of each key is checked in their place."""
     for trial in state.trials:
         # Those that have begun go first, so that the others get the tokens that they have.
         if trial.steps or state.folder_of(trial).last_saved_step():
             trials.inputs(trial.number, trial.params)
-    corners = state.space.corners if state.space.search == "optuna" else []
+    corners = state.space.corners if state.space.search in ("optuna", "default") else []
     stand_ins = [Trial.new(0, params) for params in corners]
     return [check_trial(trial, state, trials) for trial in (*stand_ins, *state.trials)]
 
@@ -45,15 +47,20 @@ def check_trial(trial: Trial, state: SweepState, trials: Trials) -> Inputs:
         attempt = new_attempt(inputs, state.folder_of(trial))
         trials.refuse_another_objective(attempt.job.objective)
     except InputError as error:
-        if not trials.reference_steps:
+        if not trials.validation_rows:
             raise
         raise InputError(f"sweep.space, at {described(trial.params)}: {error}") from None
     if previous := begun_run(attempt.folder, inputs.config):
         refuse_changes(changed_inputs(attempt, previous), state.folder.path)
         trials.note_earlier_work(trial, attempt, previous)
     trial.planned_steps = attempt.job.steps
-    if not trials.reference_steps:
-        trials.reference_steps, state.rungs = attempt.job.steps, _rungs(attempt.job, state.space)
+    job, trials.validation_rows = attempt.job, inputs.data.validation.counts.kept
+    if state.rung_schedule is None:
+        state.rung_schedule = [job.steps, job.eval_every]
+        if not any(
+            other.steps for other in state.trials
+        ):  # Or its scores were taken at the stored ones.
+            state.rungs = _rungs(job, state.space)
     return inputs
 
 
@@ -61,7 +68,8 @@ def _rungs(job: TrainJob, space: Space) -> list[int]:
     if not (settings := space.settings).prune:
         return []
     earliest = max(job.optimizer.warmup_steps + 1, settings.first_rung or 0)
-    return rung_steps(job.steps, job.eval_every, space.size, settings.reduction, earliest)
+    shares = halving_shares(space.size, settings.reduction) if settings.space else RUNG_SHARES
+    return rung_steps(shares, job.steps, job.eval_every, earliest)
 
 
 def refuse_unlike_losses(space: Space, checked: list[Inputs]) -> None:
@@ -78,13 +86,15 @@ def refuse_unlike_losses(space: Space, checked: list[Inputs]) -> None:
         )
 
 
-def warn_of_idle_settings(state: SweepState) -> None:
+def warn_of_idle_settings(state: SweepState, inputs: Inputs) -> None:
+    together = state.space.settings.together
+    if together != 1 and (obstacle := obstacle_to_sharing(inputs.config, inputs.shape)):
+        (events.warn if together else events.say)(f"Trials share no passes, as {obstacle}.")
     if state.config.parallel.max_workers:
         events.warn("Each trial takes the fewest of parallel.workers; more nodes run more trials.")
     if state.space.settings.prune and state.space.size > 1 and not state.rungs:
         events.warn(
-            "No trial can be pruned: none validates after its warm-up and before its end. "
-            "Lower train.eval_every."
+            "No trial can be pruned: the sweep has no rung between the warm-up and the end."
         )
 
 

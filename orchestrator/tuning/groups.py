@@ -33,6 +33,8 @@ class SweepPool(WorkerPool, Protocol):
 
     def cpu_nodes(self, layout: Layout) -> int: ...
 
+    def free_groups(self, layout: Layout) -> int: ...
+
     def sibling(self, config: Config, model: Model, groups: int) -> "SweepPool": ...
 
     def start(self, layout: Layout, *larger: Layout, wanted: Wanted = ...) -> None: ...
@@ -49,13 +51,18 @@ class _Group:
     lent: bool = False
 
 
+def kind_of(inputs: Inputs) -> str:
+    """Trials that are alike in these four can follow each other on one group."""
+    return repr((inputs.layout, inputs.config.parallel, inputs.config.env, inputs.model.spec))
+
+
 class WorkerGroups:
     """Each group has a thread, which starts it, and ends it when it is no longer needed."""
 
     def __init__(
         self, state: SweepState, most: int, new_pool: Callable[[Inputs], SweepPool]
     ) -> None:
-        self._state, self._most, self._new_pool = state, most, new_pool
+        self._state, self.most, self._new_pool = state, most, new_pool
         self._changed = threading.Condition()
         self._groups: list[_Group] = []
         self._threads: list[threading.Thread] = []
@@ -65,14 +72,13 @@ class WorkerGroups:
         self.failure: NoWorkers | None = None
 
     @property
-    def room(self) -> int:
-        """For how many trials at once. The one that has no group yet is why another is started."""
-        return min(self._most, len(self._groups) + 1)
+    def count(self) -> int:
+        return len(self._groups)
 
     @contextmanager
     def borrow(self, inputs: Inputs) -> Iterator[SweepPool]:
-        """Waits for a group. Trials that are alike in these four can follow each other on one."""
-        kind = repr((inputs.layout, inputs.config.parallel, inputs.config.env, inputs.model.spec))
+        """Waits for a group."""
+        kind = kind_of(inputs)
         with self._changed:
             self._awaited.append(kind)
             try:
@@ -126,7 +132,7 @@ class WorkerGroups:
                 return 0
             count = len(self._groups)
             lacking = max(kind in self._unserved(), self._state.runnable - count)
-            return max(0, min(lacking, self._most - count))
+            return max(0, min(lacking, self.most - count))
 
     def _run(self, inputs: Inputs, kind: str) -> None:
         with suppress(RunFailed), self._new_pool(inputs) as pool:

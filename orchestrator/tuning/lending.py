@@ -2,40 +2,47 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator import events
 from orchestrator.planning.hardware import Hardware
 from orchestrator.runs.sweep import Trial
-from orchestrator.tuning.groups import NoWorkers, WorkerGroups
+from orchestrator.tuning.groups import NoWorkers
 from orchestrator.tuning.link import Link
+from orchestrator.tuning.passes import Passes
+from orchestrator.tuning.policy import Order
 from orchestrator.tuning.space import Params
+from orchestrator.tuning.sweep_state import SweepState
 from orchestrator.tuning.trials import Trials
 from trainers.events import Event, Outcome, Report
-from trainers.job import Job
+from trainers.job import Job, TrainJob
 
 
 @dataclass
 class Lender:
     """The driver's end. Each method answers one request of a trial's."""
 
+    state: SweepState
     trials: Trials
-    groups: WorkerGroups
+    passes: Passes
     by_id: Mapping[str, Trial]
 
     def look_up(self, link: Link, trial_id: str) -> None:
-        link.send(self.by_id[trial_id])
+        trial = self.by_id[trial_id]
+        # An order may have been withdrawn since Tune chose the trial. Then it repeats its last report.
+        last = Order(max(0, len(trial.rung_losses) - 1), rows=1)
+        link.send((trial, self.state.orders.get(trial.number, last)))
 
     def tell(self, _link: Link, event: object) -> None:
         events.emit(event)
 
-    def lend(self, link: Link, trial_id: str, params: Params, rung: int) -> None:
+    def lend(self, link: Link, trial_id: str, params: Params, order: Order) -> None:
         """Sends the trial's turn, then the workers when they are free, then the events of its job."""
         trials, trial = self.trials, self.by_id[trial_id]
         trial.status, inputs = "waiting", trials.inputs(trial.number, params)
-        link.send(turn := trials.turn(trial, inputs, rung))
+        link.send(turn := trials.turn(trial, inputs, order))
         if (attempt := turn.attempt) is None:
             return
 
@@ -44,14 +51,14 @@ class Lender:
             link.send(event)
 
         # Without workers the sweep stops, which is no fault of this trial's.
-        with suppress(NoWorkers), self.groups.borrow(inputs) as pool:
-            trial.status = "running"
+        with suppress(NoWorkers), self.passes.seat(inputs, attempt.job) as seat:
+            trial.status, pool = "running", seat.pool
             link.send((pool.survey(), pool.workers, pool.hardware))
             link.send(trials.lessons(attempt))
             try:
-                job, from_checkpoint, until_step = link.receive()
+                job = link.receive()
                 with link.sending_errors():
-                    link.send(pool.run(job, report, from_checkpoint, until_step))
+                    link.send(seat.run(job, report))
                 link.receive()  # The trial hangs up when it has written its record.
             finally:
                 trials.note_record(trial)
@@ -77,7 +84,8 @@ class BorrowedPool:
         from_checkpoint: Path | None = None,
         until_step: int | None = None,
     ) -> Outcome:
-        self._link.send((job, from_checkpoint, until_step))
+        assert isinstance(job, TrainJob)
+        self._link.send(replace(job, from_checkpoint=from_checkpoint, until_step=until_step))
         while not isinstance(event := self._link.receive(), Outcome):
             report(event)
         return event

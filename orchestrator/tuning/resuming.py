@@ -1,7 +1,7 @@
 """What the same command does with a sweep that has begun: it goes on, or shows the result again."""
 
 from orchestrator import events
-from orchestrator.config.sweep_section import SweepSection
+from orchestrator.errors import InputError
 from orchestrator.runs.identity import (
     as_it_began,
     changed_keys,
@@ -15,23 +15,27 @@ from orchestrator.runs.tokens import store_tokens
 from orchestrator.training.attempt import new_attempt
 from orchestrator.training.takeover import changed_inputs
 from orchestrator.tuning.checks import check_trial
+from orchestrator.tuning.extending import asks_for_more, extend
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.sweep_state import SweepFolder, SweepState
 from orchestrator.tuning.trials import Trials
 from orchestrator.tuning.winner import refuse_untrained
 
-# The other two may change while a sweep is under way.
-FIXED_KEYS = tuple(
-    f"sweep.{key}" for key in SweepSection.model_fields.keys() - {"minutes", "concurrent"}
-)
+FIXED_KEYS = ("sweep.alpha_per_rank", "sweep.first_rung", "sweep.reduction", "sweep.scheduler")
 
 
 def open_state(space: Space, folder: SweepFolder) -> tuple[SweepState, SweepRecord | None]:
     """Also gives what was stored, if the sweep has taken a step. Before that, it starts afresh."""
     stored = folder.read_sweep()
     if stored and (stored.steps_run or folder.has_stepped()):
-        refuse_changes(changed_keys(stored.config, space.config, also=FIXED_KEYS), folder.path)
-        return SweepState(Space(as_it_began(space.config, stored.config)), folder, stored), stored
+        before = Space(stored.config)
+        # The config's own value of a swept key is no trial's.
+        swept = space.dimensions.keys() & before.dimensions.keys()
+        changes = changed_keys(stored.config, space.config, also=FIXED_KEYS)
+        refuse_changes([change for change in changes if change.key not in swept], folder.path)
+        state = SweepState(Space(as_it_began(space.config, stored.config)), folder, stored)
+        extend(state, before)
+        return state, stored
     folder.forget_trials()
     state = SweepState(space, folder, None)
     for params in space.points():
@@ -41,7 +45,7 @@ def open_state(space: Space, folder: SweepFolder) -> tuple[SweepState, SweepReco
 
 def finished_winner(state: SweepState, stored: SweepRecord) -> Record | None:
     """Its record, if the data and the model are still those that it won on. None if work is left."""
-    if stored.status != "finished" or _has_more_time(stored, state.space):
+    if stored.status != "finished" or _has_more_to_do(stored, state):
         return None
     if stored.best is None or (record := state.folder.read_record()) is None:
         return None
@@ -50,7 +54,10 @@ def finished_winner(state: SweepState, stored: SweepRecord) -> Record | None:
     for trial in state.trials:  # The space may name other files than the winner's.
         if state.folder_of(trial).record_file.exists():
             check_trial(trial, state, trials)
-    events.say(f"{state.folder.path} has already finished. To sweep again, choose another name.")
+    events.say(
+        f"{state.folder.path} has already finished. To go on, extend sweep.space. "
+        "To sweep again, choose another name."
+    )
     warn_of_changed_test(record, wanted)
     return record
 
@@ -73,9 +80,13 @@ def _check_winner(trial: Trial, record: Record, state: SweepState, trials: Trial
     return attempt.record
 
 
-def _has_more_time(stored: SweepRecord, space: Space) -> bool:
-    cut_short = len(stored.trials) < space.size or any(
-        trial.status == "out_of_time" for trial in stored.trials
-    )
-    minutes = space.settings.minutes
-    return cut_short and (minutes is None or 60 * minutes > stored.seconds)
+def _has_more_to_do(stored: SweepRecord, state: SweepState) -> bool:
+    minutes = state.space.settings.minutes
+    has_time = minutes is None or 60 * minutes > stored.seconds
+    if (extended := asks_for_more(state.space, Space(stored.config))) and not has_time:
+        raise InputError(
+            f"sweep.minutes: the sweep has already taken {stored.seconds / 60:.1f} minutes. "
+            "Raise the limit to extend it."
+        )
+    cut_short = state.undrawn or any(trial.status == "out_of_time" for trial in stored.trials)
+    return has_time and bool(cut_short or extended)

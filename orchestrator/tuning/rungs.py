@@ -1,33 +1,37 @@
-"""The steps at which trials are compared, and which of them go on. Pure functions."""
+"""The steps at which trials are compared. Pure."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
+
+# A validation within this share of a rung's step takes its place: the trial saves there anyway.
+NEAR = 0.25
+MOST_AVERAGED = 8
 
 
-def rung_steps(
-    steps: int, eval_every: int, trials: int, reduction: int, earliest: int
-) -> list[int]:
-    """Each is a validation that the trial makes anyway, so pruning leaves its curve as it is."""
-    if trials < 2:
-        return []
-    count = 1
-    while reduction ** (count + 1) <= trials:
-        count += 1
+def halving_shares(trials: int, reduction: int) -> list[float]:
+    """Of a run, for as many rungs as leave one trial or a few."""
+    count = max(1, int(math.log(trials, reduction) + 0.25)) if trials > 1 else 0
+    return [reduction**-halvings for halvings in range(count, 0, -1)]
+
+
+def rung_steps(shares: Iterable[float], steps: int, eval_every: int, earliest: int) -> list[int]:
     rungs: list[int] = []
-    least = max(1, math.ceil(earliest / eval_every))
-    for halvings in range(count, 0, -1):
-        validations = max(least, round(steps / reduction**halvings / eval_every))
-        rungs.append(validations * eval_every)
-        least = validations + 1
+    for share in shares:
+        step = max(earliest, round(share * steps))
+        validation = max(round(step / eval_every), math.ceil(earliest / eval_every)) * eval_every
+        near = abs(validation - step) <= NEAR * step and validation < steps
+        rungs.append(validation if near else step)
+        earliest = rungs[-1] + 1
     return [step for step in rungs if step < steps]
 
 
-def rescaled(rung: int, steps: int, own_steps: int, own_eval_every: int) -> int:
-    """For a trial with a schedule of its own: its validation nearest the same share of its run."""
-    return min(own_steps, max(1, round(rung / steps * own_steps / own_eval_every)) * own_eval_every)
+def averaged_steps(rung: int) -> tuple[int, ...]:
+    """Spread over the last third of the way to the rung."""
+    window = math.ceil(rung / 3)
+    return tuple(reversed(range(rung, rung - window, -math.ceil(window / MOST_AVERAGED))))
 
 
-def survivors(waiting: Mapping[int, float], entrants: int, reduction: int) -> list[int]:
-    """Best first. `entrants` includes those that ended on their way to this rung."""
-    ranked = sorted(waiting, key=lambda number: (waiting[number], number))
-    return ranked[: max(1, int(entrants / reduction + 0.5))]
+def rescaled(rung: int, steps: int, eval_every: int, own_steps: int, own_eval_every: int) -> int:
+    """The same share of a trial's own schedule: at one of its validations, if the rung is one."""
+    unit = 1 if rung % eval_every else own_eval_every
+    return min(own_steps, max(1, round(rung / steps * own_steps / unit)) * unit)

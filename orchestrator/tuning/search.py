@@ -1,6 +1,7 @@
 """Gives Ray Tune its next trial, when there is room for one."""
 
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from ray import tune
@@ -8,49 +9,48 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.search import Searcher
 
 from orchestrator.runs.sweep import Trial
-from orchestrator.tuning.groups import WorkerGroups
+from orchestrator.tuning.referee import Referee
 from orchestrator.tuning.space import Params, Space, rounded
 from orchestrator.tuning.sweep_state import SweepState
 from orchestrator.tuning.trainable import METRIC
 
-FEWEST_RANDOM_TRIALS, MOST_DRAWS = 3, 100
+MOST_DRAWS = 100
 
 
 class SweepSearcher(Searcher):
-    """Offers the state's trials in order, finished ones too, so that a scheduler learns of them again.
+    """Offers each of the state's trials when the policy first has work for it.
 
     It also limits how many run at once. Tune's `max_concurrent_trials` is a fixed number, and counts
-    paused trials, so `halving` would wait for ever.
+    paused trials, so a rung would wait for ever.
     """
 
-    def __init__(self, state: SweepState, groups: WorkerGroups) -> None:
+    def __init__(self, state: SweepState, referee: Referee, room: Callable[[], int]) -> None:
         super().__init__(METRIC, "min")
-        self._state, self._groups = state, groups
-        self._sampler = (
-            Sampler(state.space, state.trials) if state.space.search == "optuna" else None
-        )
+        self._state, self._referee, self._room = state, referee, room
+        self._sampler = Sampler(state.space, state.trials) if state.undrawn else None
         self.by_id: dict[str, Trial] = {}
         """The state's trials, by Tune's id."""
         self.tune_trials: list[TuneTrial] = []
 
     @property
-    def exhausted(self) -> bool:
-        return len(self.by_id) >= self._state.space.size
-
-    @property
     def has_room(self) -> bool:
         active = (TuneTrial.PENDING, TuneTrial.RUNNING)
-        return sum(trial.status in active for trial in self.tune_trials) < self._groups.room
+        return sum(trial.status in active for trial in self.tune_trials) < self._room()
 
     def suggest(self, trial_id: str) -> Params | str | None:
-        if self.exhausted:
+        state = self._state
+        if not state.runnable:
             # Once a search has finished, Tune no longer keeps an actor for the next trial.
             return Searcher.FINISHED if all(t.is_finished() for t in self.tune_trials) else None
         if not self.has_room:
             return None
-        if self._sampler and len(self.by_id) == len(self._state.trials):
-            self._state.add(self._sampler.draw())
-        self.by_id[trial_id] = trial = self._state.trials[len(self.by_id)]
+        offered = {trial.number for trial in self.by_id.values()}
+        if self._sampler and state.undrawn and state.orders.keys() <= offered:
+            state.add(self._sampler.draw())
+            self._referee.review()
+        if (number := min(state.orders.keys() - offered, default=None)) is None:
+            return None
+        self.by_id[trial_id] = trial = state.trials[number - 1]
         return trial.params
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -70,7 +70,7 @@ class Sampler:
         # A second driver must not draw the first one's random points again.
         sampler = optuna.samplers.TPESampler(
             seed=(space.config.seed + len(trials)) % 2**32,
-            n_startup_trials=max(FEWEST_RANDOM_TRIALS, space.size // 3),
+            n_startup_trials=space.blind_draws,
         )
         domains = {key: _domain(dimension) for key, dimension in space.dimensions.items()}
         self._optuna = OptunaSearch(domains, METRIC, "min", sampler=sampler)

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from orchestrator.config.keys import takes_whole_numbers
@@ -13,36 +14,50 @@ from orchestrator.config.sweep_section import MOST_TRIALS, Dimension, SweepSecti
 from orchestrator.errors import InputError
 
 Params = dict[str, Any]
-DEFAULT_TRIALS, DIGITS = 12, 3
+DEFAULT_TRIALS, FEWEST_BLIND_DRAWS, DIGITS = 12, 3, 3
 # A value within this share of a range's end is at its edge.
 EDGE = 0.1
 UNSWEPT = ("name", "output", "sweep", "tracking", "blind_test", "data.test", "data.validation")
+
+# Where the default search begins.
+FIRST_RATES, FIRST_FULL_RATES, GENEROUS_RANK = [1e-4, 3e-4, 1e-3, 3e-3], [1e-5, 3e-5, 1e-4], 32
+
+
+def first_points(config: Config) -> dict[str, Dimension]:
+    if config.lora is None:
+        return {"train.lr": FIRST_FULL_RATES}
+    return {"train.lr": FIRST_RATES, "lora.rank": [GENEROUS_RANK]}
 
 
 class Space:
     """Making one checks every value that it lists, and both ends of every range."""
 
     def __init__(self, config: Config) -> None:
-        if config.sweep is None:
-            raise InputError(
-                "sweep.space is required, as in `sweep: {space: {train.lr: [1e-4, 3e-4, 1e-3]}}`."
-            )
-        self.settings: SweepSection = config.sweep
-        self.config, self.dimensions = config, config.sweep.space
+        self.settings = config.sweep or SweepSection()
+        self.config = config.model_copy(update={"sweep": self.settings})
+        self.dimensions = self.settings.space or first_points(config)
         lists = [values for values in self.dimensions.values() if isinstance(values, list)]
         only_lists = len(lists) == len(self.dimensions)
         self._grid_size = math.prod(map(len, lists)) if only_lists else None
         automatic = "grid" if only_lists else "random"
+        automatic = automatic if self.settings.space else "default"
         self.search = automatic if self.settings.search == "auto" else self.settings.search
         wanted = (
             self.settings.trials or (self.search == "grid" and self._grid_size) or DEFAULT_TRIALS
         )
         self.size: int = min(wanted, self._grid_size or wanted)
+        self.exhaustive = self.search == "default" or self.size == self._grid_size
+        """Whether no point is left to chance."""
         self.corners: list[Params] = []
         """For each of those values, a point that has it."""
         self._check()
 
     def _check(self) -> None:
+        if self.search != "default" and not self.settings.space:
+            raise InputError(
+                f"sweep.search: {self.search} needs a sweep.space, as in "
+                "`{train.lr: [1e-4, 3e-4, 1e-3]}`. Remove the key for the default search."
+            )
         if self.search == "grid" and self._grid_size is None:
             raise InputError(
                 "sweep.search: a grid needs a list for every key. Choose random or optuna."
@@ -72,6 +87,11 @@ class Space:
                     self.config_of(corner)
                     self.corners.append(corner)
 
+    @property
+    def blind_draws(self) -> int:
+        """How many points may be drawn before any has a result. Optuna must learn as it goes."""
+        return max(FEWEST_BLIND_DRAWS, self.size // 3) if self.search == "optuna" else MOST_TRIALS
+
     def config_of(self, params: Params) -> Config:
         try:
             config = load(self.config, {"sweep": None, **params})
@@ -85,15 +105,12 @@ class Space:
         return config
 
     def points(self) -> Iterator[Params]:
-        """Those that are known from the start: none for Optuna."""
+        """Those that are known from the start: none for Optuna, nor for the default search."""
         chance = random.Random(self.config.seed)
-        if self.search == "optuna":
+        if self.search in ("optuna", "default"):
             return
         if self._grid_size is None:
-            for _ in range(self.size):
-                yield {
-                    key: _draw(key, dimension, chance) for key, dimension in self.dimensions.items()
-                }
+            yield from islice(self.draws(), self.size)
             return
         chosen: set[int] = set()
         while len(chosen) < self.size:
@@ -105,15 +122,27 @@ class Space:
                 point[key] = list(values)[place]
             yield dict(reversed(point.items()))
 
+    def draws(self) -> Iterator[Params]:
+        """Random points without end, the same ones for the same seed."""
+        chance = random.Random(self.config.seed)
+        while True:
+            yield {key: _draw(key, dimension, chance) for key, dimension in self.dimensions.items()}
+
+    def outside(self, params: Params) -> list[str]:
+        """The keys at which a point is not in the space."""
+        if self.search == "default":
+            return [key for key in params if key not in self.dimensions]
+        return [key for key in params if not _holds(self.dimensions.get(key, []), params[key])]
+
     def hints(self, best: Params) -> list[str]:
         hints = []
-        for key, dimension in self.dimensions.items():
+        for key, dimension in (self.settings.space or {}).items():
             place = None if key == "seed" else _place(best[key], dimension)
             if place is not None and not EDGE < place < 1 - EDGE:
                 end, beyond = ("low", "lower") if place <= EDGE else ("high", "higher")
                 hints.append(
                     f"The best {key}, {shown(best[key])}, is at the {end} end of its range. "
-                    f"A {beyond} one may do better."
+                    f"A {beyond} one may do better: add it to sweep.space, and give the command again."
                 )
         return hints
 
@@ -139,6 +168,13 @@ def rounded(key: str, value: float, bounds: Sequence[float]) -> float:
 
 def _extremes(dimension: Dimension) -> list[Any]:
     return dimension if isinstance(dimension, list) else next(iter(dimension.values()))
+
+
+def _holds(dimension: Dimension, value: Any) -> bool:
+    if isinstance(dimension, list):
+        return value in dimension
+    low, high = _extremes(dimension)
+    return type(value) in (int, float) and low <= value <= high
 
 
 def _draw(key: str, dimension: Dimension, chance: random.Random) -> Any:

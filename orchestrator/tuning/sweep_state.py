@@ -8,6 +8,7 @@ from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.runs.sweep import SweepRecord, SweepStatus, Trial
+from orchestrator.tuning.policy import Order
 from orchestrator.tuning.space import Params, Space
 
 # The cause may be gone when the command is given again.
@@ -45,6 +46,12 @@ class SweepState:
         self.space, self.config, self.folder = space, space.config, folder
         self.trials = [trial.model_copy(deep=True) for trial in stored.trials] if stored else []
         self.rungs = stored.rungs if stored else []
+        self.rung_schedule = stored.rung_schedule if stored else None
+        self.averages = stored.averages if stored else True
+        self.together = stored.together if stored else 1
+        self.orders: dict[int, Order] = {}
+        """What the policy wants of trials just now, by their numbers."""
+        self.tied: list[int] = []
         self.hints: list[str] = []
         self.warnings = stored.warnings if stored else []
         self.status: SweepStatus = "running"
@@ -68,14 +75,18 @@ class SweepState:
         return next((trial for trial in ranked(self.trials) if trial.can_win), None)
 
     @property
+    def undrawn(self) -> int:
+        """How many trials Optuna has yet to draw."""
+        return max(0, self.space.size - len(self.trials)) * (self.space.search == "optuna")
+
+    @property
     def unfinished(self) -> int:
-        """How many trials have yet to end, also those that Optuna has not drawn."""
-        return self.space.size - sum(trial.finished for trial in self.trials)
+        return self.undrawn + sum(not trial.finished for trial in self.trials)
 
     @property
     def runnable(self) -> int:
         """How many of those do not wait at a rung."""
-        return self.unfinished - sum(trial.status == "paused" for trial in self.trials)
+        return self.undrawn + len(self.orders)
 
     def add(self, params: Params) -> Trial:
         self.trials.append(trial := Trial.new(len(self.trials) + 1, params))
@@ -91,12 +102,16 @@ class SweepState:
             status=self.status,
             error=self.error,
             best=self.best,
+            tied=self.tied,
+            together=self.together,
             steps_run=sum(trial.steps for trial in self.trials),
             steps_unpruned=sum(trial.planned_steps for trial in self.trials),
             seconds=round(self.seconds, 1),
             hints=self.hints,
             warnings=self.warnings,
             rungs=self.rungs,
+            averages=self.averages,
+            rung_schedule=self.rung_schedule,
             trials=self.trials,
             config=RecordedConfig.of(self.config),
             **self._unknown_fields,
@@ -107,5 +122,7 @@ class SweepState:
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:
-    """Best first."""
-    return sorted(trials, key=lambda t: (not t.can_win, t.best_val_loss or 0, -t.steps, t.number))
+    """Best first. Those that have yet to do better than the base go by their rungs."""
+    return sorted(
+        trials, key=lambda t: (not t.can_win, not t.best_step, t.loss or 0, -t.steps, t.number)
+    )

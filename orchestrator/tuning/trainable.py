@@ -1,6 +1,5 @@
 """What Ray Tune runs for each trial. A trial is an ordinary run, which pauses at each rung."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,61 +14,51 @@ from orchestrator.runs.sweep import Trial
 from orchestrator.training.retries import Retries
 from orchestrator.tuning.lending import BorrowedPool, Lender
 from orchestrator.tuning.link import Disconnected, Driver, Link
+from orchestrator.tuning.policy import Order
+from orchestrator.tuning.racing import WORST_LOSS
+from orchestrator.tuning.scores import score_at
 from orchestrator.tuning.trials import Turn
 
 METRIC = "val_loss"
-WORST_LOSS = 1e30  # Infinity would make ASHA's percentiles NaN, and then it prunes nothing.
-ENDED_AT_A_RUNG = ("pruned", "completed", "early_stopped")
 
 
 class TrialRun(tune.Trainable):
     """Its config is the swept values, by dotted key. One iteration takes the run to its next rung."""
 
     def setup(
-        self,
-        config: dict[str, Any],
-        driver: Driver,
-        sweep_folder: Path,
-        retries: int,
-        reduction: int,
-        import_path: list[str],
+        self, config: dict[str, Any], driver: Driver, sweep_folder: Path, retries: int
     ) -> None:
-        self._driver, self._sweep_folder = driver, sweep_folder
-        self._retries, self._reduction = retries, reduction
-        # A model that brings its own code has a config whose class only the driver's path finds.
-        sys.path += [entry for entry in import_path if entry not in sys.path]
+        self._driver, self._sweep_folder, self._retries = driver, sweep_folder, retries
 
     def step(self) -> dict[str, Any]:
-        rung = self.iteration
         try:
             with self._driver.ask(Lender.look_up, self.trial_id) as link:
-                trial: Trial = link.receive()
-            self._advance(trial, rung)
+                trial, order = link.receive()
+            step, loss = self._advance(trial, order)
         except Disconnected:
             raise RunFailed("The sweep has stopped.") from None
-        reached = rung < len(trial.rung_losses)
-        # One that diverged beyond this rung took a place in the next, and must again in a replay.
-        ended_here = trial.status in ENDED_AT_A_RUNG and rung == len(trial.rung_losses) - 1
-        return {
-            METRIC: trial.rung_losses[rung] if reached else WORST_LOSS,
-            "step": trial.steps,
-            "budget": self._reduction**rung,
-            "rung_losses": trial.rung_losses,
-            "status": trial.status,
-            "error": trial.error,
-            "done": ended_here or not reached,
-        }
+        state = {"status": trial.status, "error": trial.error, "done": trial.finished}
+        return {METRIC: loss, "step": step, "rung": order.rung, **state}
 
-    def _advance(self, trial: Trial, rung: int) -> None:
-        """Returns when the trial has ended or has its loss at that rung, which it may have already."""
+    def _advance(self, trial: Trial, order: Order) -> tuple[int, float]:
+        """Gives the step of the rung, or of the trial's end if that came first, and the loss there."""
         folder = RunFolder(self._sweep_folder / trial.folder)
 
-        def reach() -> None:
-            while not trial.finished and len(trial.rung_losses) <= rung:
-                with self._driver.ask(Lender.lend, self.trial_id, self.config, rung) as link:
+        def reach() -> tuple[int, float]:
+            while True:  # It may also pause before the rung, to leave a node that is being drained.
+                with self._driver.ask(Lender.lend, self.trial_id, self.config, order) as link:
                     turn: Turn = link.receive()
                     self._train(trial, turn, link)
-                _note_end_of_turn(trial, folder, turn.until)
+                record = folder.read_record()
+                assert record is not None
+                trial.steps, step = record.last_step, min(turn.until, record.last_step)
+                score = score_at(folder, step)
+                if record.status == "finished" and record.ending and step == trial.steps:
+                    trial.status = record.ending
+                    return step, score.loss
+                if step == turn.until and len(score.rows) >= turn.rows:
+                    trial.status = "paused"
+                    return step, score.loss
 
         def on_retry(error: Exception, _pause: float) -> None:
             self._tell(
@@ -77,10 +66,11 @@ class TrialRun(tune.Trainable):
             )
 
         try:
-            Retries(self._retries).run(reach, on_retry, folder.last_saved_step, _cause)
+            return Retries(self._retries).run(reach, on_retry, folder.last_saved_step, _cause)
         except (RunFailed, InputError) as error:
             trial.status = "diverged" if trial.status == "diverged" else "failed"
             trial.error, _ = explain_error(_cause(error))
+            return trial.steps, WORST_LOSS
 
     def _train(self, trial: Trial, turn: Turn, link: Link) -> None:
         if (attempt := turn.attempt) is None:
@@ -110,17 +100,6 @@ class TrialRun(tune.Trainable):
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         """The run resumes from its folder."""
-
-
-def _note_end_of_turn(trial: Trial, folder: RunFolder, until: int) -> None:
-    """The run may also have paused before the rung, to leave a node that is being drained."""
-    record = folder.read_record()
-    assert record is not None
-    finished, trial.steps = record.status == "finished", record.last_step
-    trial.status = record.ending if finished and record.ending else "paused"
-    if finished or trial.steps >= until:
-        curve = [line for line in folder.read_metrics() if 0 < line["step"] <= until]
-        trial.rung_losses.append(min(line["val_loss"] for line in curve if "val_loss" in line))
 
 
 def _cause(error: Exception) -> Exception:

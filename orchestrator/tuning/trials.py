@@ -15,13 +15,15 @@ from orchestrator.planning.advice.fallback import Shortfall
 from orchestrator.runs.identity import begun_run
 from orchestrator.runs.parts import TrialOrigin
 from orchestrator.runs.record import Record
+from orchestrator.runs.row_losses import read_row_losses
 from orchestrator.runs.sweep import Trial
 from orchestrator.runs.tokens import is_whole
 from orchestrator.training.attempt import Attempt, new_attempt
 from orchestrator.training.inputs import Checker, Inputs
 from orchestrator.training.micro_batch import shortfalls_in
 from orchestrator.training.takeover import take_over
-from orchestrator.tuning.rungs import rescaled
+from orchestrator.tuning.policy import Order
+from orchestrator.tuning.rungs import averaged_steps, rescaled
 from orchestrator.tuning.space import Params
 from orchestrator.tuning.sweep_state import SweepState
 from trainers.events import Event, Measured
@@ -35,6 +37,8 @@ class Turn:
     """A trial's way to its next rung."""
 
     until: int
+    rows: int
+    """How many validation rows it must have scored there, besides any validation."""
     attempt: Attempt | None
     """None if the run is there already: a killed driver may not have noted it."""
     warnings: events.Warnings
@@ -58,8 +62,8 @@ class Trials:
         self._tokenizers: dict[tuple[Any, ...], Path] = {}
         self._base_validations: dict[tuple[Any, ...], Validation] = {}
         self._shortfalls: dict[int, list[Shortfall]] = {}
-        self.reference_steps = 0
-        """Of the trial whose steps the rungs are."""
+        self.validation_rows = 0
+        """Known once a trial has been checked."""
         self.chosen_layout: dict[str, Any] = {}
         """What `parallel: auto` came to."""
 
@@ -72,19 +76,30 @@ class Trials:
         with self._sharing:
             return self.checker.check(config, begun_run(folder, config), folder)
 
-    def turn(self, trial: Trial, inputs: Inputs, rung: int) -> Turn:
+    def turn(self, trial: Trial, inputs: Inputs, order: Order) -> Turn:
         state = self._state
+        assert state.rung_schedule is not None
         with events.muted() as warnings:
             attempt = new_attempt(inputs, folder := state.folder_of(trial))
-        job = replace(attempt.job, label=f"{state.config.name}-{trial.number:03}")
+        label = f"{state.config.name}-{trial.number:03}"
+        job = replace(attempt.job, label=label, tells_row_losses=True)
         trial.planned_steps = until = job.steps
-        if rung < len(state.rungs):
-            until = rescaled(state.rungs[rung], self.reference_steps, job.steps, job.eval_every)
+        if order.rung < len(state.rungs):
+            rung, (steps, eval_every) = state.rungs[order.rung], state.rung_schedule
+            until = rescaled(rung, steps, eval_every, job.steps, job.eval_every)
+        averages = state.averages and job.lora and not job.engine.megatron and until < job.steps
+        rows = order.rows if averages or not attempt.cadence.validates(until) else 0
+        job = replace(
+            job,
+            rung_rows=range(read_row_losses(folder, until, at_rung=True).shape[1], rows),
+            averaged_steps=averaged_steps(until) if averages else (),
+        )
         with folder.locked():
             finished, stored = take_over(attempt), folder.read_record()
-            if finished or (stored and stored.status == "paused" and stored.last_step >= until):
+            paused_at = stored.last_step if stored and stored.status == "paused" else 0
+            if finished or paused_at > until or (paused_at == until and not job.rung_rows):
                 self.note_record(trial)
-                return Turn(until, None, warnings)
+                return Turn(until, 0, None, warnings)
             origin = TrialOrigin(
                 sweep=state.folder.path.name, number=trial.number, params=trial.params
             )
@@ -93,7 +108,7 @@ class Trials:
                 folder.write_record(attempt.record)
             self._share_tokens(attempt)
         inputs = replace(inputs, model=self._share_tokenizer(inputs.model))
-        return Turn(until, replace(attempt, inputs=inputs, job=job, evaluator=None), warnings)
+        return Turn(until, rows, replace(attempt, inputs=inputs, job=job, evaluator=None), warnings)
 
     def refuse_another_objective(self, objective: ObjectiveSpec) -> None:
         self._objective = self._objective or objective

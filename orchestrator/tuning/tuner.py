@@ -1,18 +1,16 @@
-"""Runs the sweep's trials with Ray Tune, and keeps the sweep's state up with what they report."""
+"""Runs the sweep's trials with Ray Tune."""
 
 import logging
 import signal
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import ray
 from ray import tune
 from ray.tune.execution.class_cache import ENV_VARS_TO_PROPAGATE
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from orchestrator import events
 from orchestrator.errors import RunFailed
@@ -20,9 +18,11 @@ from orchestrator.pool.environment import with_variables
 from orchestrator.training.termination import pausing_on_sigterm
 from orchestrator.tuning.events import SearchEnded, SweepChanged
 from orchestrator.tuning.groups import NoWorkers, WorkerGroups
-from orchestrator.tuning.halving import Halving
 from orchestrator.tuning.lending import Lender
 from orchestrator.tuning.link import serving
+from orchestrator.tuning.passes import Passes
+from orchestrator.tuning.referee import Referee
+from orchestrator.tuning.scheduler import SweepScheduler
 from orchestrator.tuning.search import SweepSearcher
 from orchestrator.tuning.sweep_state import SweepState
 from orchestrator.tuning.trainable import METRIC, TrialRun
@@ -43,14 +43,15 @@ TUNE_SETTINGS = {
 ENV_VARS_TO_PROPAGATE -= {name for name in ENV_VARS_TO_PROPAGATE if name.startswith("AWS_")}
 
 
-def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
+def run_trials(state: SweepState, trials: Trials, referee: Referee, passes: Passes) -> None:
     """Returns when every trial has ended, or `sweep.minutes` have passed."""
-    settings, searcher = state.space.settings, SweepSearcher(state, groups)
+    settings, groups = state.space.settings, passes.groups
+    searcher = SweepSearcher(state, referee, lambda: passes.room)
     if not events.verbose.get():
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     try:
         with (
-            serving(Lender(trials, groups, searcher.by_id)) as driver,
+            serving(Lender(state, trials, passes, searcher.by_id)) as driver,
             with_variables(TUNE_SETTINGS),
             _ending_in_order(groups),
         ):
@@ -59,8 +60,6 @@ def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
                 driver=driver,
                 sweep_folder=state.folder.path,
                 retries=state.config.parallel.retries,
-                reduction=settings.reduction,
-                import_path=sys.path,
             )
             # Not `Tuner`: it pickles the searcher and the callbacks to a file, and they reach `env`.
             tune.run(
@@ -69,7 +68,7 @@ def run_trials(state: SweepState, trials: Trials, groups: WorkerGroups) -> None:
                 metric=METRIC,
                 mode="min",
                 search_alg=searcher,
-                scheduler=_scheduler(state, searcher),
+                scheduler=SweepScheduler(state, searcher, referee),
                 num_samples=-1,
                 reuse_actors=True,
                 time_budget_s=settings.minutes and 60 * settings.minutes - state.seconds,
@@ -112,38 +111,12 @@ def _on_this_node() -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": PIN}])
 
 
-def _scheduler(state: SweepState, searcher: SweepSearcher) -> TrialScheduler | None:
-    settings = state.space.settings
-    if not state.rungs:
-        return None
-    if settings.scheduler == "halving":
-        return Halving(searcher, settings.reduction)
-    # ASHA's rungs lie at powers of the reduction, so a trial reports its n-th rung as the n-th power.
-    most = settings.reduction ** len(state.rungs)
-    return ASHAScheduler(time_attr="budget", max_t=most, reduction_factor=settings.reduction)
-
-
 class StateCallback(tune.Callback):
     def __init__(self, state: SweepState, searcher: SweepSearcher, groups: WorkerGroups) -> None:
         self._state, self._searcher, self._groups = state, searcher, groups
 
     def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
         self._searcher.tune_trials = trials
-
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: TuneTrial, result: dict[str, Any], **info: Any
-    ) -> None:
-        ours = self._searcher.by_id[trial.trial_id]
-        ours.status, ours.error = result["status"], result["error"]
-        ours.rung_losses = result["rung_losses"]
-        with suppress(OSError):  # The disk may be what the trial failed of.
-            self._state.write()
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        if not (ours := self._searcher.by_id[trial.trial_id]).finished:
-            ours.status = "pruned"
-            self._state.write()
-            self._state.folder_of(ours).drop_checkpoints()
 
     def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
         groups, ours = self._groups, self._searcher.by_id

@@ -30,6 +30,7 @@ from orchestrator.tuning.groups import WorkerGroups
 from orchestrator.tuning.sweep_state import SweepState
 
 BEST_CONFIG = "best.yaml"
+TOO_LATE = "No trial reached a better validation than the base's in time. Raise sweep.minutes."
 
 
 class NothingLearnt(RunFailed):
@@ -40,8 +41,10 @@ def choose_winner(state: SweepState) -> Trial:
     if (best := state.best) is None:
         if broken := next((trial for trial in state.trials if trial.error), None):
             raise RunFailed(f"No trial succeeded. Trial {broken.number}: {broken.error}")
-        raise RunFailed("No trial reached a validation in time. Raise sweep.minutes.")
+        raise RunFailed(TOO_LATE)
     statuses = [trial.status for trial in state.trials]
+    if not best.best_step and "out_of_time" in statuses:
+        raise RunFailed(TOO_LATE)
     if late := statuses.count("out_of_time"):
         events.warn(f"sweep.minutes cut {late} trials short. With more, the same command goes on.")
     if failed := statuses.count("failed"):
@@ -104,7 +107,9 @@ def _copy_run(trial: Trial, inputs: Inputs, state: SweepState) -> Record:
             f"{source.result(full=full)}, the best trial's, is not as training left it. Move it "
             "away if you edited it; if it is damaged, put it back from a backup."
         )
-    if result.exists() and not is_as_delivered(home, home.read_record() or record):
+    if (former := home.read_record()) and former.checksums is None:
+        restore_result(home, former)  # The first release recorded none, and this works them out.
+    if result.exists() and not is_as_delivered(home, former or record):
         events.warn(f"{result} is not as the sweep left it. It is now {home.set_aside(result)}.")
     for folder in (source.result(full=full), source.tokenizer):
         copy_folder(folder, home.staging / folder.name)

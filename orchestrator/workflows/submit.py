@@ -57,8 +57,6 @@ def _command(config: Config, run: str | None, detach: bool, fetch: Path | None) 
         raise InputError("--detach leaves before there are results. Later, use --run none --fetch.")
     if run == "none" and not fetch:
         raise InputError("--run none only fetches, so give --fetch FOLDER.")
-    if run == "sweep" and not sweeps:
-        raise InputError("--run sweep needs a `sweep` section in the config.")
     return run or ("sweep" if sweeps else "train")
 
 

@@ -1,5 +1,6 @@
 """`raysft sweep`: checks every trial without a worker, runs them, and delivers the best."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.planning.hardware import Hardware
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
 from orchestrator.runs.endings import explain_error
@@ -20,9 +22,12 @@ from orchestrator.training.inputs import Inputs
 from orchestrator.tuning import checks
 from orchestrator.tuning.events import SweepFinished, SweepStarted
 from orchestrator.tuning.groups import SweepPool, WorkerGroups
+from orchestrator.tuning.passes import Passes
+from orchestrator.tuning.referee import Referee
 from orchestrator.tuning.resuming import check_lone_winner, finished_winner, open_state
 from orchestrator.tuning.space import Space, described
 from orchestrator.tuning.sweep_state import SweepFolder, SweepState
+from orchestrator.tuning.ties import note_ties
 from orchestrator.tuning.trials import Trials
 from orchestrator.tuning.tuner import run_trials
 from orchestrator.tuning.winner import BEST_CONFIG, NothingLearnt, choose_winner, deliver_winner
@@ -38,7 +43,7 @@ def run_sweep(
     report: Callable[[Path], None] | None = write_report,
 ) -> SweepRecord:
     with events.gathering_warnings() as warnings, ExitStack() as held:
-        check_tracking(config)
+        check_tracking(config := space.config)
         for warning in idle_key_warnings(config):
             events.warn(warning)
         space.config = config = config.model_copy(update={"output": lasting_output(config)})
@@ -59,20 +64,22 @@ def run_sweep(
         if stored:
             check_lone_winner(state, stored, trials)
         checked = checks.check_trials(state, trials)
-        if not stored:
+        if not stored or len(state.trials) > len(stored.trials):
             checks.refuse_unlike_losses(space, checked)
+        (referee := Referee(state, trials)).review()
         events.emit(SweepStarted(state))
-        checks.warn_of_idle_settings(state)
+        checks.warn_of_idle_settings(state, checked[0])
 
         with _recording(state, warnings, report), tracked(state.config, path):
             private = held.enter_context(connected(verbose=events.verbose.get()))
-            groups = _worker_groups(state, trials, checked, new_pool, mirror)
-            with closing(groups):
+            passes = _passes(state, trials, checked, new_pool, mirror)
+            with closing(groups := passes.groups):
                 for inputs in checked if private else ():
                     inputs.model.download_weights()
-                if state.unfinished:
-                    run_trials(state, trials, groups)
+                if state.runnable:
+                    run_trials(state, trials, referee, passes)
                 best = choose_winner(state)
+                note_ties(best, state, trials, groups)
                 winner = deliver_winner(
                     best, trials.inputs(best.number, best.params), state, groups
                 )
@@ -80,24 +87,27 @@ def run_sweep(
         return result
 
 
-def _worker_groups(
+def _passes(
     state: SweepState,
     trials: Trials,
     checked: list[Inputs],
     new_pool: Callable[..., SweepPool],
     mirror: Mirror | None,
-) -> WorkerGroups:
-    """As many as the GPUs hold, up to `sweep.concurrent`; on CPU, one for each node."""
+) -> Passes:
+    """On as many worker groups as the GPUs hold, or as `sweep.concurrent` needs; on CPU, one a node."""
     largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
     with new_pool(largest.config, largest.model, mirror=mirror) as pool:
         largest = checks.check_cluster(pool, largest, checked, trials)
         cpu_nodes = pool.cpu_nodes(largest.layout)
-    size = state.space.size
-    most = min(size, state.space.settings.concurrent or cpu_nodes or size)
+        hardware = pool.survey() or Hardware(on_gpu=not cpu_nodes)
+    settings, size = state.space.settings, max(state.space.size, len(state.trials))
+    asked = settings.concurrent and math.ceil(settings.concurrent / (settings.together or 1))
+    most = min(size, asked or cpu_nodes or size)
     sharers = most if cpu_nodes else 1
-    return WorkerGroups(
+    groups = WorkerGroups(
         state, most, lambda inputs: pool.sibling(inputs.config, inputs.model, sharers)
     )
+    return Passes(state, groups, largest, hardware)
 
 
 @contextmanager

@@ -55,14 +55,18 @@ class SweepView:
 def _show_start(state: SweepState, terminal: Terminal) -> None:
     space, rungs = state.space, state.rungs
     keys = " and ".join(space.dimensions)
-    terminal.say(
-        f"{state.folder.path.name}: {space.size} trials ({space.search}) of {keys}", "bold"
-    )
-    if rungs:
-        steps = " and ".join(map(str, rungs))
-        terminal.say(
-            f"One in {space.settings.reduction} goes on at step{'s' * (len(rungs) > 1)} {steps}."
-        )
+    name, steps = state.folder.path.name, " and ".join(map(str, rungs))
+    at_rungs = f"at step{'s' * (len(rungs) > 1)} {steps}"
+    if space.search == "default":
+        then = ", and then the rank" if space.config.lora else ""
+        terminal.say(f"{name}: searching the learning rate{then}", "bold")
+        pruning = f"Trials are compared {at_rungs}."
+    else:
+        count = len(state.trials) + state.undrawn
+        terminal.say(f"{name}: {count} trials ({space.search}) of {keys}", "bold")
+        pruning = f"One in {space.settings.reduction} goes on {at_rungs}."
+    if rungs and space.settings.prune:
+        terminal.say(pruning)
     if begun := sum(trial.steps > 0 for trial in state.trials):
         terminal.say(f"Going on: {begun} of them have begun.")
 
@@ -75,9 +79,9 @@ def leaderboard(trials: list[Trial], rows: int = MOST_ROWS) -> Table:
     table.add_column("status")
     trials = ranked(trials)
     for trial in ranked(sorted(trials, key=lambda trial: trial.status != "running")[:rows]):
-        loss = trial.best_val_loss
-        best = ("", "") if loss is None else (trial.best_step, f"{loss:.4f}")
-        values = (shown(trial.params[key]) for key in keys)
+        loss = trial.loss
+        best = ("", "") if loss is None else (trial.best_step or "", f"{loss:.4f}")
+        values = (shown(trial.params.get(key)) for key in keys)
         cells = (trial.number, *values, trial.steps, *best, trial.status.replace("_", " "))
         style = "bold" if trial is trials[0] and trial.can_win else STYLES.get(trial.status)
         table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
@@ -89,7 +93,7 @@ def leaderboard(trials: list[Trial], rows: int = MOST_ROWS) -> Table:
 def _line(trial: Trial) -> str | None:
     if trial.status in ("waiting", "running"):
         return None
-    loss = f", validation loss {trial.best_val_loss:.4f}" if trial.best_step else ""
+    loss = f", validation loss {trial.loss:.4f}" if trial.can_win else ""
     cause = f": {trial.error}" if trial.error else ""
     state = f"{trial.status.replace('_', ' ')} at step {trial.steps}"
     return f"trial {trial.number} ({described(trial.params)}) {state}{loss}{cause}"
@@ -99,5 +103,9 @@ def _show_end(sweep: SweepRecord, terminal: Terminal) -> None:
     terminal.show(leaderboard(sweep.trials))
     ran, whole = sweep.steps_run, sweep.steps_unpruned
     terminal.say(f"Ran {ran:,} of {whole:,} steps, which saved {1 - ran / whole:.0%}.")
+    if sweep.together > 1:
+        terminal.say(f"Up to {sweep.together} trials shared each pass over the base.")
+    if ties := sweep.ties_in_words():
+        terminal.say(ties)
     for hint in sweep.hints:
         terminal.say(hint, "yellow")

@@ -93,11 +93,10 @@ def test_a_waiting_trial_asks_for_nodes_and_takes_the_first_group_that_is_free(m
 
 def test_groups_grow_with_the_cluster_and_shrink_with_the_trials():
     with sweep_on(1, most=2) as (groups, cluster, state, others):
-        assert groups.room == 1
         with groups.borrow(inputs()) as first:
             waiting = others.submit(borrowed, groups)
             cluster.free.release()
-            assert (waiting.result() is first, groups.room) == (False, 2)
+            assert (waiting.result() is first, groups.count) == (False, 2)
             state.unfinished = state.runnable = 1
             wait_until(lambda: cluster.held == {first})
         state.unfinished = state.runnable = 0

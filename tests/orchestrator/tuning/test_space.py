@@ -1,11 +1,10 @@
-"""What a sweep decides without Ray: its points, its rungs, and what it refuses."""
+"""What a sweep decides without Ray: its points, and what it refuses."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator import InputError, load_config
-from orchestrator.tuning.rungs import rescaled, rung_steps, survivors
 from orchestrator.tuning.search import Sampler
 from orchestrator.tuning.space import Space, rounded
 from tests.support.cli import raysft, write_config
@@ -65,7 +64,7 @@ def test_alpha_follows_rank_on_request():
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [
-        ("{}", "sweep.space is required"),
+        ("{search: optuna}", "optuna needs a sweep.space"),
         ("{space: {train.rl: [1]}}", "Did you mean train.lr"),
         ("{space: {train.lr: 1e-4}}", "give train.lr a list"),
         ("{space: {train.lr: {loguniform: [0, 1]}}}", "two positive numbers"),
@@ -104,10 +103,10 @@ def test_values_that_may_be_secret_are_not_swept(make_config, capsys, tmp_path):
     assert "hunter" not in result.err + str(config.recorded())
 
 
-def test_a_config_without_a_sweep_is_refused(tmp_path, capsys):
-    (path := tmp_path / "c.yaml").write_text("model: {path: some/model}\ndata: {train: a.jsonl}")
-    result = raysft(capsys, "sweep", path)
-    assert (result.status, "sweep.space is required" in result.err) == (2, True)
+@pytest.mark.parametrize("sweep", ["null", "{}", "{minutes: 30}"])
+def test_without_a_space_the_search_is_the_default(sweep):
+    assert space(f"sweep={sweep}").search == "default"
+    assert list(space(f"sweep={sweep}", "lora=null").dimensions) == ["train.lr"]
 
 
 def test_only_a_best_value_at_an_edge_gets_a_hint():
@@ -117,36 +116,6 @@ def test_only_a_best_value_at_an_edge_gets_a_hint():
     assert swept.hints({"train.lr": 1e-4, "lora.rank": 8, "seed": 1}) == []
     rate, rank = swept.hints({"train.lr": 9e-4, "lora.rank": 4, "seed": 1})
     assert ("train.lr" in rate, "higher" in rate, "lower" in rank) == (True, True, True)
-
-
-def test_rungs_lie_at_a_ninth_and_a_third():
-    assert rung_steps(45, 5, 12, 3, earliest=4) == [5, 15]
-    assert rung_steps(45, 9, 12, 3, earliest=4) == [9, 18]
-    assert rung_steps(45, 5, 6, 3, earliest=4) == [15]
-    assert rung_steps(45, 45, 12, 3, earliest=4) == []
-
-
-@given(
-    st.integers(1, 5000),
-    st.integers(1, 500),
-    st.integers(1, 1000),
-    st.integers(2, 16),
-    st.integers(1, 99),
-)
-def test_every_rung_is_a_validation_before_the_end(steps, every, trials, reduction, earliest):
-    rungs = rung_steps(steps, every, trials, reduction, earliest)
-    assert rungs == sorted(set(rungs))
-    assert all(earliest <= rung < steps and rung % every == 0 for rung in rungs)
-    assert [rescaled(rung, steps, steps, every) for rung in rungs] == rungs
-    assert [rescaled(rung, steps, 2 * steps, every) for rung in rungs] == [2 * r for r in rungs]
-
-
-@given(st.lists(st.floats(0, 10), min_size=1), st.integers(0, 5), st.integers(2, 4))
-def test_no_survivor_is_worse_than_a_pruned_trial(losses, ended, reduction):
-    kept = survivors(dict(enumerate(losses)), len(losses) + ended, reduction)
-    share = min(len(losses), max(1, (len(losses) + ended) / reduction))
-    assert abs(len(kept) - share) <= 0.5
-    assert [losses[number] for number in kept] == sorted(losses)[: len(kept)]
 
 
 @given(st.floats(1e-9, 1e3), st.floats(1e-4, 1e3), st.floats(0, 1))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from collections import Counter
 from contextlib import nullcontext, suppress
@@ -10,7 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import torch
 from ray.tune.stopper import TimeoutStopper
+from scipy.stats import ttest_rel
 
 from orchestrator import InputError, RunFailed, events, load_config, sweep, train
 from orchestrator.errors import WorkersLost
@@ -18,8 +21,8 @@ from orchestrator.pool.failures import WorkerOutOfMemory
 from orchestrator.runs.copies import local_run
 from orchestrator.runs.names import TRAIN_TOKENS
 from orchestrator.tuning.events import SearchEnded, SweepChanged
+from orchestrator.tuning.scheduler import SweepScheduler
 from orchestrator.tuning.space import Space
-from orchestrator.tuning.tuner import StateCallback
 from orchestrator.workflows.sweep import run_sweep
 from tests.support import plain, s3
 from tests.support.cli import write_config
@@ -28,11 +31,13 @@ from tests.support.gloo import GlooPool
 from tests.support.processes import Command
 from tests.support.releases import SWEEP, unpack_release
 from tests.support.runs import Run, assert_same_curves
-from trainers.job import TrainJob
+from tests.support.tiny import uneven_rows, write_jsonl
+from trainers.batching.tokens import TokenFile
+from trainers.job import SharedJob, TrainJob, members_of
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 SCHEDULE = ["train.steps=9", "train.eval_every=3", "train.patience=null"]
-GRID = "sweep.space={train.lr: [3e-4, 1e-2, 3e-3], lora.rank: [2, 4]}"
+GRID = "sweep.space={train.lr: [3e-4, 1e-2], lora.rank: [2, 4]}"
 SECRET = "planted-env-secret"
 
 
@@ -52,6 +57,9 @@ def sweep_on_gloo(nodes):
 
             def cpu_nodes(self, layout):
                 return 1
+
+            def free_groups(self, layout):
+                return 0
 
             def sibling(self, config, model, groups):
                 return OneNode(config, model)
@@ -91,20 +99,22 @@ def assert_delivered(summary, winner):
     assert plain.delivered_val_loss(winner) == pytest.approx(best, abs=1e-4)
 
 
-def test_one_group_stops_four_trials_and_spoils_none(
-    sweep_on_gloo, make_config, data_files, train_on_gloo, monkeypatch
+def test_a_grid_shares_its_passes_is_extended_and_spoils_no_trial(
+    sweep_on_gloo, make_config, data_files, train_on_gloo, monkeypatch, tmp_path
 ):
-    blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=3"]
-    config = make_config(*SCHEDULE, GRID, *blind, f"env.DB_PWD={SECRET}", "tracking.project='None'")
+    rows = write_jsonl(tmp_path / "validation.jsonl", uneven_rows(60, 3))
+    data = [f"data.test={data_files['test']}", f"data.validation={rows}"]
+    others = ["blind_test.max_new_tokens=3", f"env.DB_PWD={SECRET}", "tracking.project='None'"]
+    config = make_config(*SCHEDULE, "train.eval_every=5", GRID, *data, *others)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    reports, files, on_result = [], {}, StateCallback.on_trial_result
+    reports, files, jobs, on_result = {}, {}, [], SweepScheduler.on_trial_result
 
-    def overhear(self, trial, result, **rest):
-        reports.append((trial.config, result["step"], result["val_loss"]))
+    def overhear(self, controller, trial, result):
+        reports[str(trial.config), result["step"]] = result["val_loss"]
         if actor := trial.temporary_state.ray_actor:
             shown = actor.__ray_call__.remote(lambda _: repr(ray.get_runtime_context().runtime_env))
             files[Path("the trial's runtime environment")] = ray.get(shown).encode()
-        on_result(self, trial=trial, result=result, **rest)
+        return on_result(self, controller, trial, result)
 
     def read_files(event):
         if isinstance(event, SearchEnded):  # Tune's own are in the staging folder until the end.
@@ -112,27 +122,24 @@ def test_one_group_stops_four_trials_and_spoils_none(
             for path in filter(Path.is_file, (*config.output.rglob("*"), *session.rglob("*"))):
                 files[path] = path.read_bytes()
 
-    monkeypatch.setattr(StateCallback, "on_trial_result", overhear)
+    monkeypatch.setattr(SweepScheduler, "on_trial_result", overhear)
     with events.listening(read_files):
-        summary = sweep_on_gloo(config)
+        summary = sweep_on_gloo(config, jobs.append)
     assert_nothing_left()
     trials, runs = summary["trials"], trial_runs(config, summary)
     assert Counter((t["status"], t["steps"]) for t in trials) == {
-        ("pruned", 3): 4,
-        ("completed", 9): 2,
+        ("pruned", 3): 3,
+        ("completed", 9): 1,
     }
-    assert reports[:6] == [(trial["params"], 3, trial["rung_losses"][0]) for trial in trials]
+    assert all(reports[str(trial["params"]), 3] == trial["rung_losses"][0] for trial in trials)
+    assert [(job.until_step, job.rung_rows) for job in jobs[0].members] == [(3, range(24))] * 4
     assert any(path.name.startswith("experiment_state") for path in files)
     assert b"env_vars" in files[Path("the trial's runtime environment")]
     assert [path for path, content in files.items() if SECRET.encode() in content] == []
-    assert (summary["steps_run"], summary["steps_unpruned"], sweep_on_gloo.starts) == (30, 54, 1)
-    by_rung = sorted(trials, key=lambda trial: trial["rung_losses"][0])
-    assert [trial["status"] for trial in by_rung[:2]] == ["completed"] * 2
+    assert (summary["steps_run"], summary["steps_unpruned"], summary["together"]) == (18, 36, 4)
     assert summary["best"] == min(trials, key=lambda trial: trial["best_val_loss"])
-    assert sum(run.metrics[0]["val_seconds"] > 0 for run in runs) == 1
-    assert [run.record["blind_test"] for run in runs] == [None] * 6
-    for trial in by_rung[:2]:
-        assert_as_if_alone(runs[trial["number"] - 1])
+    assert sum(run.metrics[0]["val_seconds"] > 0 for run in runs) == sweep_on_gloo.starts == 1
+    assert [run.record["blind_test"] for run in runs] == [None] * 4
 
     winner = Run(config.output / "run")
     stored = json.loads((winner.folder / "sweep.json").read_text())
@@ -141,7 +148,7 @@ def test_one_group_stops_four_trials_and_spoils_none(
     assert (winner.folder / TRAIN_TOKENS).is_file() and "trial" not in winner.record
     assert_delivered(summary, winner)
     assert sweep(config)["trials"] == trials
-    with pytest.raises(InputError, match=r"would change: sweep\.space"):
+    with pytest.raises(InputError, match=r"sweep\.space no longer has lora\.rank=2"):
         sweep(config, ["sweep.space.lora.rank=[8]"])
     with pytest.raises(InputError, match="holds a sweep"):
         train(config)
@@ -149,38 +156,88 @@ def test_one_group_stops_four_trials_and_spoils_none(
     assert again.tracking.project == "None"
     assert_same_curves(train_on_gloo(again).curves, winner.curves)
 
+    # Two poor points make room for a second survivor.
+    before = [run.metrics for run in runs]
+    extended = sweep_on_gloo(load_config(config, ["sweep.space.train.lr=[3e-4, 1e-2, 1e-5]"]))
+    runs = trial_runs(config, extended)
+    assert [run.metrics[: len(old)] for run, old in zip(runs, before, strict=False)] == before
+    assert [trial["steps"] for trial in extended["trials"]] == [3, 3, 9, 9, 3, 3]
+    for run in runs[2:4]:
+        assert_as_if_alone(run)
+    assert_delivered(extended, Run(winner.folder))
+    assert_ties_are_scipys(config, extended)
+
+
+def assert_ties_are_scipys(config, summary):
+    file = TokenFile(config.output / config.name / "tokens/validation.arrow")
+    sequences = (file.sequence(index) for index in range(file.rows))
+    rows = [
+        (ids := torch.tensor(s.input_ids).long(), ids.where(torch.tensor(s.labelled), -100))
+        for s in sequences
+    ]
+    losses = {
+        trial["number"]: [
+            (plain.mean_loss(model, [row]) * (row[1] != -100).sum()).item() for row in rows
+        ]
+        for trial, run in zip(summary["trials"], trial_runs(config, summary), strict=True)
+        if trial["best_step"] and (model := plain.delivered_model(run))
+    }
+    best = losses.pop(summary["best"]["number"])
+    assert losses
+    assert set(summary["tied"]) == {n for n in losses if ttest_rel(losses[n], best).pvalue >= 0.05}
+
+
+def test_without_a_space_it_widens_the_rates_and_then_tries_ranks(
+    sweep_on_gloo, make_config, capsys
+):
+    config = make_config(*SCHEDULE, "train.steps=18", "train.eval_every=6")
+    summary = sweep_on_gloo(config)
+    points = [tuple(trial["params"].values()) for trial in summary["trials"]]
+    assert points[:5] == [(rate, 32) for rate in (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)]
+    assert (summary["best"]["params"]["train.lr"], 2) in points and not summary["hints"]
+    assert {trial["status"] for trial in summary["trials"]} == {"completed", "pruned"}
+    assert_as_if_alone(Run(config.output / "run"))
+    assert sweep(config)["trials"] == summary["trials"]
+
 
 def test_asha_outlives_divergence_a_lack_of_memory_and_lost_workers(
     sweep_on_gloo, make_config, data_files, capsys
 ):
-    space = "sweep={space: {train.lr: [1e30, 1e-2, 1e-5, 3e-3, 2e-5, 3e-5]}, scheduler: asha}"
+    space = (
+        "sweep={space: {train.lr: [1e30, 1e-2, 1e-5, 3e-3, 2e-5]}, scheduler: asha, together: 2}"
+    )
     blind = [f"data.test={data_files['test']}", "blind_test.max_new_tokens=2"]
     config = make_config(*SCHEDULE, space, *blind)
     faults = {
-        "run-001": WorkerOutOfMemory("No room."),
-        "run-002": WorkersLost("A node left."),
-        "run-005": RunFailed("A kernel is broken."),
-        "blind test": WorkersLost("A node left."),
+        "shared": [WorkersLost("A node left."), WorkerOutOfMemory("No room for two.")],
+        "run-002": [WorkerOutOfMemory("No room.")],
+        "run-005": [RunFailed("A kernel is broken.")],
+        "blind test": [WorkersLost("A node left.")],
     }
 
     def fail(job):
-        if fault := faults.pop(job.label if isinstance(job, TrainJob) else "blind test", None):
-            raise fault
+        name = {TrainJob: getattr(job, "label", ""), SharedJob: "shared"}.get(
+            type(job), "blind test"
+        )
+        assert name != "shared" or (faults[name] and len(members_of(job)) == 2)
+        if faults.get(name):
+            raise faults[name].pop(0)
 
     summary = sweep_on_gloo(config, fail)
     assert_nothing_left()
     trials, runs = summary["trials"], trial_runs(config, summary)
     statuses = [trial["status"] for trial in trials]
-    assert statuses[:2] + statuses[4:] == ["diverged", "completed", "failed", "pruned"]
+    assert statuses[:3] + statuses[4:] == ["diverged", "completed", "pruned", "failed"]
     assert "NaN or infinite" in trials[0]["error"]
     assert trials[4]["error"] == "A kernel is broken."
-    assert any("1 of 6 trials failed" in warning for warning in summary["warnings"])
-    assert {run.record["plan"]["micro_batch"] for run in runs} == {2}
-    assert [len(run.record["out_of_memory"]) for run in runs] == [1, 0, 0, 0, 0, 0]
-    assert "Trial 2 will be tried again. A node left." in capsys.readouterr().out
+    for text in ("1 of 5 trials failed", "2 trials failed together, so each has its own passes"):
+        assert any(text in warning for warning in summary["warnings"])
+    assert {run.record["plan"]["micro_batch"] for run in runs[1:]} == {2}
+    assert [len(run.record["out_of_memory"]) for run in runs] == [0, 1, 0, 0, 0]
+    assert "will be tried again. A node left." in capsys.readouterr().out
     assert_as_if_alone(runs[1])
     assert summary["best"]["params"]["train.lr"] in (1e-2, 3e-3)
-    assert not faults and len(Run(config.output / "run").predictions) == 5
+    assert not any(faults.values()) and len(Run(config.output / "run").predictions) == 5
 
 
 def test_optuna_trials_on_two_workers_under_zero_3(sweep_on_gloo, make_config):
@@ -194,7 +251,7 @@ def test_optuna_trials_on_two_workers_under_zero_3(sweep_on_gloo, make_config):
     summary = sweep_on_gloo(config)
     assert len({trial["params"]["train.lr"] for trial in summary["trials"]}) == 5
     finished = [run for run in trial_runs(config, summary) if run.record["status"] == "finished"]
-    assert len(finished) == 2
+    assert (len(finished), summary["together"]) == (2, 3)
     for run in finished:
         assert run.record["config"]["lora"]["alpha"] == 3 * run.record["config"]["lora"]["rank"]
         assert_as_if_alone(run)
@@ -209,6 +266,33 @@ def test_a_sweep_that_the_first_release_left_goes_on_to_its_own_curves(sweep_on_
             Run(stored / "runs" / name / trial) for name in ("interrupted-sweep", "finished-sweep")
         )
         assert_same_curves(resumed.curves, unbroken.curves)
+
+    before = [Run(stored / "runs/finished-sweep/trials" / name).metrics for name in ("001", "002")]
+    config = load_config(
+        config, {"name": "finished-sweep", "sweep.space": {"train.lr": [1e-3, 3e-3, 2e-3]}}
+    )
+    summary = sweep_on_gloo(config)
+    assert [run.metrics for run in trial_runs(config, summary)[:2]] == before
+    assert [trial["status"] for trial in summary["trials"]] == ["completed"] * 3
+    assert not (config.output / config.name / "set-aside").exists()
+    assert_ties_are_scipys(config, summary)
+
+
+def test_a_trial_that_was_pruned_as_the_first_release_did_it_comes_back(sweep_on_gloo, make_config):
+    """That release removed its checkpoints, and kept neither rows' losses nor the rungs' steps."""
+    config = make_config(*SCHEDULE, "sweep.space={train.lr: [1e-2, 3e-3]}")
+    stored, folder = sweep_on_gloo(config), config.output / "run"
+    assert [trial.pop("rung_steps") for trial in stored["trials"]] == [[3, 9], [3]]
+    del stored["averages"], stored["rung_schedule"]
+    (folder / "sweep.json").write_text(json.dumps(stored))
+    for gone in (folder / "trials/002/checkpoints", *folder.glob("trials/*/row_losses")):
+        shutil.rmtree(gone)
+    summary = sweep_on_gloo(
+        load_config(config, ["sweep.space.train.lr=[1e-2, 3e-3, 1e-5, 2e-5, 3e-5]"])
+    )
+    assert [trial["steps"] for trial in summary["trials"]] == [9, 9, 3, 3, 3]
+    assert_as_if_alone(trial_runs(config, summary)[1])
+    assert_ties_are_scipys(config, summary)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +335,14 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
 ):
     for _ in range(2):
         nodes.add(1, kind="spot")
-    config = make_config(*SCHEDULE, GRID, "parallel.labels={kind: spot}", "sweep.concurrent=2")
+    config = make_config(
+        *SCHEDULE,
+        GRID,
+        "sweep.space.lora.rank=[2, 4, 8]",
+        "parallel.labels={kind: spot}",
+        "sweep.concurrent=4",
+        "sweep.together=2",
+    )
     folder = config.output / "run"
 
     def nodes_used():
@@ -261,9 +352,9 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
         }
 
     with Command("sweep", write_config(config, tmp_path / "c.yaml"), folder=tmp_path) as command:
-        # It keeps its group meanwhile, so the next trial can run only on a second one.
+        # It keeps its group meanwhile, so the next two trials can run only on a second one.
         (held := command.wait_until(process_of_a_running_trial)).suspend()
-        lost = command.wait_until(lambda: nodes_used().get("002"))
+        lost = command.wait_until(lambda: nodes_used().get("004"))
         nodes.remove(nodes.by_id[lost])
         command.wait_until(lambda: "will be tried again" in command.output)
         held.resume()
@@ -282,10 +373,16 @@ def test_two_groups_a_lost_node_and_a_killed_driver_cost_no_finished_work(
     assert len(before) >= 2
     assert {n: runs[n - 1].metrics[: len(lines)] for n, lines in before.items()} == before
     assert Counter(trial["status"] for trial in summary["trials"]) == {"pruned": 4, "completed": 2}
-    # The winner that halving must find, by the plain loop's losses.
-    alone = [plain.train(load_config(run.record["config"]), ALL_LINEAR)["val_loss"] for run in runs]
-    finalists = sorted(alone, key=lambda losses: losses[1])[:2]
-    assert summary["best"]["number"] == 1 + alone.index(min(finalists, key=min))
+    alone = [plain.train(load_config(run.record["config"]), ALL_LINEAR) for run in runs]
+    for run, curves in zip(runs, alone, strict=True):
+        assert run.curve("loss") == pytest.approx(
+            curves["loss"][: run.record["last_step"]], abs=1e-4
+        )
+    # Of the two that halving must keep, the better by the plain loop's losses.
+    losses = [curves["val_loss"] for curves in alone]
+    by_rung = sorted(summary["trials"], key=lambda trial: trial["rung_losses"][0])
+    finalists = [losses[trial["number"] - 1] for trial in by_rung[:2]]
+    assert summary["best"]["number"] == 1 + losses.index(min(finalists, key=min))
 
 
 def test_a_time_budget_delivers_the_best_so_far_to_a_store(
@@ -311,17 +408,25 @@ def test_a_time_budget_delivers_the_best_so_far_to_a_store(
             node.setenv("RAYSFT_CACHE", str(tmp_path / "node"))
             nodes.add(1, **{"ray.io/accelerator-type": "H100"})
         output = "s3://bucket/runs" if s3.WEED else tmp_path
-        place = [f"output={output}", "parallel.accelerator=H100", "sweep.concurrent=1"]
-        config = make_config(*endless, *blind, *place, GRID, "sweep.minutes=60")
+        place = [f"output={output}", "parallel.accelerator=H100"]
+        config = make_config(
+            *endless,
+            *blind,
+            *place,
+            GRID,
+            "sweep.minutes=60",
+            "sweep.concurrent=2",
+            "sweep.together=2",
+        )
         summary = run_sweep(config, Space(config)).document()
         winner = Run(local_run(f"{output}/run"))
     assert_nothing_left()
     assert 1800 < min(budgets) <= 3600
     assert {trial["status"] for trial in summary["trials"]} == {"out_of_time"}
-    assert any("sweep.minutes cut 6" in warning for warning in summary["warnings"])
+    assert any("sweep.minutes cut 4" in warning for warning in summary["warnings"])
     assert "Unhandled error" not in capfd.readouterr().err
     assert [attempt["status"] for attempt in winner.record["attempts"]] == ["paused"]
-    assert (winner.record["last_step"], len(winner.predictions)) == (summary["steps_run"], 5)
+    assert (2 * winner.record["last_step"], len(winner.predictions)) == (summary["steps_run"], 5)
     assert (winner.folder / "report.html").is_file()
     assert_delivered(summary, winner)
 
