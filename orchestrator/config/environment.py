@@ -43,7 +43,7 @@ def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
     """Takes a config as JSON, of this release or an earlier one."""
     env = config.get("env") or {}
     cleaned = {**config, "env": {n: v if is_harmless(n, v) else REDACTED for n, v in env.items()}}
-    if (sweep := config.get("sweep")) and sweep["space"]:
+    if (sweep := config.get("sweep")) and sweep.get("space"):
         hidden = {key: [REDACTED] for key in swept_secrets(sweep["space"])}
         cleaned["sweep"] = {**sweep, "space": sweep["space"] | hidden}
     return cleaned

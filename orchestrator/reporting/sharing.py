@@ -124,7 +124,8 @@ class _Mask:
         nothing_hidden = [t.params for t in trials] == [t.params for t in record.trials]
         kept = _only(
             record,
-            ("name", "status", "rungs", "steps_run", "steps_unpruned"),
+            ("name", "status", "rungs", "steps_run", "steps_unpruned", "tied"),
+            config=_only(record.config, ("lora",)),
             trials=trials,
             best=record.best and self.trial(record.best),
             warnings=[LEFT_OUT] * len(record.warnings),

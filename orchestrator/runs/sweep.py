@@ -118,6 +118,6 @@ class SweepRecord(Document):
         text = f"The validation rows cannot tell {names} from the winner."
         smallest = min([self.best, *tied], key=self.rank_of)
         if rank := self.rank_of(smallest):
-            whose = "the winner's" if smallest is self.best else f"that of {smallest.folder}"
+            whose = "the winner's" if smallest is self.best else f"that of trial {smallest.number}"
             text += f" The smallest rank among them is {rank}, {whose}."
         return text

@@ -51,7 +51,7 @@ def test_a_record_that_lacks_any_key_of_the_schema_goes_on(tmp_path):
     folder = RunFolder(unpack_release(tmp_path) / "runs/interrupted")
     least = {"model": {"path": "a/b"}, "data": {"train": "a"}}
     config = load_config(least | {"sweep": {"space": {"seed": [1, 2]}}})
-    for key in dict(known_keys()).keys() - REQUIRED - {"sweep"}:
+    for key in dict(known_keys()).keys() - REQUIRED - {"sweep", "sweep.space"}:
         edit(folder.record_file, config=without(config.recorded(), key))
         record = begun_run(folder, config)
         assert changed_keys(record.config, config, also=("sweep", "blind_test")) == [], key

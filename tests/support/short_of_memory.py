@@ -57,7 +57,7 @@ def install(*_, rows, rank=None, where="forward", from_step=0, echo=False):
             return
         stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
         frames = {frame.f_code.co_name: frame for frame in stack}
-        caller, local = ("_validate", "step") if where == "validation" else ("_step", "number")
+        caller, local = ("validate", "step") if where == "validation" else ("_step", "number")
         if caller not in frames or frames[caller].f_locals[local] < from_step:
             return
         recomputed = any(frame.f_code.co_filename.endswith(RECOMPUTERS) for frame in stack)

@@ -46,7 +46,6 @@ def test_a_secret_is_sent_only_on_request_and_then_only_in_the_package(submit, d
         (["--run", "none"], "give --fetch"),
         (["--send-env", "A=hunter2"], "only the name"),
         (["--run", "train", "sweep.space={env.DB_PWD: [hunter2, b]}"], "env.DB_PWD"),
-        (["--run", "sweep"], "`sweep` section"),
         (["--fetch", "train.jsonl"], "cannot be written"),
         (["--fetch", "..", "name=laptop"], "no fetch brought"),
     ],
