@@ -38,12 +38,11 @@ def sweep(
     from orchestrator.cli.display.sweep import SweepView
     from orchestrator.tuning.space import Space
 
-    config = load_config(config, overrides)
-    space = Space(config)
+    space = Space(load_config(config, overrides))
     with _running(SweepView, verbose=verbose):
         from orchestrator.workflows.sweep import run_sweep
 
-        return run_sweep(config, space).document()
+        return run_sweep(space).document()
 
 
 def rehearse(

@@ -147,10 +147,6 @@ class SharedJob:
     members: tuple[TrainJob, ...]
 
     @property
-    def model(self) -> ModelSpec:
-        return self.members[0].model
-
-    @property
     def engine(self) -> EngineSpec:
         return self.members[0].engine
 

@@ -42,11 +42,11 @@ def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = Fa
     from orchestrator.cli.display.sweep import SweepView
     from orchestrator.tuning.space import Space
 
-    space = Space(loaded := loaded_config(config, overrides))
+    space = Space(loaded_config(config, overrides))
     with running(SweepView, verbose=verbose):
         from orchestrator.workflows.sweep import run_sweep
 
-        run_sweep(loaded, space)
+        run_sweep(space)
 
 
 def plan(

@@ -63,11 +63,15 @@ class Evaluator:
         for file, predictions in answers.items():  # A scorer that fails must not cost the answers.
             _write_predictions(folder / file, predictions)
 
+        repeated = {
+            side: repeated_answers(one for each in answers.values() for one in each[side])
+            for side in SIDES
+        }
+
         def score(eval_set: EvalSet, context: ScoringContext, **details: Any) -> Scores:
             asked, rows = answers[eval_set.file], {}
             for side in SIDES:
-                everything = (one for each in answers.values() for one in each[side])
-                own = replace(context, repeated=repeated_answers(everything))
+                own = replace(context, repeated=repeated[side])
                 rows[side] = [score_row(one, own, eval_set.title) for one in asked[side]]
             _write_predictions(folder / eval_set.file, rows)
             limit = eval_set.max_new_tokens

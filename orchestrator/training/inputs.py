@@ -34,6 +34,11 @@ class Inputs:
     data: PreparedData
 
     @property
+    def lora_rank(self) -> int:
+        """0 for a full fine-tune."""
+        return self.lora.rank if self.lora else 0
+
+    @property
     def cost_of_cut(self) -> Cost:
         splits = (self.data.train, self.data.validation)
         return partial(cost_of_cut, splits, self.config.data.overlong)

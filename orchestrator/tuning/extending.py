@@ -53,6 +53,6 @@ def _beyond(space: Space, before: Space) -> list[Params]:
     for count, params in enumerate(islice(space.draws(), MOST_DRAWS)):
         if count >= space.size and found:
             break
-        if before.outside(params) and params not in found:
+        if before.outside(params):
             found.append(params)
     return found

@@ -53,14 +53,15 @@ class Passes:
         self._waiting: list[Seat] = []
         self._led: set[str] = set()
         self._seated = 0
-        self._most = min(state.space.blind_draws, self._settings.concurrent or math.inf)
+        draws = state.space.blind_draws
+        self._most = min(draws, self._settings.concurrent or draws)
         """Lowered by a pass that fails."""
         self._together = self._fitting(largest, hardware)
 
     @property
     def room(self) -> int:
         """For how many trials at once. One that has no seat is why another group is started."""
-        groups, together = self.groups, int(min(self._together, self._most))
+        groups, together = self.groups, min(self._together, self._most)
         room = min(groups.most * together, max(together, groups.count * together + 1))
         return min(room, self._settings.concurrent or room)
 
@@ -125,11 +126,9 @@ class Passes:
             while len(alike()) < size and more_are_coming() and not self.groups.recalled:
                 if not self._changed.wait(POLL_SECONDS) and time.monotonic() > deadline:
                     break
-            largest = max(
-                alike(), key=lambda seat: seat.inputs.lora.rank if seat.inputs.lora else 0
-            )
+            largest = max(alike(), key=lambda seat: seat.inputs.lora_rank)
             self._together = self._fitting(largest.inputs, pool.hardware)
-            seats = alike()[: int(max(1, min(size, self._together)))]
+            seats = alike()[: max(1, min(size, self._together))]
             for seat in seats:
                 seat.pool, seat.taken = pool, True
                 self._waiting.remove(seat)

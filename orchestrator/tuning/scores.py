@@ -9,7 +9,7 @@ from orchestrator.tuning.racing import WORST_LOSS, Score
 
 def score_at(folder: RunFolder, step: int) -> Score:
     """By the best of its validations up to that step, and of the sample that was scored there."""
-    lines = (line for line in folder.read_metrics() if 0 < line["step"] <= step)
+    lines = (line for line in folder.read_metrics(step) if line["step"] > 0)
     curve = {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
     sample, weights = read_row_losses(folder, step, at_rung=True)
     if step in curve and not len(sample):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
-from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.planning.hardware import Hardware
 from orchestrator.pool.cluster import connected
@@ -36,7 +35,6 @@ from orchestrator.workflows.train import emit_result
 
 
 def run_sweep(
-    config: Config,
     space: Space,
     new_pool: Callable[..., SweepPool] = Pool,
     *,
@@ -95,7 +93,7 @@ def _passes(
     mirror: Mirror | None,
 ) -> Passes:
     """On as many worker groups as the GPUs hold, or as `sweep.concurrent` needs; on CPU, one a node."""
-    largest = max(checked, key=lambda inputs: inputs.lora.rank if inputs.lora else 0)
+    largest = max(checked, key=lambda inputs: inputs.lora_rank)
     with new_pool(largest.config, largest.model, mirror=mirror) as pool:
         largest = checks.check_cluster(pool, largest, checked, trials)
         cpu_nodes = pool.cpu_nodes(largest.layout)

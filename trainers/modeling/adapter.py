@@ -34,7 +34,7 @@ class Adapter:
         whole: Callable[[nn.Parameter], torch.Tensor],
     ) -> None:
         self._model, self._spec = model, spec
-        self._dtype = model.get_input_embeddings().weight.dtype
+        dtype = model.get_input_embeddings().weight.dtype
         tree = [(module, dict(module.named_children())) for module in model.modules()]
         saved = [name for name, _ in model.named_modules() if name.endswith(spec.saved_modules)]
         # PEFT rewrites the targets of MoE models that it recognises; a bare holder hides the model.
@@ -71,7 +71,7 @@ class Adapter:
         # The layers whose forward is ours cast their weights themselves.
         ours = [layer for layer in self.layers if "forward" in vars(layer)]
         masters = set(self.parameters.values()) - {p for m in ours for p in m.parameters()}
-        self._undo.enter_context(in_half(model, masters, self._dtype))
+        self._undo.enter_context(in_half(model, masters, dtype))
 
     def remove(self) -> None:
         """It keeps its values."""

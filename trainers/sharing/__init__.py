@@ -1,1 +1,1 @@
-"""Several adapters in one pass over the base, in as many kernel launches as one takes."""
+"""Several adapters in one pass over the base, whose operations do not grow in number with them."""

@@ -6,6 +6,7 @@ Smaller ranks are padded with zeros. Those get no gradient, and so stay zero.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -42,6 +43,7 @@ class Stack:
         self._shapes = [(len(factor), rank, factor.shape[2]) for factor in factors]
         sizes = list(map(math.prod, self._shapes))
         self._sizes = [*sizes, -sum(sizes) % BLOCK]
+        self._starts = list(accumulate(sizes, initial=0))
         self._held = {
             kind: torch.zeros(members, sum(self._sizes), device=device) for kind in (None, *MOMENTS)
         }
@@ -65,7 +67,7 @@ class Stack:
         ]
 
     def factor(self, member: int, place: int, moment: Moment | None) -> torch.Tensor:
-        line, start = self._held[moment][self._order.index(member)], sum(self._sizes[:place])
+        line, start = self._held[moment][self._order.index(member)], self._starts[place]
         return line[start : start + self._sizes[place]].view(self._shapes[place])
 
     @torch.no_grad()

@@ -6,8 +6,6 @@ import shutil
 import pytest
 
 from orchestrator import InputError
-from orchestrator.reporting.reading import read_folder
-from orchestrator.reporting.verdict import blind_finding
 from orchestrator.workflows.report import make_report
 from tests.support.cli import raysft
 from tests.support.runs import evaluate_on_gloo
@@ -86,17 +84,18 @@ def test_with_no_unseen_row_there_is_no_verdict_until_a_later_eval(
     assert (run.record["status"], scores["rows"], scores["seen_rows"]) == ("finished", 0, 7)
     assert scores["base"] == scores["adapter"] == scores["gain"] == {}
     assert "Blind test: no verdict" in capsys.readouterr().out
-    assert "No verdict" in make_report([run.folder], share=True).read_text()
+    for share in (False, True):
+        assert "No verdict" in make_report([run.folder], share=share).read_text()
     assert "no verdict, 7 rows seen" in raysft(capsys, "runs", config.output).out
 
     assert raysft(capsys, "eval", run.folder, "--data", data_files["test"]).status == 0
-    assert "on 5 unseen rows" in blind_finding(read_folder(run.folder)).reason
+    assert "on 5 unseen rows" in make_report([run.folder]).read_text()
 
 
 def test_an_eval_of_an_earlier_best_step_gives_no_verdict(make_config, train_on_gloo, data_files):
     folder = train_on_gloo(config := make_config(BRIEF), pause_at=3).folder
     assert evaluate_on_gloo(folder, {"data.test": data_files["test"]})["best"]["step"] == 3
-    assert "5 unseen rows" in blind_finding(read_folder(folder)).reason
+    assert "5 unseen rows" in make_report([folder]).read_text()
     assert train_on_gloo(config).record["best"]["step"] == 6
     page = make_report([folder]).read_text()
     assert "No blind test" in page and "exact_match" not in page

@@ -79,7 +79,7 @@ def sweep_on_gloo(nodes):
                 self.ready = True
                 return outcome
 
-        return run_sweep(config, Space(config), OneNode, report=None).document()
+        return run_sweep(Space(config), OneNode, report=None).document()
 
     run.starts = 0
     return run
@@ -418,7 +418,7 @@ def test_a_time_budget_delivers_the_best_so_far_to_a_store(
             "sweep.concurrent=2",
             "sweep.together=2",
         )
-        summary = run_sweep(config, Space(config)).document()
+        summary = run_sweep(Space(config)).document()
         winner = Run(local_run(f"{output}/run"))
     assert_nothing_left()
     assert 1800 < min(budgets) <= 3600

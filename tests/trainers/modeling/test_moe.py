@@ -48,7 +48,8 @@ def test_expert_load_is_the_routers_own_count_on_any_number_of_workers(make_conf
 
 
 @pytest.mark.parametrize(
-    ("spread", "full"), [("ddp", False), ("zero3", False), ("zero3", True), ("fsdp", True)]
+    ("spread", "full"),
+    [("ddp", False), ("zero3", False), ("fsdp", False), ("zero3", True), ("fsdp", True)],
 )
 def test_a_trained_router_gets_its_balancing_loss(make_config, train_on_gloo, spread, full):
     method = ["lora=null", "train.eps=1e-6"] if full else ["lora.targets=attention"]
@@ -121,10 +122,9 @@ def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo
     settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
     (fp8 / "config.json").write_text(json.dumps(settings))
 
-    own = ["lora.targets=experts", "train.lr=1e-2"]
-    run = train_on_gloo(make_config(f"model.path={fp8}", *own, *SPREADS[spread]))
-    lora = {"target_modules": [], "target_parameters": EXPERTS}
-    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}", *own), lora))
+    run = train_on_gloo(make_config(f"model.path={fp8}", *SPREADS[spread]))
+    lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
+    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
 
 
 @pytest.mark.parametrize("spread", ["zero3", "fsdp"])
