@@ -15,10 +15,10 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup
 
 from orchestrator.pool.inventory import NODE_ID, are_alive
 from orchestrator.pool.messages import GroupEnded, GroupShape
+from orchestrator.pool.stranded import remove_stranded_group
 
 # What the user has set stands.
 TRAIN_SETTINGS = {
@@ -72,7 +72,7 @@ class Host:
         ray.wait([self._abandoned])
         for _ in range(LINGER_SECONDS):
             if not are_alive(self._shape.nodes):
-                _remove_stranded_group(self._shape, self._older_groups)
+                remove_stranded_group(self._shape, self._older_groups)
             time.sleep(1)
 
 
@@ -100,18 +100,3 @@ def _trainer(exchange: Any, shape: GroupShape, storage: str) -> Any:
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         ),
     )
-
-
-def _remove_stranded_group(shape: GroupShape, older: set[str]) -> None:
-    """If a node is lost while its workers start, Ray Train waits for ever and holds the other nodes.
-
-    It does not tell which placement group is its own. Any of this job's that has the same shape and
-    has lost a node is of no more use.
-    """
-    job = ray.get_runtime_context().get_job_id()
-    for key, group in ray.util.placement_group_table().items():
-        alike = [shape.resources.keys()] * shape.workers == [
-            bundle.keys() for bundle in group["bundles"].values()
-        ]
-        if key.endswith(job) and key not in older and alike and group["state"] == "RESCHEDULING":
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))

@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator import InputError, RunFailed, train
 from orchestrator.config.schema import ParallelSection
@@ -12,11 +13,12 @@ from orchestrator.planning.cluster_file import NodeKind
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.failures import WorkerOutOfMemory
 from orchestrator.pool.group import WorkerGroup
-from orchestrator.pool.inventory import Inventory, live_nodes
+from orchestrator.pool.inventory import NODE_ID, Inventory, live_nodes
 from orchestrator.pool.messages import Assignment, GroupShape
 from orchestrator.pool.placement import make_request
 from orchestrator.pool.pool import Pool
 from orchestrator.pool.rendezvous import check_landing
+from orchestrator.pool.stranded import remove_stranded_group
 from tests.support import plain
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, autoscaler_requests, ray_cluster
@@ -173,6 +175,32 @@ def test_a_node_that_is_lost_while_workers_start_frees_the_others(cluster, nodes
                 assert not group.overdue
     finally:
         group.release()
+    assert_nothing_left()
+
+
+def test_a_worker_that_was_meant_for_a_lost_node_is_ended_with_its_group(cluster, nodes):
+    doomed, older = nodes.add(1), set(cluster.util.placement_group_table())
+    shape = GroupShape([node_in("b"), doomed.node_id], 1, {"GPU": 1})
+    pinned = [{NODE_ID: node} for node in shape.nodes]
+    group = cluster.util.placement_group([shape.resources] * 2, bundle_label_selector=pinned)
+    assert group.wait(60)
+    nodes.remove(doomed)
+    while cluster.util.placement_group_table(group)["state"] != "RESCHEDULING":
+        time.sleep(0.1)
+
+    lost = PlacementGroupSchedulingStrategy(group, 1)
+
+    @cluster.remote(num_cpus=0, num_gpus=1, scheduling_strategy=lost)
+    class Unplaced:
+        def answer(self):
+            pass
+
+    answer = (_kept := Unplaced.remote()).answer.remote()
+    for _ in range(30):
+        if not cluster.wait([answer], timeout=1)[0]:
+            remove_stranded_group(shape, older)
+    with pytest.raises(cluster.exceptions.ActorDiedError):
+        cluster.get(answer, timeout=0)
     assert_nothing_left()
 
 
