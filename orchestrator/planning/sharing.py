@@ -10,6 +10,8 @@ from trainers.job import MOST_GROUPS
 
 # Each trial that runs has a process on the driver's node.
 MOST_BY_DEFAULT = 8
+# With this many multiplications in a layer, a CPU's time goes to them, and no longer to calling them.
+BUSY_CPU = 10**9
 # Weights, two moments, and gradients: their sum, a micro-batch's in pieces, and those joined.
 BYTES_PER_PARAMETER = 6 * FLOAT32
 
@@ -36,11 +38,13 @@ def trials_per_pass(plan: Plan, mean_length: float, asked: int | None) -> int:
     if obstacle_to_sharing(work.config, work.shape):
         return 1
     most = asked or MOST_BY_DEFAULT
-    if (
-        not asked and work.shards == 1
-    ):  # A sharded base is gathered less often, however full a pass is.
+    # A sharded base is gathered less often, however full a pass is.
+    if not asked and work.shards == 1:
         tokens = min(work.tokens, work.local_batch * mean_length)
         most = min(most, int(enough_tokens(plan.hardware) / tokens))
+        if not plan.hardware.on_gpu:
+            layer = work.shape.active_parameters / len(work.shape.layers)
+            most = min(most, int(BUSY_CPU / (layer * tokens)))
     if plan.hardware.on_gpu and any(m.routed and m.adapted for m in work.shape.matrices):
         most = min(most, MOST_GROUPS // work.shape.experts)
     return next((trials for trials in range(most, 1, -1) if _fits(plan, trials)), 1)

@@ -29,6 +29,16 @@ def test_as_many_share_a_pass_as_help_or_as_are_asked_for_and_fit(inputs):
     assert together(length=2048, gib=(1 + 1.05 * three / 0.85) / 0.97, asked=12) == 3
 
 
+def test_a_cpu_that_one_trial_keeps_busy_shares_no_pass(inputs, tiny_model):
+    def together(**sizes):
+        own = inputs(f"model.path={tiny_model('llama', **sizes)}")
+        return trials_per_pass(
+            make_plan(own.config, own.shape, Hardware(16, on_gpu=False), 64), 64, None
+        )
+
+    assert (together(), together(hidden_size=512, intermediate_size=1536)) == (8, 1)
+
+
 @pytest.mark.parametrize(
     ("keys", "kind", "obstacle"),
     [
