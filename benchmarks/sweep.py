@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks import peers
 from benchmarks.regret.tasks import MODEL, write_task
 from orchestrator import load_config
+from orchestrator.tuning.racing import can_be_told_apart
 from trainers.batching.tokens import TokenFile
 from trainers.storage.model_files import download
 
@@ -77,15 +78,15 @@ def swift_run(folder, config, lr, rank):
 
 
 @torch.no_grad()
-def stock_loss(adapter, tokens):
-    """One measure for both winners."""
+def stock_losses(adapter, tokens):
+    """One measure for both winners: each row's part of the validation loss."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    model, file, total = PeftModel.from_pretrained(model, adapter).eval(), TokenFile(tokens), 0.0
+    model, file, sums = PeftModel.from_pretrained(model, adapter).eval(), TokenFile(tokens), []
     for row in map(file.sequence, range(file.rows)):
         ids, labelled = torch.tensor(row.input_ids).long(), torch.tensor(row.labelled[1:])
         logits = model(input_ids=ids[None]).logits[0, :-1]
-        total += F.cross_entropy(logits[labelled], ids[1:][labelled], reduction="sum").item()
-    return total / file.labelled_in(range(file.rows))
+        sums.append(F.cross_entropy(logits[labelled], ids[1:][labelled], reduction="sum"))
+    return torch.stack(sums).numpy() / file.labelled_in(range(file.rows))
 
 
 def kept(folder, measure, *arguments):
@@ -98,7 +99,7 @@ def kept(folder, measure, *arguments):
     return json.loads(figures.read_text())
 
 
-def main(data, folder, task="ratings"):
+def main(data, folder, task="e2e-1"):
     folder = Path(folder).absolute()
     config = write_task(task, Path(data), folder / task)
     download(MODEL, None, weights=True)
@@ -124,9 +125,13 @@ def main(data, folder, task="ratings"):
         min(runs, key=lambda own: runs[own]["val_loss"]),
         folder / "sweep/tokens/validation.arrow",
     )
-    theirs = next(best.rglob("adapter_config.json")).parent
-    print(f"The loop's winner, {best.name}: {stock_loss(theirs, tokens):.4f}")
-    print(f"The sweep's, {sweep['winner']}: {stock_loss(folder / 'sweep/adapter', tokens):.4f}")
+    theirs = stock_losses(next(best.rglob("adapter_config.json")).parent, tokens)
+    own = stock_losses(folder / "sweep/adapter", tokens)
+    print(f"The loop's winner, {best.name}: {theirs.sum():.4f}")
+    print(f"The sweep's, {sweep['winner']}: {own.sum():.4f}")
+    print(
+        f"The validation rows can{'' if can_be_told_apart(own, theirs) else 'not'} tell them apart."
+    )
 
 
 if __name__ == "__main__":

@@ -58,9 +58,13 @@ TASKS = {task.__name__: task for task in (e2e, alpaca, tool_calls, ratings)}
 
 
 def write_task(name: str, data: Path, folder: Path) -> Path:
-    """Gives its config. `data` holds the public files. `small-NAME` is that task on the small model."""
-    small, pairs = name.startswith("small-"), TASKS[name.removeprefix("small-")](data)
-    random.Random(0).shuffle(pairs)
+    """Gives its config. `data` holds the public files.
+
+    `small-NAME` is that task on the small model, and `NAME-2` has the seed 2, with another split.
+    """
+    small, task, seed = re.fullmatch(r"(small-)?(\w+)(?:-(\d+))?", name).groups()
+    pairs = TASKS[task](data)
+    random.Random(int(seed or 0)).shuffle(pairs)
     folder.mkdir(parents=True, exist_ok=True)
     for split, part in (
         ("validation", pairs[:VALIDATION_ROWS]),
@@ -73,6 +77,7 @@ def write_task(name: str, data: Path, folder: Path) -> Path:
         (folder / f"{split}.jsonl").write_text("".join(lines))
     config = {
         "output": "runs",
+        **({"seed": int(seed)} if seed else {}),
         "model": {
             "path": str(small_model(data, folder.parent / "small-model")) if small else MODEL
         },

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.tuning.policy import Decision, Entry, Order, catching_up
-from orchestrator.tuning.racing import can_be_told_apart, gap, on_common_rows, race
+from orchestrator.tuning.racing import are_tied, gap, race
 from orchestrator.tuning.space import Params
 
 RUNG_SHARES = (1 / 9, 1 / 3)
@@ -68,13 +68,24 @@ class _Course:
                 again = leader is None or (leader is not before and rung < search.rungs)
                 beside = _neighbours(_rate(leader) if leader else min(rates))
                 wider = [r for r in beside if r and r not in (rates if again else tried)]
-                wider = wider if leader else [rate for rate in wider if rate < min(rates)]
+                if leader is None:
+                    wider = [rate for rate in wider if rate < min(rates)]
+                elif rung and search.prunes:
+                    wider = [rate for rate in wider if self._starts_well(rate, leader)]
             if leader is None:
                 return None
             if search.prunes and rung < search.rungs:
                 rates = [_rate(entry) for entry in (leader, *_challengers(leader, field, rung))]
                 self.decision.pruned |= {e.number for e in field if _rate(e) not in rates}
         return leader
+
+    def _starts_well(self, rate: float, leader: Entry) -> bool:
+        """Whether a late neighbour would have gone on from the first rung, beside this leader."""
+        beside = filter(None, _neighbours(_rate(leader)))
+        field = self.bring([leader.params | {"train.lr": own} for own in beside], 0)
+        going_on = _challengers(leader, field, 0)
+        self.decision.pruned |= {e.number for e in field} - {e.number for e in going_on}
+        return rate in map(_rate, going_on)
 
     def search_rank(self, leader: Entry) -> None:
         """The smallest rank that does as well at the leader's rate. If none does, larger ones."""
@@ -132,9 +143,8 @@ def _challengers(leader: Entry, field: list[Entry], rung: int) -> list[Entry]:
 
 def _does_as_well(entry: Entry, leader: Entry, rung: int) -> bool:
     score, best = entry.score(rung), leader.score(rung)
-    rows, still_to_fall = on_common_rows(score, best), best.loss - leader.scores[-1].loss
-    tied = rows.size > 0 and not can_be_told_apart(*rows)
-    return tied or gap(score, best) <= max(AS_GOOD * best.loss, MAY_LAG * still_to_fall)
+    allowed = max(AS_GOOD * best.loss, MAY_LAG * (best.loss - leader.scores[-1].loss))
+    return are_tied(score, best) or gap(score, best) <= allowed
 
 
 def _is_ahead(entry: Entry, leader: Entry, rung: int) -> bool:

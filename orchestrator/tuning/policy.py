@@ -7,7 +7,7 @@ extended, a pruned trial comes back if the larger field lets it pass.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from orchestrator.tuning.racing import Score, gap, race
+from orchestrator.tuning.racing import Score, are_tied, gap, race
 from orchestrator.tuning.space import Params
 
 
@@ -88,9 +88,8 @@ class Halving:
             ]
             if self.waits and going and 0 < rung == self.rungs - 1:
                 leader = min(going, key=lambda entry: verdict.kept.index(entry.number))
-                going += catching_up(
-                    leader, [e for e in waiting if e.number not in verdict.kept], rung
-                )
+                others = [entry for entry in waiting if entry.number not in verdict.kept]
+                going += catching_up(leader, others, rung) or tied_runner_up(leader, others, rung)
             decision.pruned |= {e.number for e in waiting} - {e.number for e in going}
         decision.send(going, Order(self.rungs, self.sizes[-1]))
         return decision
@@ -104,11 +103,20 @@ def catching_up(leader: Entry, others: Iterable[Entry], rung: int) -> list[Entry
     """The one, if any, that would pass the leader if its gap closed as much again as since the last rung.
 
     Early losses favour rates that are too high, and this is how a lower one shows that it will win.
+    One that is still behind where the leader was then has only recovered from a bad start.
     """
 
     def next_gap(entry: Entry) -> float:
         now, before = (gap(entry.score(at), leader.score(at)) for at in (rung, rung - 1))
         return 2 * now - before
 
-    closest = min(others, key=next_gap, default=None)
+    near = (entry for entry in others if gap(entry.score(rung), leader.score(rung - 1)) < 0)
+    closest = min(near, key=next_gap, default=None)
     return [closest] if closest and next_gap(closest) < 0 else []
+
+
+def tied_runner_up(leader: Entry, others: Iterable[Entry], rung: int) -> list[Entry]:
+    """The next best, if the rows cannot tell it from the leader. Chance would decide between them."""
+    best = leader.score(rung)
+    nearest = min(others, key=lambda entry: gap(entry.score(rung), best), default=None)
+    return [nearest] if nearest and are_tied(nearest.score(rung), best) else []

@@ -45,7 +45,10 @@ def race(scores: Mapping[int, Score], places: int, sizes: list[int]) -> Verdict:
     kept: list[int] = []
     open_ = sorted(scores, key=lambda number: (scores[number].loss, number))
     for size in sizes:
-        if not 0 < places < len(open_) or all(scores[number].complete for number in open_):
+        if all(scores[number].complete for number in open_):
+            open_.sort(key=lambda number: scores[number].loss)
+            break
+        if not 0 < places < len(open_):
             break
         short = [number for number in open_ if len(scores[number].rows) < size]
         if short and not any(scores[n].passed or scores[n].complete for n in short):
@@ -79,6 +82,11 @@ def surely_worse(rows: np.ndarray, population: float = np.inf) -> np.ndarray:
 
 def can_be_told_apart(one: np.ndarray, other: np.ndarray) -> bool:
     return bool(surely_worse(np.array([one, other])).any())
+
+
+def are_tied(one: Score, other: Score) -> bool:
+    rows = on_common_rows(one, other)
+    return rows.size > 0 and not can_be_told_apart(*rows)
 
 
 def on_common_rows(one: Score, other: Score) -> np.ndarray:

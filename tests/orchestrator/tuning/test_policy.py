@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from benchmarks.regret.replay import default_search, grids, halving, replay
 from orchestrator.tuning.default_search import RATES, DefaultSearch
-from orchestrator.tuning.policy import Entry, Halving
+from orchestrator.tuning.policy import Entry, Halving, catching_up
 from orchestrator.tuning.racing import Score
 from orchestrator.tuning.space import FIRST_RATES
 
-RUNGS = 2
+RUNGS, GRIDS = 2, grids()
 FIRST = {"train.lr": FIRST_RATES, "lora.rank": [32]}
 
 
@@ -115,16 +115,31 @@ def test_the_default_search_goes_below_rates_that_all_diverge_and_has_no_rank_wi
     assert [entry.params for entry in entries if entry.ended] == [{"train.lr": 1e-5}]
 
 
+def test_a_rate_that_blows_up_is_neither_a_late_neighbour_nor_catching_up():
+    """A slow starter leads at the second rung, and the rate above it is tried only then."""
+    curves = {1e-3: (1.6, 1.5, 1.4), 3e-3: (1.7, 1.4, 1.3), 1e-2: (4.0, 2.3, 2.2)}
+
+    def loss(params, rung):
+        return curves.get(params["train.lr"], (1.8, 1.8, 1.8))[rung]
+
+    found, _ = settle(DefaultSearch(RUNGS, [7], {"train.lr": FIRST_RATES}), [], loss)
+    reached = {entry.params["train.lr"]: len(entry.scores) for entry in found}
+    assert (reached[3e-3], reached[1e-2]) == (3, 1)
+    everyone = [Entry(n, {"train.lr": rate}) for n, rate in enumerate(curves, 1)]
+    found, _ = settle(Halving(RUNGS, [7], 1), everyone, loss)
+    assert catching_up(found[1], [found[2]], 1) == []
+
+
 @pytest.mark.parametrize("most", [1, 3, 5])
 def test_sweep_trials_limits_the_default_search(most):
     entries, _ = settle(DefaultSearch(RUNGS, [7], FIRST, most_trials=most), [], bowl(1e-1, 8))
     assert len(entries) == most and any(entry.ended for entry in entries)
 
 
-@pytest.mark.parametrize("task", grids())
+@pytest.mark.parametrize("task", GRIDS)
 @pytest.mark.parametrize(("policy", "share"), [(default_search, 0.25), (halving, 0.35)])
 def test_on_real_curves_the_winner_matches_the_grids_in_a_share_of_its_steps(task, policy, share):
-    found = replay(grid := grids()[task], *policy(grid))
+    found = replay(GRIDS[task], *policy(GRIDS[task]))
     assert (found.regret <= 0.01 or found.tied) and found.share <= share
 
 

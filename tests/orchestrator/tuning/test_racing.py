@@ -44,6 +44,12 @@ def test_a_race_fills_its_places_with_trials_as_good_as_all_rows_would_choose(me
     assert losses.mean(1)[kept].max() <= np.sort(losses.mean(1))[len(kept) - 1] + 0.03
 
 
+def test_once_all_rows_are_scored_they_decide_and_not_the_first_sample():
+    losses = trials([0, 0, 1], 48)
+    losses[1] = losses[0] + np.resize([0.2, -0.2], 48) + np.repeat([-0.01, 0.05], 24)
+    assert raced(losses, 1) == ([0], [48, 48, 24])
+
+
 def test_a_trial_that_has_gone_on_is_asked_for_no_more_rows_and_those_in_doubt_go_on():
     rows = trials([0, 0.001, 1], 24)
     scores = {
