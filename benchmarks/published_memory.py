@@ -43,7 +43,13 @@ RUNS = [
 ]
 VERDICTS = [
     Run("qwen3-30b-a3b", "1 GPU", [], 44.4, fits=False),
-    Run("qwen3-30b-a3b", "1 GPU, NF4", [NF4], 44.4, fits=False),
+    Run(
+        "qwen3-30b-a3b",
+        "1 GPU, NF4 but for experts",
+        [NF4, "model.quantize_experts=false"],
+        44.4,
+        fits=False,
+    ),
     Run("llama-70b", "DDP", ["parallel.workers=8"], 64, fits=False),
     Run("llama-70b", "DDP, NF4", ["parallel.workers=8", NF4], 64, fits=True),
     Run("llama-70b", "ZeRO-3 on 16", [ZERO_3 % 16], 64, fits=True),

@@ -1,4 +1,4 @@
-# A 35B mixture of experts on 8 GPUs. NF4 would not shrink its experts, so ZeRO-3 shards them.
+# A 35B mixture of experts on 8 GPUs, with DeepSpeed. qwen3.6-35b-a3b-ep8.yaml sends far less.
 model:
   path: Qwen/Qwen3.6-35B-A3B
   template_args: {enable_thinking: false}

@@ -24,4 +24,6 @@ def engine_name(parallel: dict[str, Any]) -> str:
     if parallel["engine"] == "megatron":
         axes = (f"{axis.upper()} {parallel[axis]}" for axis in ("tp", "pp", "ep"))
         return f"Megatron {' x '.join(axes)}"
-    return f"ZeRO-{parallel['zero']}" if parallel["zero"] else str(parallel["engine"]).upper()
+    name = f"ZeRO-{parallel['zero']}" if parallel["zero"] else str(parallel["engine"]).upper()
+    divided = [f"{axis.upper()} {parallel[axis]}" for axis in ("ep", "cp") if parallel[axis] > 1]
+    return f"{name} with {' and '.join(divided)}" if divided else name

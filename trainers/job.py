@@ -13,6 +13,10 @@ DEEPSPEED_BUCKET = 50_000_000
 """In elements. DeepSpeed's own default reserves 2 GB whatever the model."""
 LARGE_LAYER = 10**9
 """In elements. ZeRO-3 holds four layers when it prefetches, so it does not prefetch larger ones."""
+UNPACKED_AT_ONCE = 2**26
+"""Weights of quantized experts. They pass through float32."""
+DELTA_RULE_CHUNK = 64
+"""The gated delta rule works on this many tokens at a time."""
 MOST_GROUPS = 1023
 """Of one grouped product on a GPU. Each expert is a group for each adapter that shares the pass."""
 PREFILL_TOKENS = 4096
@@ -29,6 +33,7 @@ class ModelSpec:
     quantize: str | None = None
     trust_remote_code: bool = False
     uri: str | None = None
+    quantize_experts: bool = True
 
     @property
     def origin(self) -> str | None:
@@ -72,6 +77,9 @@ class EngineSpec:
     nvme_path: Path | None = None
     deepspeed_options: dict[str, Any] = field(default_factory=dict)
     hybrid: bool = False
+    ep: int = 1
+    cp: int = 1
+    """These two are FSDP2's."""
     megatron: MegatronSpec | None = None
     stages: tuple[int, ...] = ()
     """For `pipeline`, which only answers: the number of layers on each rank of a copy."""

@@ -64,11 +64,14 @@ def remedies(job: TrainJob | AnswerJob) -> list[str]:
             f"shorter answers: blind_test.max_new_tokens (now {job.max_new_tokens})",
         ]
     qlora = "QLoRA: model.quantize=nf4" + ("" if job.lora else ", with a `lora` section")
+    on_experts = bool(job.lora and job.lora.expert_parameters)
+    whole_factors = on_experts and job.engine.name == "fsdp" and job.engine.ep == 1
     candidates = [
         (True, "shorter rows: a lower data.max_length"),
         (job.micro_batch.sequences != 1, "one row at a time: train.micro_batch=1"),
         (not job.recompute, "recompute activations: train.recompute=true"),
         (job.model.quantize is None and not job.engine.megatron, qlora),
+        (whole_factors, "divide the experts and their adapters among the workers: parallel.ep"),
         (True, sharding),
     ]
     return [remedy for applies, remedy in candidates if applies]

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from transformers import GenerationMixin
 
 from benchmarks.trace.tensors import FakeTensors
-
-DELTA_RULE_CHUNK = 64
+from trainers.job import DELTA_RULE_CHUNK
 
 
 def install(fake: FakeTensors) -> None:
@@ -54,6 +53,11 @@ def install_nf4(fake: FakeTensors) -> None:
 
 def install_linear_attention(model_class: type, *, delta_rule: bool, convolution: bool) -> None:
     """Those of flash-linear-attention and causal-conv1d; without them, transformers' own code runs."""
+    import trainers.modeling.delta_net
+
+    trainers.modeling.delta_net.runs_kernel = lambda function, _: (
+        function in (_delta_rule, _convolution)
+    )
     source = sys.modules[model_class.__module__]
     for name, stand_in in {
         "torch_chunk_gated_delta_rule": delta_rule and _delta_rule,

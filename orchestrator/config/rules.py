@@ -10,9 +10,10 @@ from trainers.megatron.arguments import RESERVED
 
 DEFAULT_ZERO = 2
 ENGINE_KEYS = {
-    "deepspeed": ("zero", "offload_optimizer", "offload_parameters", "nvme_path", "deepspeed"),
-    "fsdp": ("hybrid",),
-    "megatron": ("tp", "pp", "ep", "etp", "cp", "layout", "interleave", "mtp", "megatron"),
+    ("deepspeed",): ("zero", "offload_optimizer", "offload_parameters", "nvme_path", "deepspeed"),
+    ("fsdp",): ("hybrid",),
+    ("megatron",): ("tp", "pp", "etp", "layout", "interleave", "mtp", "megatron"),
+    ("fsdp", "megatron"): ("ep", "cp"),
 }
 RESERVED_TEMPLATE_ARGS = {
     "messages",
@@ -42,9 +43,9 @@ def settled(config: Config) -> Config:
         parallel = parallel.model_copy(update={"zero": parallel.zero or DEFAULT_ZERO})
     if parallel.engine == "megatron":
         _check_megatron(config)
-        if "workers" not in parallel.model_fields_set:
-            fewest = parallel.pp * math.lcm(parallel.tp * parallel.cp, parallel.etp * parallel.ep)
-            parallel = parallel.model_copy(update={"workers": fewest})
+    fewest = parallel.pp * math.lcm(parallel.tp * parallel.cp, parallel.etp * parallel.ep)
+    if fewest > 1 and "workers" not in parallel.model_fields_set:
+        parallel = parallel.model_copy(update={"workers": fewest})
     config = config.model_copy(update={"train": train, "parallel": parallel})
     _check_elastic(config.parallel)
     _check_offload(config)
@@ -69,15 +70,15 @@ def _check_training(config: Config) -> None:
 
 def _check_engine_keys(config: Config) -> None:
     parallel = config.parallel
-    for engine, keys in ENGINE_KEYS.items():
+    for engines, keys in ENGINE_KEYS.items():
         for key in keys:
             default = ParallelSection.model_fields[key].default
-            if parallel.engine != engine and getattr(parallel, key) != default:
+            if parallel.engine not in engines and getattr(parallel, key) != default:
                 off = json.dumps(default)
                 raise Conflict(
                     f"parallel.{key}",
-                    f"belongs to parallel.engine={engine}, and the engine is {parallel.engine}. "
-                    f"Choose that engine, or set parallel.{key}={off}.",
+                    f"belongs to parallel.engine={' or '.join(engines)}, and the engine is "
+                    f"{parallel.engine}. Choose that engine, or set parallel.{key}={off}.",
                 )
 
 

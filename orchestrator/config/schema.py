@@ -80,6 +80,9 @@ class ModelSection(Section):
     """`auto` is float32 on CPU. On a GPU it is bfloat16, or float16 if the GPU lacks bfloat16."""
     quantize: Literal["nf4"] | None = None
     """Set it to `nf4` for QLoRA."""
+    quantize_experts: bool = True
+    """Whether `quantize` covers the fused experts of a mixture of experts, which transformers' own QLoRA
+    leaves in 16 bits. A run that began with `false` keeps it."""
 
 
 class LoraSection(Section):
@@ -145,7 +148,7 @@ class ParallelSection(Section):
     from `workers`."""
     workers: Ranks = 1
     """The number of workers: one for each GPU, or any number on CPU. A range such as `[2, 16]` makes the
-    run elastic. For Megatron, the default is the fewest that the layout allows."""
+    run elastic. The default is the fewest that the layout allows."""
     max_workers: Ranks | None = None
     """The most workers of an elastic run. `workers: [MIN, MAX]` sets it, and an override of `workers`
     unsets it."""
@@ -180,11 +183,12 @@ class ParallelSection(Section):
     pp: Ranks = 1
     """Megatron: pipeline stages."""
     ep: Ranks = 1
-    """Megatron: expert parallelism."""
+    """FSDP and Megatron: expert parallelism. This many workers divide each layer's experts among them."""
     etp: Ranks = 1
     """Megatron: tensor parallelism within each expert. It does not work with LoRA."""
     cp: Ranks = 1
-    """Megatron: context parallelism. `plan` accepts it, but `train` does not."""
+    """FSDP: context parallelism. This many workers divide each row's tokens among them. For Megatron,
+    `plan` accepts it, but `train` does not."""
     layout: Annotated[str, Field(max_length=10_000)] | None = None
     """Megatron: the layers of each pipeline stage, such as `Et*22|t*21L`. By default they are divided as
     evenly as possible."""

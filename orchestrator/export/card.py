@@ -23,7 +23,7 @@ LOAD_ADAPTER = """\
 from peft import PeftModel
 from transformers import {loader}, AutoTokenizer, GenerationConfig
 
-base = {loader}.from_pretrained(BASE{options})
+base = {loader}.from_pretrained(BASE{options}){experts}
 base.generation_config = GenerationConfig.from_pretrained(FOLDER)
 model = PeftModel.from_pretrained(base, FOLDER)
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
@@ -36,6 +36,15 @@ with open(f"{{FOLDER}}/{NF4_FILE}") as file:
     nf4 = BitsAndBytesConfig.from_dict(json.load(file))
 
 """
+ROUND_EXPERTS = """
+# Training had the experts in NF4 too, which transformers leaves out.
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+for name, weights in base.named_parameters():
+    if ".experts." in name and weights.ndim == 3:
+        for expert in weights.data.view(len(weights), -1, 64):
+            packed = quantize_4bit(expert, compress_statistics=True, quant_type="nf4")
+            expert.copy_(dequantize_4bit(*packed))"""
 EDITED = "These files were changed after training, so the run's loss and scores are not theirs."
 
 
@@ -74,7 +83,7 @@ def model_card(record: Record, written: Written, *, whole: bool, edited: bool = 
         f"# {_text(record.name)}",
         f"{kind} {name}. The base's licence applies.",
         "## Use",
-        f"```python\n{LOAD_MODEL if whole else _load_adapter(written.loader, config)}\n```",
+        f"```python\n{LOAD_MODEL if whole else _load_adapter(written, config)}\n```",
         "Use the chat template in this folder: it is the one that was trained.",
         *written.notes,
         *(f"```sh\n{command}\n```" for command in written.commands("FOLDER", "BASE")),
@@ -85,11 +94,12 @@ def model_card(record: Record, written: Written, *, whole: bool, edited: bool = 
     return "\n\n".join(parts) + "\n"
 
 
-def _load_adapter(loader: str, config: Config) -> str:
+def _load_adapter(written: Written, config: Config) -> str:
+    parts = {"loader": written.loader, "experts": ROUND_EXPERTS * written.nf4_experts}
     if not config.model.quantize:
-        return LOAD_ADAPTER.format(loader=loader, options="")
+        return LOAD_ADAPTER.format(options="", **parts)
     options = ", quantization_config=nf4, dtype=nf4.bnb_4bit_compute_dtype"
-    return LOAD_NF4 + LOAD_ADAPTER.format(loader=loader, options=options)
+    return LOAD_NF4 + LOAD_ADAPTER.format(options=options, **parts)
 
 
 def _results(record: Record) -> list[str]:

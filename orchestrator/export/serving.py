@@ -17,6 +17,8 @@ class Written:
     notes: list[str] = field(default_factory=list)
     loader: str = "AutoModelForCausalLM"
     """The transformers class whose names an adapter's tensors have."""
+    nf4_experts: bool = False
+    """Whether the adapter was trained on fused experts in NF4."""
     commands: Callable[[str, str], list[str]] = lambda folder, base: []
     """Those that serve it. There are none if only a merged export is sure to be served rightly."""
 

@@ -23,11 +23,12 @@ from trainers.merging import portable
 from trainers.merging.changes import Change, adapter_changes, whole_weights
 from trainers.merging.merge import Merge
 from trainers.merging.quantized import nf4_changes
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import WEIGHTS_FILE, read_spec
 from trainers.modeling.module_map import map_modules
 from trainers.modeling.quantization import nf4_config
+from trainers.modeling.quantized_experts import packable_experts
 from trainers.storage.model_files import folder_with_weights, weight_files
+from trainers.storage.stored_tensors import StoredTensors
 
 # Shares of the update. Beyond the second, 16 bits are used only if the user asks for them.
 NOTABLE_ROUNDING, MOST_ROUNDING = 0.001, 0.25
@@ -51,6 +52,8 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
                 f"It was trained on the base in NF4: load that as {NF4_FILE} says, or serve a "
                 "merged export, which holds those weights."
             )
+            quantized = result.config.model.quantize_experts and packable_experts(model.skeleton)
+            written.nf4_experts = bool(quantized)
         if wrapper is not None:
             portable.move_into_wrapper(draft, model.skeleton, wrapper, model.spec)
             written.loader = type(wrapper).__name__
@@ -91,11 +94,11 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
 def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> Written:
     if result.full and result.config.parallel.engine == "megatron":
         # Megatron saves under the published names already.
-        source, fp8 = result.weights, False
+        source, packed = result.weights, False
     else:
         model.download_weights()
-        source, fp8 = folder_with_weights(model.spec), "quantization_config" in model.settings
-    base = StoredTensors(weight_files(source), fp8=fp8)
+        source, packed = folder_with_weights(model.spec), "quantization_config" in model.settings
+    base = StoredTensors(weight_files(source), quantized=packed)
     if not result.full:
         trained = StoredTensors([result.weights / WEIGHTS_FILE])
         changes = adapter_changes(model.skeleton, result.weights, trained)
@@ -129,7 +132,7 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
     copy_files(result.weights, tokenizer, draft)
     write_model_settings(draft, source, name, model, untied=merge.untied)
 
-    notes.insert(0, f"The weights are {name}{', dequantized from FP8' if base.scales else ''}.")
+    notes.insert(0, f"The weights are {name}{', dequantized' if base.scales else ''}.")
     if changes:
         notes[0] += f" Training changed {merge.changed_count:,} of {merge.tensor_count:,} tensors."
     if merge.rounding >= NOTABLE_ROUNDING:
@@ -184,7 +187,8 @@ def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str,
     # bitsandbytes has other kernels for a CPU, so the run's kind of device is used if there is one.
     on_gpu = any(worker.gpu for worker in result.record.hardware or ())
     device = torch.device("cuda" if on_gpu and torch.cuda.is_available() else "cpu")
-    changes = nf4_changes(model.skeleton, base, _nf4_config(result, model.skeleton), device)
+    config, experts = _nf4_config(result, model.skeleton), result.config.model.quantize_experts
+    changes = nf4_changes(model.skeleton, base, config, device, experts=experts)
     count = sum(change.shape.numel() for change in changes.values())
     if count != (trained := _setup(result).quantized_parameters):
         raise InputError(

@@ -160,8 +160,8 @@ def open_model(config: Config, commit: str | None = None) -> Model:
         events.warn(f"model.revision is ignored, because {section.path} is a folder.")
     # Megatron runs only architectures that transformers has too; their own code is often stale.
     own_code = section.trust_remote_code and config.parallel.engine != "megatron"
-    spec = ModelSpec(folder, hub_id, revision, section.dtype, section.quantize, own_code, uri)
-    return Model(section, spec)
+    options = section.dtype, section.quantize, own_code, uri, section.quantize_experts
+    return Model(section, ModelSpec(folder, hub_id, revision, *options))
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model
 from orchestrator.planning.layout import Layout
+from orchestrator.planning.layout_rules import layout_of
 from orchestrator.planning.megatron import rules, software
 from orchestrator.planning.shape import ModelShape
 
@@ -16,7 +17,7 @@ def check_layout(
     config: Config, model: Model, shape: ModelShape, *, on_gpu: bool = False
 ) -> tuple[Layout, list[str]]:
     """The layout, and the software that it lacks."""
-    layout = rules.layout_of(config, shape)
+    layout = layout_of(config, shape)
     if config.parallel.engine == "megatron":
         rules.megatron_targets(config)
         software.check_pass_through(config)
@@ -33,10 +34,10 @@ def check_layout(
 def elastic_layouts(config: Config, shape: ModelShape) -> list[Layout]:
     """The legal ones above the smallest, up to one row of a step for each replica."""
     parallel, layouts = config.parallel, []
-    step = rules.layout_of(config, shape).replica
+    step = layout_of(config, shape).replica
     for workers in range(parallel.workers + step, (parallel.max_workers or 0) + 1, step):
         with suppress(InputError):
-            layouts.append(rules.layout_of(with_workers(config, workers), shape))
+            layouts.append(layout_of(with_workers(config, workers), shape))
     return [layout for layout in layouts if layout.dense_dp <= config.train.global_batch]
 
 

@@ -1,9 +1,10 @@
-"""Which ranks form which groups. Megatron sees the same ranks in two ways:
+"""Which ranks form which groups. The same ranks are seen in two ways:
 
     world = TP x CP x dense DP x PP            for attention and dense layers
     world = expert TP x EP x expert DP x PP    for experts
 
-In each, the first factor varies fastest with the rank. The other engines are all DP.
+In each, the first factor varies fastest with the rank. FSDP2 has only CP, EP and DP, and the other
+engines are all DP.
 """
 
 import math
@@ -47,10 +48,11 @@ class Layout:
         return [list(range(first, first + stride * size, stride)) for first in firsts]
 
     def block(self, node_size: int) -> int:
-        """How many neighbouring ranks must share a node: an expert group if one fits, else a TP group."""
+        """How many neighbouring ranks must share a node: a TP group, and EP and CP groups if they fit."""
         tensor = math.lcm(self.tp, self.etp)
         experts = math.lcm(tensor, self.etp * self.ep)
-        return experts if experts <= node_size else tensor
+        rows = math.lcm(experts, self.tp * self.cp)
+        return next((size for size in (rows, experts) if size <= node_size), tensor)
 
     def nodes(self, node_size: int) -> list[int]:
         """Each rank's node, where every node takes as many whole blocks as it can."""

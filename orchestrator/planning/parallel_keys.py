@@ -8,7 +8,7 @@ from orchestrator.config.schema import Config
 PLACEMENT_KEYS = (
     "device", "labels", "accelerator", "wait_minutes", "retries", "hang_minutes", "check_memory",
 )  # fmt: skip
-LAYOUT_KEYS = ("engine", "zero", "hybrid", "workers", "tp", "pp", "ep", "mtp")
+LAYOUT_KEYS = ("engine", "zero", "hybrid", "workers", "tp", "pp", "ep", "cp", "mtp")
 OFFLOAD_KEYS = ("offload_optimizer", "offload_parameters")
 
 

@@ -10,8 +10,8 @@ from orchestrator.planning.estimates.traffic import Traffic, traffic_of
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.generation.plan import GenerationPlan, plan_generation
 from orchestrator.planning.hardware import ESTIMATE_ERROR, Footprint, Hardware, in_gib
+from orchestrator.planning.layout_rules import layout_of
 from orchestrator.planning.megatron.pipeline import format_stages
-from orchestrator.planning.megatron.rules import layout_of
 from orchestrator.planning.shape import ModelShape
 
 # More tokens than this at once make a step no faster.
@@ -97,7 +97,7 @@ def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int
     work = replace(work, recompute=recompute)
     if train.micro_batch is None:
         fewest_passes = MICRO_BATCHES_PER_STAGE * layout.pp if layout.pp > 1 else 1
-        most = min(enough_tokens(hardware) // length, work.local_batch // fewest_passes)
+        most = min(enough_tokens(hardware) * layout.cp // length, work.local_batch // fewest_passes)
         sizes = [n for n in range(most, 1, -1) if not (work.megatron and work.local_batch % n)]
         work = next(filter(comfortable, (replace(work, rows=n) for n in sizes)), work)
     return Plan(work, hardware)

@@ -13,6 +13,7 @@ from trainers.job import LoraSpec
 
 # These lead back to the hidden state, and their outputs are only added to it.
 OUTPUT_PROJECTIONS = ("o_proj", "o_b_proj", "out_proj", "down_proj")
+FP4_BYTES = 1 / 2 + 1 / 32  # With a scale for each block of 32.
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,12 @@ class ModelShape:
     heads: int
     experts: int
     top_k: int
+    standard_experts: bool
+    """Whether they are fused, and run through transformers' interface for experts."""
+    stored_expert_bytes: float | None
+    """For each of their weights, if the files hold them in FP8 or FP4."""
+    divisible_rows: bool
+    """Whether all that mixes tokens is of a kind that context parallelism knows."""
     fused_attention: bool
     fused_norms: bool
     drops_out: bool
@@ -102,6 +109,11 @@ class ModelShape:
     @property
     def embedding(self) -> int:
         return self.vocabulary * self.hidden
+
+    @property
+    def packs_rows(self) -> bool:
+        """As far as can be known before the probe. If not, `cp` leaves attention whole on each rank."""
+        return not hasattr(self.text_config, "index_topk")
 
     def head_dim(self, config: Any) -> int:
         """Of `text_config`, or of one layer's own."""
@@ -136,7 +148,8 @@ class ModelShape:
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     from trainers.kernels.fused_layers import is_llama_norm
-    from trainers.modeling.module_map import is_within, map_modules
+    from trainers.modeling.module_map import is_mixer, is_within, map_modules
+    from trainers.modeling.quantized_experts import packable_experts
     from trainers.modeling.routing import expert_count
 
     module_map, text = map_modules(skeleton), skeleton.config.get_text_config()
@@ -182,6 +195,12 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         heads=text.num_attention_heads,
         experts=experts,
         top_k=getattr(text, "num_experts_per_tok", 1) if experts else 0,
+        standard_experts=bool(packable_experts(skeleton)),
+        stored_expert_bytes=stored_expert_bytes(skeleton.config),
+        divisible_rows=all(
+            any(map(is_mixer, skeleton.get_submodule(name).children())) and not layer.scan
+            for name, layer in zip(module_map.layers, layers, strict=True)
+        ),
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
         fused_norms=any(map(is_llama_norm, skeleton.modules())),
@@ -191,6 +210,13 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         fused_convolution=any(distributions(name="causal-conv1d")),
         fused_scan=any(distributions(name="mamba-ssm")),
     )
+
+
+def stored_expert_bytes(config: Any) -> float | None:
+    if not (stored := getattr(config, "quantization_config", None)):
+        return None
+    fp4 = stored.get("quant_method") == "mxfp4" or getattr(config, "expert_dtype", None) == "fp4"
+    return FP4_BYTES if fp4 else 1
 
 
 def _settings_of(config: Any, *, with_layers: bool = True) -> SimpleNamespace:

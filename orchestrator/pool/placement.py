@@ -60,7 +60,7 @@ def make_request(
     resource = everything.training_resource(parallel.device)
     kinds = [kind for kind in inventory.kinds if kind.resources.get(resource) and kind.count]
     if inventory.unknown_growth and not kinds:
-        block = layout.block(layout.world if layout.ep <= 8 else 8)
+        block = layout.block(layout.world if math.lcm(layout.ep, layout.cp) <= 8 else 8)
         return Request(layout.world, block, resource, 1, labels)
     if not kinds:
         remedy = "Set parallel.device=auto."

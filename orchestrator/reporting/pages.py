@@ -115,10 +115,16 @@ def _duration(attempts: list[RecordedAttempt]) -> timedelta | None:
 def _rank_map(record: Record) -> list[list[dict[str, Any]]]:
     """For each node its workers, each with its place in the groups that hold more than one rank."""
     workers, parallel = record.hardware or [], record.config.parallel
-    layout = Layout(len(workers), tp=parallel.tp, pp=parallel.pp, ep=parallel.ep, etp=parallel.etp)
+    layout = Layout(len(workers), parallel.tp, parallel.cp, parallel.pp, parallel.ep, parallel.etp)
     if len(workers) % layout.replica:  # These are an earlier attempt's workers.
         layout = Layout(len(workers))
-    sizes = {"pp": layout.pp, "tp": layout.tp, "ep": layout.ep, "dp": layout.dense_dp}
+    sizes = {
+        "pp": layout.pp,
+        "tp": layout.tp,
+        "cp": layout.cp,
+        "ep": layout.ep,
+        "dp": layout.dense_dp,
+    }
     nodes: dict[Any, list[dict[str, Any]]] = {}
     for worker in workers:
         place = layout.coordinates(worker.rank)

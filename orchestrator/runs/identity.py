@@ -45,7 +45,10 @@ def as_it_began(config: Config, recorded: RecordedConfig) -> Config:
     """A run keeps the defaults that it began under."""
     if config.data.max_length is None and recorded.data.max_length == FORMER_MAX_LENGTH:
         data = config.data.model_copy(update={"max_length": FORMER_MAX_LENGTH})
-        return config.model_copy(update={"data": data})
+        config = config.model_copy(update={"data": data})
+    if not recorded.model.quantize_experts:
+        model = config.model.model_copy(update={"quantize_experts": False})
+        config = config.model_copy(update={"model": model})
     return config
 
 

@@ -9,7 +9,7 @@ from orchestrator.config.schema import Config, LoraSection
 
 
 class RecordedConfig(Config):
-    """A key that it lacks reads as its default, so a new key's default must be the old behaviour."""
+    """A key that it lacks reads as its default, unless `_with_former_defaults` says otherwise."""
 
     lora: LoraSection | None = Field()
     """Required, since a guess would take a model for an adapter."""
@@ -23,11 +23,11 @@ class RecordedConfig(Config):
         stored = config.recorded() if isinstance(config, Config) else config
         if not isinstance(stored, dict):
             raise ValueError("should be a mapping")
+        within = _with_former_defaults(stored)
         try:
-            return cls.model_validate({**stored, "stored": stored}, extra="ignore")
+            return cls.model_validate({**within, "stored": stored}, extra="ignore")
         except ValidationError as error:
             # An earlier release took values that are refused now. Only `stored` keeps them.
-            within = deepcopy(stored)
             for problem in error.errors():
                 match problem["loc"], problem["input"]:
                     case (str(section), str(key)), int() | float() | str() if isinstance(
@@ -35,6 +35,13 @@ class RecordedConfig(Config):
                     ):
                         within[section].pop(key, None)
             return cls.model_validate({**within, "stored": stored}, extra="ignore")
+
+
+def _with_former_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    config = deepcopy(stored)
+    if isinstance(model := config.get("model"), dict) and model.get("quantize"):
+        model.setdefault("quantize_experts", False)
+    return config
 
 
 ConfigField = Annotated[

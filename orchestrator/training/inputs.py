@@ -117,10 +117,12 @@ def _check_model(config: Config, model: Model, data: PreparedData) -> None:
             "embeddings. Check that they belong together."
         )
     method = (model.settings.get("quantization_config") or {}).get("quant_method")
-    if method is not None and (method != "fp8" or config.model.quantize):
+    readable = ("fp8",) if config.parallel.engine == "megatron" else ("fp8", "mxfp4")
+    if method is not None and (method not in readable or config.model.quantize):
         raise InputError(
             f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
-            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it."
+            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it. "
+            "So do gpt-oss's MXFP4 files, except on Megatron."
         )
 
 

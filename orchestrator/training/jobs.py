@@ -34,6 +34,8 @@ def engine_spec(config: Config, layout: Layout) -> EngineSpec:
         nvme_path=parallel.nvme_path,
         deepspeed_options=passed_through(parallel),
         hybrid=parallel.hybrid,
+        ep=layout.ep,
+        cp=layout.cp,
     )
 
 

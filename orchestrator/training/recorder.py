@@ -136,9 +136,9 @@ class Recorder:
 
 
 def _warn_of_experts(setup: Setup) -> None:
-    if setup.quantized_parameters and (experts := setup.expert_parameters):
+    if 0 < setup.quantized_parameters < (experts := setup.expert_parameters):
         text = (
-            f"NF4 does not shrink fused experts, which are {experts / setup.base_parameters:.0%} "
+            f"NF4 has left the fused experts as they are, which are {experts / setup.base_parameters:.0%} "
             "of this model. If memory is short, shard them: parallel.engine=fsdp."
         )
         events.emit(SetupWarned(text))

@@ -34,6 +34,8 @@ def small_layout(config: Config, layout: Layout) -> tuple[dict[str, Any], list[s
         "max_workers": None,
         "workers": min(given.workers, 2),
     }
+    if given.engine == "fsdp":
+        parallel |= {"ep": min(layout.ep, 2), "cp": min(layout.cp, 2)}
     if given.engine == "megatron":
         axes = {axis: min(getattr(layout, axis), 2) for axis in ("tp", "pp", "ep", "etp")}
         if Layout(1, **axes).replica > MOST_RANKS:  # type: ignore[arg-type]

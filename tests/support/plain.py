@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, get_scheduler
 
@@ -64,7 +65,8 @@ def balancing_loss(model, rows):
     return sum(losses) / sum(len(tokens) - 1 for tokens, _ in rows)
 
 
-def load_base(folder, nf4=False):
+def load_base(folder, nf4=False, experts=True):
+    """transformers leaves fused `experts` out of NF4, so they are taken through it here."""
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -76,6 +78,11 @@ def load_base(folder, nf4=False):
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # It computes in bfloat16, with no gradient.
+    for name, weights in model.named_parameters() if nf4 and experts else ():
+        fused = ".experts." in name and weights.ndim == 3
+        for expert in weights.data.view(len(weights), -1, 64) if fused else ():
+            packed = quantize_4bit(expert, compress_statistics=True, quant_type="nf4")
+            expert.copy_(dequantize_4bit(*packed))
     return model
 
 
@@ -84,7 +91,8 @@ def delivered_model(run):
     config = run.record["config"]
     if config["lora"] is None:
         return load_base(run.folder / "model")
-    base = load_base(config["model"]["path"], nf4=bool(config["model"]["quantize"]))
+    model = config["model"]
+    base = load_base(model["path"], bool(model["quantize"]), model.get("quantize_experts"))
     return PeftModel.from_pretrained(base, run.folder / "adapter").eval()
 
 
@@ -127,6 +135,7 @@ def train(config, lora, *, frozen=(), balance=0.0, start=None):
     settings = config.train.model_dump(include=SETTINGS) | {
         "seed": config.seed,
         "nf4": bool(config.model.quantize),
+        "nf4_experts": config.model.quantize_experts,
         "lora": lora,
         "frozen": frozen,
         "balance": balance,
@@ -148,7 +157,7 @@ def _digest(path):
 
 def _train(folder, train_file, validation_file, start, settings):
     rows, held = encoded(folder, train_file), encoded(folder, validation_file)
-    model, balance = load_base(folder, settings.nf4), settings.balance
+    model, balance = load_base(folder, settings.nf4, settings.nf4_experts), settings.balance
     if start:
         model = PeftModel.from_pretrained(model, start, is_trainable=True)
     elif settings.lora:

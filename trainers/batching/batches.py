@@ -20,6 +20,8 @@ from trainers.batching.load_balancing import (
 )
 from trainers.batching.prefixes import PrefixTree
 from trainers.batching.tokens import TokenFile, TokenSequence
+from trainers.distributed.context_parallel import Stretches
+from trainers.distributed.mesh import ALONE, Axis
 from trainers.distributed.ranks import Ranks
 from trainers.job import MicroBatchLimit
 
@@ -41,6 +43,7 @@ class Batch:
         shared: bool = False,
         filler: bool = False,
         least_width: int = 0,
+        cp: Axis = ALONE,
     ) -> None:
         put = partial(_put, device)
         self.filler = filler
@@ -55,15 +58,20 @@ class Batch:
         grid = np.zeros((1, edges[-1]) if packed else (len(sequences), longest), dtype=np.int64)
         grid.flat[slots] = input_ids
         self.input_ids = put(grid)
+        self.stretches = Stretches(cp, grid.shape[1])
 
-        # These three count each sequence's tokens, shared or not.
+        # These count each sequence's tokens, shared or not. The slots are those of this rank's stretch.
         self.bounds = put(np.cumsum([0, *self.lengths]), torch.int32)
-        self.real_slots = put(slots)
-        self.owners = put(np.repeat(np.arange(len(sequences)), self.lengths))
+        here, own_slots = self._in_stretch(slots)
+        self.real_slots = put(own_slots)
+        self.owners = put(np.repeat(np.arange(len(sequences)), self.lengths)[here])
         labelled = np.flatnonzero(np.concatenate([sequence.labelled for sequence in sequences]))
-        # The token before a labelled one predicts it.
-        self.scored_slots = put(slots[labelled - 1])
         self.targets = put(input_ids[labelled])
+        # The token before a labelled one predicts it.
+        here, own_slots = self._in_stretch(slots[labelled - 1])
+        self.scored_slots = put(own_slots)
+        self.scored_targets = put(here) if cp.size > 1 else None
+        """Which of the targets those slots predict, unless it is all of them."""
 
         positions = np.concatenate([np.arange(run.start, run.end) for run in tree.runs])
         self.position_ids = put(positions[None]) if packed else None
@@ -77,6 +85,14 @@ class Batch:
             return None
         keys = [self._slots_of([*run.ancestors, own]) for own, run in enumerate(self.runs)]
         return _put(self.input_ids.device, np.concatenate(keys))
+
+    def _in_stretch(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these slots this rank holds, and where it holds them."""
+        stretches = self.stretches
+        row, column = np.divmod(slots, stretches.tokens)
+        holder, column = np.divmod(column, stretches.width)
+        here = np.flatnonzero(holder == stretches.axis.rank)
+        return here, (row * stretches.width + column)[here]
 
     def _slots_of(self, runs: Sequence[int]) -> np.ndarray:
         return np.concatenate([self.edges[run] + np.arange(len(self.runs[run])) for run in runs])
@@ -138,6 +154,7 @@ class Batcher:
                 shared=self.shared,
                 filler=not chosen,
                 least_width=self.least_width,
+                cp=self.ranks.cp,
             )
             yield MicroBatch(batch, file, [indices[i] for i in chosen], turn == count - 1)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from trainers.distributed.mesh import Axis
+from trainers.distributed.mesh import ALONE, Axis
 
 T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -32,16 +32,33 @@ class Ranks:
 
     @property
     def dp(self) -> Axis:
-        """Ranks along it take different rows, so losses are summed and gradients averaged over it."""
+        """Ranks along it take different rows, so losses are summed over it."""
         return self.axes["dp"] if self.axes else Axis(self.rank, self.size, dist.group.WORLD)
+
+    @property
+    def cp(self) -> Axis:
+        """Ranks along it take different tokens of the same rows."""
+        return self.axes.get("cp", ALONE)
+
+    @property
+    def dp_cp(self) -> Axis:
+        """Ranks along it take different tokens, so gradients are averaged over it."""
+        return self.axes.get("dp_cp", self.dp)
+
+    def with_context(self, cp: int) -> "Ranks":
+        """Neighbouring ranks share their rows."""
+        names, world = ("dp", "cp"), dist.group.WORLD
+        assert world is not None
+        mesh = init_device_mesh(self.device.type, (self.size // cp, cp), mesh_dim_names=names)
+        return self.with_axes(**{name: mesh.get_group(name) for name in names}, dp_cp=world)
 
     def sum_over_batch(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place, of what only a pipeline's last stage knows about its own rows."""
         return self.dp.sum(self.axes["pp"].sum(tensor) if "pp" in self.axes else tensor)
 
     def sharding_mesh(self, *, within_nodes: bool) -> DeviceMesh:
-        """The data-parallel axis as FSDP2 takes it: `dp_shard`, and `dp_replicate` across nodes."""
-        kind, dp = self.device.type, self.dp
+        """`dp_cp` as FSDP2 takes it: `dp_shard`, and `dp_replicate` across nodes."""
+        kind, dp = self.device.type, self.dp_cp
         assert dp.group is not None
         if not within_nodes:
             return DeviceMesh.from_group(dp.group, kind, mesh_dim_names=("dp_shard",))

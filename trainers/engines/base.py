@@ -79,7 +79,7 @@ class Optimizer(OptimizerState):
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss: Loss, *, last: bool) -> Scores:
-        """Forward and backward. Gradients are summed over batches and averaged over `ranks.dp`."""
+        """Forward and backward. Gradients are summed over batches and averaged over `ranks.dp_cp`."""
 
     @abstractmethod
     def step(self, lr: float) -> float:

@@ -55,7 +55,7 @@ class DeepSpeedEngine(Engine):
         first: Any = None
         shapes = skeleton(folder_with_weights(model), model.trust_remote_code)
 
-        def partition(loaded: nn.Parameter) -> torch.Tensor:
+        def partition(_name: str, loaded: nn.Parameter) -> torch.Tensor:
             nonlocal first
             parameter = nn.Parameter(
                 loaded.data.to(self.ranks.device, self.dtype, copy=True), requires_grad=False
@@ -73,7 +73,7 @@ class DeepSpeedEngine(Engine):
                 first.convert_to_zero_parameters([parameter])
             return parameter
 
-        self.model = load(cut=partition)
+        self.model = load(cut=partition, packs_experts=False)  # It shards only floats.
         replace_parameters(self.model, shard_of)  # type: ignore[arg-type]
         # Gathered whole: within a layer, ranks may call different modules, or none of an expert's.
         for name in map_modules(self.model).layers:

@@ -72,8 +72,8 @@ class Passes:
             model.gradient_checkpointing_enable(options)
             model.disable_input_require_grads()
             cleanup.callback(model.gradient_checkpointing_disable)
-        dtype, summed = self._engine.dtype, self.objective.token_sum
-        cleanup.enter_context(scoring(model, self.mode, dtype, self.routers, summed=summed))
+        dtype, summed, cp = self._engine.dtype, self.objective.token_sum, self._ranks.cp
+        cleanup.enter_context(scoring(model, self.mode, dtype, self.routers, summed=summed, cp=cp))
         self._timer.watch(map(model.get_submodule, module_map.layers), cleanup)
 
     def _make_batcher(self) -> Batcher:

@@ -38,7 +38,7 @@ class PipelineEngine(Engine):
         self.link = Link(ranks.rank, members, ranks.device)
         connect(layers, self.link)
 
-    def _put_aside(self, parameter: nn.Parameter) -> torch.Tensor:
+    def _put_aside(self, _name: str, parameter: nn.Parameter) -> torch.Tensor:
         if self.spec.nvme_path is None or self.spec.offload_parameters == "cpu":
             return parameter.data.to("cpu", copy=True)
         Path(self.spec.nvme_path).mkdir(parents=True, exist_ok=True)

@@ -40,7 +40,8 @@ class EngineStepper:
     def _choose_trained(self, base: Base) -> Adapter | None:
         job, module_map = self._job, base.module_map
         if job.lora is not None:
-            adapter = Adapter(self._model, job.lora, job.seed, self.ranks.device, base.engine.read)
+            device, whole = self.ranks.device, base.engine.read
+            adapter = Adapter(self._model, job.lora, job.seed, device, whole, divided=True)
             self._cleanup.callback(adapter.remove)
             return adapter
         frozen = module_map.other_towers + ([] if job.train_router else module_map.routers)
@@ -82,7 +83,7 @@ class EngineStepper:
         def loss(micro: MicroBatch, scores: Scores) -> torch.Tensor:
             sums = self.objective.evaluate(predictions(micro, scores, 1))
             # Engines average over the ranks, and the weights already cover the global batch.
-            share = 0 if micro.batch.filler else self.ranks.dp.size
+            share = 0 if micro.batch.filler else self.ranks.dp_cp.size
             if share:
                 totals[:-1] += torch.cat([sums, scores.balance_sum[None]]).detach()
                 totals[-1] += micro.batch.input_ids.numel()
@@ -90,7 +91,7 @@ class EngineStepper:
 
         for micro in self._passes.batcher.batches(self._passes.train, rows):
             self._optimizer.accumulate(micro.batch, partial(loss, micro), last=micro.last)
-            self._timer.tokens += micro.batch.input_ids.numel()
+            self._timer.tokens += micro.batch.input_ids.numel() // self.ranks.cp.size
         return totals
 
     def _idle_step(self) -> None:

@@ -29,7 +29,11 @@ class TorchOptimizer(Optimizer):
         self, engine: Engine, trained: Sequence[nn.Parameter], spec: OptimizerSpec
     ) -> None:
         self._engine, self._trained, self._hooks = engine, list(trained), ExitStack()
-        self._adam = adamw(trained, spec)
+        # One operation takes many tensors, but only those of one mesh.
+        self._parts: dict[object, list[nn.Parameter]] = {}
+        for parameter in trained:
+            self._parts.setdefault(_mesh(parameter), []).append(parameter)
+        self._adams = {mesh: adamw(part, spec) for mesh, part in self._parts.items()}
         self._max_norm = spec.max_grad_norm or math.inf
         self.set_loss_scale(FIRST_LOSS_SCALE)
 
@@ -39,16 +43,20 @@ class TorchOptimizer(Optimizer):
         return scores
 
     def step(self, lr: float) -> float:
-        self._scaler.unscale_(self._adam)
-        gradients = [p.grad for p in self._trained if p.grad is not None]
-        total = self._engine.read(nn.utils.get_total_norm(gradients))
-        if math.isfinite(norm := total.item()):
-            if norm > self._max_norm:
-                nn.utils.clip_grads_with_norm_(self._trained, self._max_norm, total)
-            for group in self._adam.param_groups:
-                group["lr"] = lr
-            self._adam.step()
-        self._adam.zero_grad()
+        norms = []
+        for mesh, part in self._parts.items():
+            self._scaler.unscale_(self._adams[mesh])
+            gradients = [p.grad for p in part if p.grad is not None]
+            norms.append(self._engine.read(nn.utils.get_total_norm(gradients)))
+        norm = (total := nn.utils.get_total_norm(norms)).item()
+        for mesh, adam in self._adams.items():
+            if math.isfinite(norm):
+                if norm > self._max_norm:
+                    nn.utils.clip_grads_with_norm_(self._parts[mesh], self._max_norm, total)
+                for group in adam.param_groups:
+                    group["lr"] = lr
+                adam.step()
+            adam.zero_grad()
         self._scaler.update()
         if self.loss_scale < 1:  # What overflows unscaled has diverged.
             self.set_loss_scale(1.0)
@@ -57,21 +65,25 @@ class TorchOptimizer(Optimizer):
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
         if moment is None:
             return self._engine.read(parameter)
-        held = self._adam.state.get(parameter, {}).get(moment)
+        held = self._moment(parameter, moment)
         return torch.zeros(parameter.shape) if held is None else self._engine.read(held)
 
     def write(
         self, parameter: nn.Parameter, value: torch.Tensor, moment: Moment | None = None
     ) -> None:
-        held = self._adam.state.get(parameter, {}).get(moment) if moment else parameter.detach()
+        held = self._moment(parameter, moment) if moment else parameter.detach()
         if held is not None:  # A parameter that never gets a gradient has no moments.
             self._assign(held, value)
+
+    def _moment(self, parameter: nn.Parameter, moment: Moment) -> torch.Tensor | None:
+        return self._adams[_mesh(parameter)].state.get(parameter, {}).get(moment)
 
     def _assign(self, held: torch.Tensor, value: torch.Tensor) -> None:
         held.copy_(value)
 
     def set_step_count(self, steps: int) -> None:
-        set_adam_steps(self._adam, steps)
+        for adam in self._adams.values():
+            set_adam_steps(adam, steps)
 
     @property
     def loss_scale(self) -> float:
@@ -87,4 +99,9 @@ class TorchOptimizer(Optimizer):
 
     def close(self) -> None:
         self._hooks.close()
-        self._adam.state.clear()
+        for adam in self._adams.values():
+            adam.state.clear()
+
+
+def _mesh(parameter: nn.Parameter) -> object:
+    return getattr(parameter, "device_mesh", None)

@@ -9,10 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trainers.merging.changes import PREFIX, check_fit
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter, read_spec
 from trainers.modeling.module_map import is_within
 from trainers.modeling.partial_model import Absent
+from trainers.storage.stored_tensors import StoredTensors
 
 SPARE = "spare_target"
 

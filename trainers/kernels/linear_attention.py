@@ -40,6 +40,11 @@ def keep_kernels_off_the_cpu(model: nn.Module) -> None:
             setattr(choice.source, choice.name, partial(_by_device, kernel, code, known))
 
 
+def runs_kernel(function: Callable[..., Any], tensor: torch.Tensor) -> bool:
+    """Of a function of a model that has been through `keep_kernels_off_the_cpu`."""
+    return not tensor.is_cpu and getattr(function, "func", None) is _by_device
+
+
 def missing_kernels(model: nn.Module) -> str | None:
     """What to tell a user who runs this model on a GPU, if this process lacks any."""
     packages = sorted({choice.package for choice in _choices(model) if not choice.has_kernel})

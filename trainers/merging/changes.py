@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from trainers.events import WorkerError
 from trainers.job import LoraSpec
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import NAME, Adapter, read_spec
+from trainers.storage.stored_tensors import StoredTensors
 
 PREFIX = "base_model.model."
 

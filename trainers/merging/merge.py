@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from trainers.checkpoints.tensor_files import save_tensors
 from trainers.merging.changes import Change
 from trainers.merging.placing import place_changes
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.stored_names import Destination, StoredNames
 from trainers.storage.model_files import INDEX_FILE, SINGLE_FILE
+from trainers.storage.stored_tensors import StoredTensors
 
 SAMPLED_TENSORS = 16
 

@@ -13,9 +13,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from trainers.checkpoints.tensor_files import save_tensors
 from trainers.job import ModelSpec
 from trainers.merging.changes import PREFIX, adapted_weight, check_fit, on_skeleton
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import CONFIG_FILE, WEIGHTS_FILE, read_spec
 from trainers.modeling.targets import shortest_suffixes
+from trainers.storage.stored_tensors import StoredTensors
 
 
 def fold_rslora(folder: Path) -> bool:

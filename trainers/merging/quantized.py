@@ -6,14 +6,22 @@ import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from trainers.kernels.packing import Nf4
 from trainers.merging.changes import Change
-from trainers.merging.stored import StoredTensors
+from trainers.modeling.expert_files import ExpertFiles
 from trainers.modeling.quantization import nf4_modules, through_nf4
+from trainers.modeling.quantized_experts import packable_experts
 from trainers.modeling.stored_names import StoredNames
+from trainers.storage.stored_tensors import StoredTensors
 
 
 def nf4_changes(
-    skeleton: PreTrainedModel, base: StoredTensors, config: BitsAndBytesConfig, device: torch.device
+    skeleton: PreTrainedModel,
+    base: StoredTensors,
+    config: BitsAndBytesConfig,
+    device: torch.device,
+    *,
+    experts: bool,
 ) -> dict[str, Change]:
     """Blocks are cut from a weight as it is loaded, which may be a part of a stored tensor."""
     names = StoredNames(skeleton)
@@ -36,4 +44,14 @@ def nf4_changes(
         module, key = skeleton.get_submodule(name), f"{name}.weight"
         shape = skeleton.get_parameter(key).shape
         changes[key] = Change(shape, True, partial(read, key, isinstance(module, Conv1D)))
+    files = ExpertFiles(skeleton, base)
+
+    def read_expert(key: str, expert: int | None) -> torch.Tensor:
+        if expert is None:
+            return torch.stack([read_expert(key, own) for own in range(changes[key].shape[0])])
+        nf4 = Nf4((weight := files.read(key, expert)).shape, config.bnb_4bit_compute_dtype)
+        return nf4.unpack(nf4.pack(weight.to(device))[None])[0].cpu()
+
+    for key in packable_experts(skeleton) if experts else ():
+        changes[key] = Change(skeleton.get_parameter(key).shape, True, partial(read_expert, key))
     return changes

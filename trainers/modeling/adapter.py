@@ -13,7 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trainers.job import LoraSpec, ModelSpec
-from trainers.modeling.expert_lora import use_factored_forward
+from trainers.modeling.expert_lora import divide_factors, use_factored_forward
+from trainers.modeling.experts import packing_of
 from trainers.modeling.lora_linear import use_fused_forward
 from trainers.modeling.module_map import is_within
 from trainers.modeling.precision import in_half
@@ -32,7 +33,10 @@ class Adapter:
         seed: int,
         device: torch.device,
         whole: Callable[[nn.Parameter], torch.Tensor],
+        *,
+        divided: bool = False,
     ) -> None:
+        """If `divided`, the factors of experts go with them to their owners."""
         self._model, self._spec = model, spec
         dtype = model.get_input_embeddings().weight.dtype
         tree = [(module, dict(module.named_children())) for module in model.modules()]
@@ -46,6 +50,8 @@ class Adapter:
             if isinstance(module, LoraLayer) and spec.dropout:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
         use_fused_forward(model, NAME)
+        if divided:
+            divide_factors(model, NAME, device)
         self._wrapped = [
             (parent, name, child)
             for parent, children in tree
@@ -148,10 +154,14 @@ def _seen_unsharded(
             if parameter is None:
                 continue
             originals.append((slots, key, parameter))
+            packing, shape = (
+                packing_of(module, key, parameter),
+                getattr(parameter, "ds_shape", parameter.shape),
+            )
             if is_within(name, copied):
-                stand_in = whole(parameter)
+                stand_in = packing.unpack(whole(parameter)) if packing else whole(parameter)
             else:
-                stand_in = torch.zeros(()).expand(getattr(parameter, "ds_shape", parameter.shape))
+                stand_in = torch.zeros(()).expand((shape[0], *packing.shape) if packing else shape)
             slots[key] = nn.Parameter(stand_in, requires_grad=False)
     try:
         yield

@@ -1,5 +1,6 @@
 """Attention over a packed row, in which a run of tokens sees only itself and its ancestors."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -37,12 +38,18 @@ def packed_attention(
         shape = (len(query), query.shape[2], query.shape[1], value.shape[3])
         return value.new_full(shape, torch.nan), None
     setattr(module, WINDOWS_SEEN, sliding_window)
-    copies = len(query)
+    copies, stretches = len(query), packing.stretches
+    if (ranks := stretches.axis.size) > 1:
+        repeats = ranks // math.gcd(ranks, key.shape[1])  # Each rank needs whole key heads.
+        key, value = (t.repeat_interleave(repeats, 1) if repeats > 1 else t for t in (key, value))
+        query, key, value = (
+            stretches.by_heads(t.transpose(1, 2)).transpose(1, 2) for t in (query, key, value)
+        )
     # The copies of a batch are packed alike, so they pass as more heads of one row.
     query, key, value = (tensor.flatten(0, 1)[None] for tensor in (query, key, value))
-    sinks = s_aux if s_aux is None else s_aux.repeat(copies)
+    sinks = s_aux if s_aux is None else stretches.own_heads(s_aux).repeat(copies)
     output = _attend(query, key, value, packing, dropout, scaling, sliding_window, softcap, sinks)
-    return output[0].unflatten(1, (copies, -1)).transpose(0, 1), None
+    return stretches.by_tokens(output[0].unflatten(1, (copies, -1)).transpose(0, 1)), None
 
 
 def _attend(

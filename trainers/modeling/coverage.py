@@ -9,6 +9,8 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
+from trainers.kernels.packing import Nf4
+from trainers.modeling.experts import packing_of
 from trainers.modeling.module_map import ModuleMap
 from trainers.modeling.quantization import nf4_layers
 
@@ -33,6 +35,12 @@ def coverage(model: PreTrainedModel, module_map: ModuleMap) -> dict[str, Any]:
     quantized_count = sum(math.prod(layer.quant_state.shape) for layer in quantized)
     packed_count = sum(element_count(layer.weight) for layer in quantized)
     sizes = {name: element_count(parameter) for name, parameter in model.named_parameters()}
+    nf4_experts = 0
+    for name, parameter in model.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if packing := packing_of(model.get_submodule(path), leaf, parameter):
+            sizes[name] = len(parameter) * math.prod(packing.shape)
+            nf4_experts += sizes[name] * isinstance(packing, Nf4)
     base = {
         name.replace(".base_layer", ""): n for name, n in sizes.items() if ".default." not in name
     }
@@ -42,7 +50,7 @@ def coverage(model: PreTrainedModel, module_map: ModuleMap) -> dict[str, Any]:
             sizes[n] for n, p in model.named_parameters() if p.requires_grad
         ),
         "expert_parameters": sum(base[name] for name in module_map.expert_parameters),
-        "quantized_parameters": quantized_count,
+        "quantized_parameters": quantized_count + nf4_experts,
         "lora_modules": dict(adapted),
         "saved_modules": dict(whole),
     }

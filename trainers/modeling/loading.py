@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     FineGrainedFP8Config,
+    Mxfp4Config,
     PreTrainedModel,
     modeling_utils,
 )
@@ -23,9 +24,11 @@ from trainers.memory_use import keep_freed_tensors, return_freed_tensors
 from trainers.modeling.module_map import map_modules
 from trainers.modeling.precision import float32_names, mark_float32
 from trainers.modeling.quantization import nf4_config, steady_nf4_layers
+from trainers.modeling.quantized_experts import Owned, QuantizedExperts
 from trainers.storage.model_files import folder_with_weights
 
-Cut = Callable[[nn.Parameter], torch.Tensor]
+Cut = Callable[[str, nn.Parameter], torch.Tensor]
+"""Takes the end of a parameter's name, and its value."""
 NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -57,11 +60,14 @@ def load_model(
     *,
     unquantized: tuple[str, ...] = (),
     cut: Cut | None = None,
+    owned: Owned = range,
     masters: bool = False,
+    packs_experts: bool = True,
 ) -> PreTrainedModel:
     """With `cut`, each parameter is a placeholder of the right shape; see `shard_of`.
 
-    With `masters`, all parameters are float32, for a model that will compute in `dtype`.
+    With `masters`, all parameters are float32, for a model that will compute in `dtype`. Then, or
+    without `packs_experts`, the experts of quantized files are unpacked.
     """
     folder = folder_with_weights(spec)
     shapes = skeleton(folder, spec.trust_remote_code, dtype)
@@ -77,18 +83,23 @@ def load_model(
     options: dict[str, Any] = {}
     if spec.quantize:
         options["quantization_config"] = nf4_config(shapes, map_modules(shapes), dtype, unquantized)
-    elif getattr(shapes.config, "quantization_config", None):
-        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+    elif stored := getattr(shapes.config, "quantization_config", None):
+        kind = Mxfp4Config if stored["quant_method"] == "mxfp4" else FineGrainedFP8Config
+        options["quantization_config"] = kind(dequantize=True)
+    experts = QuantizedExperts.of(spec, shapes, folder) if packs_experts and not masters else None
     with _cutting(cut, dtype_of):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32 if masters else dtype,
-            device_map={"": device},
-            use_safetensors=True,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-            **options,
-        )
+        with experts.left_out() if experts else nullcontext():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=torch.float32 if masters else dtype,
+                device_map={"": device},
+                use_safetensors=True,
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+        if experts:
+            experts.fill(model, dtype, device, owned if cut else None)
     if missing := sorted(report["missing_keys"]):
         raise WorkerError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}; they "
@@ -150,7 +161,7 @@ def _cutting(
         placeholder = nn.Parameter(empty, requires_grad=False)
         busy = True
         try:
-            vars(placeholder).update(shard=cut(parameter), _is_hf_initialized=True)
+            vars(placeholder).update(shard=cut(name, parameter), _is_hf_initialized=True)
         finally:
             busy = False
         return placeholder

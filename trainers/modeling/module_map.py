@@ -37,7 +37,7 @@ def map_modules(model: PreTrainedModel) -> ModuleMap:
         and not any(inner is decoder for inner in module.modules())
         and not any(outer is module for outer in decoder.modules())
     ]
-    layers = _layers(model, decoder)
+    layers = layers_of(model)
     inside = {name: module for name, module in modules.items() if is_within(name, layers)}
     routers = [
         f"{name}.{child}"
@@ -70,13 +70,25 @@ def map_modules(model: PreTrainedModel) -> ModuleMap:
     )
 
 
+def is_mixer(module: nn.Module) -> bool:
+    """Whether it is a layer's attention, linear or not."""
+    return type(module).__name__.endswith(("Attention", "GatedDeltaNet"))
+
+
+def is_expert_tensor(name: str) -> bool:
+    """Whether it belongs to fused experts, and so has a slice for each."""
+    return name.split(".")[-2:-1] == ["experts"]
+
+
 def is_within(name: str, ancestors: Iterable[str]) -> bool:
     """Whether `name` is one of `ancestors` or lies below one."""
     return f"{name}.".startswith(tuple(f"{ancestor}." for ancestor in ancestors))
 
 
-def _layers(model: PreTrainedModel, decoder: nn.Module) -> list[str]:
-    stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+def layers_of(model: PreTrainedModel) -> list[str]:
+    stacks = [
+        module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)
+    ]
     stack = max(stacks, key=lambda modules: sum(1 for _ in modules.parameters()))
     name = next(name for name, module in model.named_modules() if module is stack)
     return [f"{name}.{index}" for index in range(len(stack))]

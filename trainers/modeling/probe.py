@@ -11,13 +11,16 @@ from transformers import PreTrainedModel
 from trainers.batching.batches import Batch
 from trainers.batching.tokens import TokenSequence
 from trainers.distributed.ranks import Ranks
+from trainers.events import WorkerError
 from trainers.modeling.attention import WINDOWS_SEEN
+from trainers.modeling.delta_net import delta_nets
 from trainers.modeling.forward import StepMode, live_head, scoring
 
 PROBE_LENGTHS, PROBE_SHARED = (11, 29, 24), 12
 # Mean difference in a token's loss. Half precision differs this much between kernels alone.
 FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-4, 0.15
 UNSHARED = "Shared prefixes are computed for each row, which is slower: sharing changes this model's losses."
+WHOLE_ATTENTION = " So each rank attends over whole rows, and parallel.cp divides only the rest."
 
 
 @torch.no_grad()
@@ -33,27 +36,30 @@ def choose_mode(
     expected = torch.cat([_plain_losses(model, s, ranks.device) for s in sequences[1:]])
 
     def agrees(mode: StepMode) -> bool:
-        batch = Batch(sequences, ranks.device, packed=mode.packed, shared=mode.shared_prefixes)
-        poison = (
-            _poisoned(model, batch.real_slots[: PROBE_LENGTHS[0]]) if mode.packed else nullcontext()
-        )
-        with scoring(model, mode, dtype), poison:
+        options = {"packed": mode.packed, "shared": mode.shared_prefixes}
+        batch = Batch(sequences, ranks.device, **options, cp=ranks.cp)
+        poison = _poisoned(model, PROBE_LENGTHS[0]) if mode.packed else nullcontext()
+        with scoring(model, mode, dtype, cp=ranks.cp), poison:
             losses = -model(batch).log_probs[-len(expected) :]
         return all(ranks.gather(bool((losses - expected).abs().mean() <= tolerance_of(dtype))))
 
     if live_head(model) is not None:
         # Sparse attention's indexer picks keys by the mask, and fails on a packed row, which has none.
         indexed = hasattr(model.config.get_text_config(), "index_topk")
-        packable = model.is_backend_compatible() and not indexed
-        packed = [StepMode(True, True, True), StepMode(True, True)] * packable
-        if fast := next(filter(agrees, packed), None):
+        recurrent = bool(delta_nets(model))
+        packable = (model.is_backend_compatible() or recurrent) and not indexed
+        packed = [StepMode(True, True, True)] * (not recurrent) + [StepMode(True, True)]
+        if fast := next(filter(agrees, packed * packable), None):
             if _windows_honoured(model, longest):
-                return fast, None if fast.shared_prefixes else UNSHARED
+                return fast, None if fast.shared_prefixes or recurrent else UNSHARED
             cause = "this model limits attention to a window that packing cannot see"
         else:
             cause = "packed rows don't give this model's plain losses"
         if agrees(padded := StepMode(False, True)):
-            return padded, f"Rows are padded in groups of like length, which is slower: {cause}."
+            slower = f"Rows are padded in groups of like length, which is slower: {cause}."
+            return padded, slower + WHOLE_ATTENTION * (ranks.cp.size > 1)
+    if ranks.cp.size > 1:
+        raise WorkerError("parallel.cp: divided rows don't give this model's losses. Set it to 1.")
     return StepMode(False, False), (
         "Rows are padded and all logits are computed, which is slower and takes more memory: "
         "this model's logits are not those of its head alone."
@@ -73,12 +79,12 @@ def _plain_losses(
 
 
 @contextmanager
-def _poisoned(model: PreTrainedModel, slots: torch.Tensor) -> Iterator[None]:
-    """Makes one sequence NaN, so that a leak shows at any precision, however faint."""
+def _poisoned(model: PreTrainedModel, length: int) -> Iterator[None]:
+    """Makes the first sequence NaN, so that a leak shows at any precision, however faint."""
 
     def poison(_module: object, _inputs: object, embedded: torch.Tensor) -> torch.Tensor:
         embedded = embedded.clone()
-        embedded[:, slots] = torch.nan
+        embedded[:, :length] = torch.nan
         return embedded
 
     with model.get_input_embeddings().register_forward_hook(poison):

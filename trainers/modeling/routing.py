@@ -72,6 +72,7 @@ class RouterWatch:
                 )
         if not self._balance:
             return None
+        picks, probabilities = self._ranks.cp.total(torch.stack([picks, probabilities]))
         per_sequence = (picks * probabilities).sum(1) / batch.bounds.diff()
         return per_sequence.sum() * experts / len(outputs) ** 2
 
@@ -91,7 +92,7 @@ class RouterWatch:
     def take_load(self) -> list[dict[str, float]]:
         """For each copy, over all ranks since the last call: the busiest expert against an even share."""
         assert self._load is not None
-        load, self._load = self._ranks.dp.sum(self._load), None
+        load, self._load = self._ranks.dp_cp.sum(self._load), None
         busiest = (load.amax(2) / load.mean(2).clamp(min=1e-9)).amax(1)
         pairs = torch.stack([busiest, (load == 0).float().mean((1, 2))], 1).tolist()
         return [{"expert_load_max": most, "experts_idle": idle} for most, idle in pairs]

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
+from trainers.distributed.expert_parallel import mesh_of_experts
+from trainers.distributed.shards import own_shard
 from trainers.events import WorkerError
 from trainers.kernels.fused_layers import forward_replaced
 from trainers.kernels.matmul import linear
-from trainers.modeling.expert_lora import Factors, choose_factored_experts
+from trainers.modeling.experts import Factors, choose_factored_experts
 from trainers.sharing.stack import Target
 
 
@@ -40,6 +42,8 @@ class StackedLayers:
         self, target: Target, place: int, forward: Callable[..., Any], *inputs: Any, **options: Any
     ) -> Any:
         down, up = (factor.transpose(0, 1) for factor in self.factors[place : place + 2])
+        if mesh := mesh_of_experts(target.module.get_parameter(str(target.weight))):
+            down, up = own_shard(down, mesh), own_shard(up, mesh)
         factors = {str(target.weight): Factors(down, up, self.scales, self._dropout)}
         return forward(*inputs, **options, **factors)
 

@@ -61,7 +61,7 @@ class SharedStepper:
         train, mode = self._passes.train, self._passes.mode
         sequence = train.sequence(0).head(max(PROBE_LENGTHS))
         sequence.labelled[1:] = True
-        batch = Batch([sequence] * 2, self.ranks.device, packed=mode.packed)
+        batch = Batch([sequence] * 2, self.ranks.device, packed=mode.packed, cp=self.ranks.cp)
         self._model.eval()
         self._layers.factors = self.stack.factors(self.stack.bring_forward([0]).expand(3, -1))
         self._layers.scales = torch.tensor([torch.nan, 0, torch.nan], device=self.ranks.device)
@@ -86,14 +86,14 @@ class SharedStepper:
             self._layers.factors = self.stack.factors(weights)
             sums = tally.add(predictions(micro, Scores(*self._call(micro.batch, copies)), copies))
             (sums[..., 0].sum() / step.denominator).backward()
-            self._timer.tokens += copies * micro.batch.input_ids.numel()
+            self._timer.tokens += copies * micro.batch.input_ids.numel() // self.ranks.cp.size
             computed += 0 if micro.batch.filler else micro.batch.input_ids.numel()
         self._layers.factors = ()
         assert weights.grad is not None
         specs = [self._jobs[member].optimizer for member in members]
         number = self.members[members[0]].progress.step + 1
         norms = self.stack.update(
-            self.ranks.dp.sum(weights.grad), specs, [*step.rates.values()], number
+            self.ranks.dp_cp.sum(weights.grad), specs, [*step.rates.values()], number
         )
         totals = torch.cat([tally.sums, torch.full_like(tally.rows, computed)], 1)
         lines = torch.cat([self.ranks.dp.sum(totals), norms[:, None]], 1).tolist()

@@ -10,11 +10,12 @@ from orchestrator.config.loading import load
 from orchestrator.config.schema import Config, LoraSection
 from orchestrator.errors import InputError
 from orchestrator.planning.checks import missing_software
+from orchestrator.planning.dividing import divisors
 from orchestrator.planning.estimates.speed import step_seconds
 from orchestrator.planning.hardware import GIB, Hardware
-from orchestrator.planning.megatron.rules import divisors, megatron_targets
+from orchestrator.planning.megatron.rules import megatron_targets
 from orchestrator.planning.parallel_keys import flow_style, with_layout
-from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.plan import ENOUGH_TOKENS_ON_GPU, Plan, make_plan
 from orchestrator.planning.shape import Matrix, ModelShape
 
 MOST_WORKERS = 1024
@@ -120,10 +121,16 @@ class Search:
         elif kind == "ddp":
             yield {"engine": kind}
         elif kind == "fsdp" and workers > 1:
-            yield {"engine": kind}
             whole_nodes = workers > per_node and workers % per_node == 0
-            if whole_nodes and not self.config.parallel.max_workers:
-                yield {"engine": kind, "hybrid": True}
+            hybrids = (
+                (False, True) if whole_nodes and not self.config.parallel.max_workers else (False,)
+            )
+            experts = divisors(workers, shape.experts) if shape.standard_experts else [1]
+            # Dividing rows is for those that are long, and pays only where attention is divided too.
+            most = self.length // ENOUGH_TOKENS_ON_GPU if shape.packs_rows else 1
+            contexts = [n for n in divisors(workers, shape.heads) if n <= max(1, most)]
+            for hybrid, ep, cp in product(hybrids, experts, contexts):
+                yield {"engine": kind, "hybrid": hybrid, "ep": ep, "cp": cp}
         elif kind == "deepspeed" and workers > 1:
             yield {"engine": kind, "zero": 3}
         elif kind == "megatron":

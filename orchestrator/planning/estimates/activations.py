@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32
 from orchestrator.planning.shape import Layer, Matrix, Scan
-
-DELTA_RULE_CHUNK = 64
-"""The gated delta rule works on this many tokens at a time."""
+from trainers.job import DELTA_RULE_CHUNK
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,9 @@ def _mixing(work: Workload, layer: Layer) -> Activations:
         own = _fused_attention(work, into, out_of)
     else:
         own = _eager_attention(work, layer, out_of)
-    return Activations(own.saved + _inputs(work, into) * work.itemsize, own.transient)
+    repeats = 1 if work.megatron or work.shape.packs_rows else work.layout.cp
+    saved = own.saved + _inputs(work, into) * work.itemsize
+    return Activations(repeats * saved, repeats * own.transient)
 
 
 def _fused_attention(work: Workload, into: list[Matrix], out_of: list[Matrix]) -> Activations:

@@ -5,16 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.config.schema import Config
 from orchestrator.planning.estimates.activations import activations_of
+from orchestrator.planning.estimates.weights import (
+    NF4_SCALE_BYTES,
+    fused_parameters,
+    nf4_sizes,
+    unpacking_bytes,
+    weight_bytes,
+)
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32, in_gib
-from orchestrator.planning.shape import Layer, Matrix
+from orchestrator.planning.shape import Layer
 from trainers.job import DEEPSPEED_BUCKET, LOGITS_PER_CHUNK
 
 ADAM_MOMENTS = 2 * FLOAT32
-NF4_BYTES = 1 / 2
-NF4_SCALE_BYTES = 1 / 64  # One byte for each block of 64, on every rank.
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,11 @@ def _transformers(work: Workload) -> Memory:
     rest = _at_rest(work)
     saved, in_layer = _activations(work, shape.layers)
     for_head, for_layer, for_gather = _gathered(work)
-    # NF4 is unpacked one matrix at a time.
-    unpacked = max(nf4_sizes(work.config, shape.matrices), default=0) * size
+    # Quantized weights are unpacked one at a time.
+    unpacked: float = max(nf4_sizes(work.config, shape.matrices), default=0) * size
+    if work.packed_experts:
+        largest = max(m.parameters for m in shape.matrices if m.routed) / work.layout.ep
+        unpacked = max(unpacked, unpacking_bytes(work.config, largest, size))
 
     # Alone, a micro-batch makes its gradients as it frees its activations.
     standing = parallel.zero in (1, 3) or (parallel.engine == "ddp" and work.layout.world > 1)
@@ -65,7 +72,7 @@ def _transformers(work: Workload) -> Memory:
         replace(early, activations=saved, logits=_head_loss(work), buffers=rest.buffers + for_head),
         replace(early, activations=saved, buffers=rest.buffers + for_gather),
         replace(early, activations=saved + in_layer, buffers=rest.buffers + for_layer + unpacked),
-        replace(rest, buffers=rest.buffers + _after_backward(work, rest)),
+        replace(rest, buffers=rest.buffers + _after_backward(work)),
     )
     return max(moments, key=lambda memory: memory.total)
 
@@ -90,7 +97,9 @@ def _at_rest(work: Workload) -> Memory:
 
     stored = FLOAT32 if work.full and not deepspeed else size
     nf4 = sum(nf4_sizes(work.config, shape.matrices))
-    weights = weight_bytes(shape.parameters, nf4, stored) / shards + nf4 * NF4_SCALE_BYTES
+    fused, ep = fused_parameters(shape.matrices), work.layout.ep
+    weights = weight_bytes(shape.parameters - fused, nf4, stored) / shards + nf4 * NF4_SCALE_BYTES
+    weights += fused * (work.packed_experts or stored) / (ep if work.divides_experts else shards)
     buffers = 0.0
     if deepspeed:
         weights += 0 if work.full else trained * size / shards
@@ -99,8 +108,9 @@ def _at_rest(work: Workload) -> Memory:
         optimizer = trained * (FLOAT32 + ADAM_MOMENTS) / world
         buffers += min(DEEPSPEED_BUCKET, trained / 4) * FLOAT32 * (parallel.zero != 1)
     else:
-        held = trained / (shards if work.full else 1)
-        weights += 0 if work.full else trained * FLOAT32
+        routed = work.trained_with_owners
+        held = (trained - routed) / (shards if work.full else 1) + routed / ep
+        weights += 0 if work.full else held * FLOAT32
         gradients, optimizer = held * FLOAT32, held * ADAM_MOMENTS
         if parallel.engine == "ddp" and world > 1 and work.micro_batches > 1:
             buffers += gradients  # DDP's buckets stand beside them until the last micro-batch.
@@ -130,7 +140,13 @@ def _gathered(work: Workload) -> tuple[float, float, float]:
         return head + 2 * whole, 3 * whole + reduced, 4 * whole + head
     if parallel.engine == "fsdp":
         nf4 = sum(nf4_sizes(work.config, shape.matrices)) / len(shape.layers)
-        gathered = weight_bytes(layer, nf4, size)
+        largest = max(shape.layers, key=lambda x: x.parameters)
+        fused = fused_parameters(largest.matrices)
+        gathered = weight_bytes(layer - fused, nf4, size)
+        if work.divides_experts:
+            layer -= fused
+        else:
+            gathered += fused * (work.packed_experts or size)
         # A gather arrives in one buffer, and is copied out of it. One rank alone needs none.
         arrives = work.shards > 1
         reduced = work.full * (head + layer * (size + FLOAT32))
@@ -139,7 +155,7 @@ def _gathered(work: Workload) -> tuple[float, float, float]:
     return casts, 0, 0
 
 
-def _after_backward(work: Workload, rest: Memory) -> float:
+def _after_backward(work: Workload) -> float:
     """What reducing the last gradients, or the optimizer's step, takes."""
     shape, parallel, size = work.shape, work.config.parallel, work.itemsize
     if parallel.engine == "deepspeed":
@@ -147,19 +163,10 @@ def _after_backward(work: Workload, rest: Memory) -> float:
         own = work.trained_parameters / work.layout.world * (not parallel.offload_optimizer)
         return max(largest * (size + 2 * FLOAT32), own * FLOAT32 * (parallel.zero == 2))
     if not work.full:  # FSDP2 joins an adapter's gradients, to exchange them at once.
-        return rest.gradients * (parallel.engine == "fsdp" and work.layout.world > 1)
+        whole = (work.trained_parameters - work.trained_with_owners) * FLOAT32
+        return whole * (parallel.engine == "fsdp" and work.layout.world > 1)
     whole = shape.outside_layers if parallel.engine == "fsdp" else shape.embedding
     return whole * (size + FLOAT32)
-
-
-def nf4_sizes(config: Config, matrices: Sequence[Matrix]) -> list[int]:
-    """The parameters of each matrix that is held in NF4. Fused experts are not."""
-    return [m.parameters for m in matrices if m.copies == 1] if config.model.quantize else []
-
-
-def weight_bytes(parameters: int, in_nf4: float, itemsize: int) -> float:
-    """Without NF4's scales, which are never sharded."""
-    return (parameters - in_nf4) * itemsize + in_nf4 * NF4_BYTES
 
 
 def _unwritten(work: Workload) -> float:
@@ -209,6 +216,8 @@ def _activations(work: Workload, layers: Sequence[Layer]) -> tuple[float, float]
     """What a micro-batch's forward saves, and the most that one layer's backward adds to that."""
     saved = most = 0.0
     layer_input = work.tokens * work.shape.residual_width * work.itemsize
+    if not work.megatron:  # The first layer is given whole rows.
+        saved += layer_input * work.layout.cp * (work.layout.cp > 1)
     for layer, count in Counter(layers).items():
         each = activations_of(work, layer)
         whole = work.tokens * each.saved + _casts(work, layer)
@@ -219,8 +228,12 @@ def _activations(work: Workload, layers: Sequence[Layer]) -> tuple[float, float]
 
 def _casts(work: Workload, layer: Layer) -> float:
     """Backward keeps the half-precision copies of weights that are trained in float32."""
-    engine = work.config.parallel.engine
-    if work.itemsize == FLOAT32 or engine not in (("ddp",) if work.full else ("ddp", "fsdp")):
+    engine, owned = work.config.parallel.engine, layer.experts * work.divides_experts
+    if work.itemsize == FLOAT32 or engine not in ("ddp", "fsdp"):
         return 0
-    trained = layer.parameters if work.full else work.adapter_parameters(layer.matrices)
+    if work.full:  # FSDP2 gathers the others in half precision.
+        trained = layer.parameters if engine == "ddp" else fused_parameters(owned) / work.layout.ep
+    else:
+        elsewhere = work.adapter_parameters(owned) * (1 - 1 / work.layout.ep)
+        trained = work.adapter_parameters(layer.matrices) - elsewhere
     return trained * work.itemsize

@@ -71,11 +71,11 @@ def step_seconds(work: Workload, hardware: Hardware) -> float:
     """Transfers are not taken to overlap with the work."""
     card, traffic = card_of(hardware), traffic_of(work)
     parallel, layout = work.config.parallel, work.layout
-    # Each pass reads all the weights that a rank uses; NF4 writes them out first.
+    # Each pass reads all the weights that a rank uses; quantized ones are written out first.
     weights = work.shape.parameters * work.itemsize / (layout.pp * max(layout.tp, layout.ep))
     passes = work.micro_batches * (2 + work.recompute)
     busy = (matmul_flops(work) + _attention_flops(work)) / (card.flops * SHARE_OF_PEAK)
-    read = passes * weights * (2 if work.config.model.quantize else 1)
+    read = passes * weights * (2 if work.config.model.quantize or work.packed_experts else 1)
     busy += read / card.memory_bytes_per_second
     busy = max(busy, passes * len(work.shape.layers) / layout.pp * LAUNCH_SECONDS)
     offloaded = 2 * work.micro_batches * weights * bool(parallel.offload_parameters)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from orchestrator.planning.estimates.memory import weight_bytes
+from orchestrator.planning.estimates.weights import fused_parameters, nf4_sizes, weight_bytes
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32
 
@@ -71,9 +71,11 @@ def _ring(count: int) -> float:
 
 def _data_parallel(work: Workload) -> Sent:
     shape, size, zero = work.shape, work.itemsize, work.config.parallel.zero
-    world, shards, gradients = work.layout.world, work.shards, work.trained_parameters * FLOAT32
-    dense = shape.parameters - shape.expert_parameters
-    weights = weight_bytes(shape.parameters, dense if work.config.model.quantize else 0, size)
+    layout, shards, routed = work.layout, work.shards, work.trained_with_owners * FLOAT32
+    world, gradients = layout.world, work.trained_parameters * FLOAT32 - routed
+    fused, nf4 = fused_parameters(shape.matrices), sum(nf4_sizes(work.config, shape.matrices))
+    weights = weight_bytes(shape.parameters - fused, nf4, size)
+    weights += 0 if work.divides_experts else fused * (work.packed_experts or size)
     sent = 2 * work.micro_batches * weights * _ring(shards)
     exchanged: float = 2 * gradients
     if zero == 2:  # It reduces after every micro-batch, as ZeRO-3 does.
@@ -83,7 +85,16 @@ def _data_parallel(work: Workload) -> Sent:
         exchanged = exchanged / shards * (shards < world)
     everyone = list(range(world))
     groups = [everyone[first : first + shards] for first in range(0, world, shards)]
-    return {"dp": (sent, groups), "replicas": (exchanged * _ring(world), [everyone])}
+    mixed = (m.inputs if m.is_output else m.outputs for m in shape.matrices if m.attention)
+    visits = 2 * shape.hidden * shape.top_k * sum(bool(layer.experts) for layer in shape.layers)
+    crossings = (2 + work.recompute) * work.micro_batches * work.tokens * size
+    return {
+        "dp": (sent, groups),
+        "replicas": (exchanged * _ring(world), [everyone]),
+        "cp": (crossings * sum(mixed) * _ring(layout.cp), layout.groups("cp")),
+        "ep": (crossings * visits * _ring(layout.ep), layout.groups("ep")),
+        "expert_dp": (2 * routed / layout.ep * _ring(layout.expert_dp), layout.groups("expert_dp")),
+    }
 
 
 def _megatron(work: Workload) -> Sent:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config
+from orchestrator.planning.estimates.weights import packed_expert_bytes
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import Layer, Matrix, ModelShape
 from trainers.job import LARGE_LAYER, MicroBatchLimit
@@ -43,6 +44,16 @@ class Workload:
         if parallel.hybrid:
             return min(world, self.node_size)
         return world if parallel.engine == "fsdp" or parallel.zero == 3 else 1
+
+    @property
+    def divides_experts(self) -> bool:
+        return self.layout.ep > 1
+
+    @property
+    def packed_experts(self) -> float | None:
+        """The bytes of each of their weights, if they stay quantized."""
+        unpacks = self.megatron or self.config.parallel.zero == 3
+        return None if unpacks else packed_expert_bytes(self.config, self.shape)
 
     @property
     def gathers_one_by_one(self) -> bool:
@@ -94,3 +105,9 @@ class Workload:
         if self.full:
             return self.shape.parameters
         return self.adapter_parameters(self.shape.matrices) + self.shape.saved_parameters
+
+    @cached_property
+    def trained_with_owners(self) -> int:
+        """The trained parameters of experts that an expert group divides."""
+        experts = [m for m in self.shape.matrices if m.routed and self.divides_experts]
+        return sum(m.parameters for m in experts) if self.full else self.adapter_parameters(experts)

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from orchestrator.config.schema import Config
-from orchestrator.planning.estimates.memory import NF4_SCALE_BYTES, nf4_sizes, weight_bytes
+from orchestrator.planning.estimates.weights import (
+    NF4_SCALE_BYTES,
+    nf4_sizes,
+    packed_expert_bytes,
+    unpacking_bytes,
+    weight_bytes,
+)
 from orchestrator.planning.generation.mixers import Mixer
 from orchestrator.planning.hardware import FLOAT32, Hardware
 from orchestrator.planning.shape import Layer, ModelShape
@@ -53,23 +59,30 @@ class _LayerMemory:
     loading: float
     """Experts are fused on the device, and a matrix is whole there before it is quantized."""
     casts: float
-    """A pass unpacks one NF4 matrix at a time, and casts one adapter."""
+    """A pass unpacks one quantized weight at a time, and casts one adapter."""
 
     @classmethod
-    def of(cls, layer: Layer, config: Config, size: int) -> "_LayerMemory":
+    def of(cls, layer: Layer, config: Config, size: int, packed: float | None) -> "_LayerMemory":
         nf4, rank = nf4_sizes(config, layer.matrices), config.lora.rank if config.lora else 0
         adapters = [matrix.adapter_parameters(rank) for matrix in layer.matrices]
         fused = [matrix.parameters for matrix in layer.matrices if matrix.copies > 1]
         base = weight_bytes(layer.parameters, sum(nf4), size) + sum(nf4) * NF4_SCALE_BYTES
-        casts = max(nf4, default=0) + max(adapters, default=0)
-        return cls(base, sum(adapters) * FLOAT32, max([0, *fused, *nf4]) * size, casts * size)
+        unpacked: float = max(nf4, default=0) * size
+        if packed and fused:  # They are read one expert at a time.
+            base -= sum(fused) * (size - packed)
+            unpacked, fused = max(unpacked, unpacking_bytes(config, max(fused), size)), []
+        casts = unpacked + max(adapters, default=0) * size
+        return cls(base, sum(adapters) * FLOAT32, max([0, *fused, *nf4]) * size, casts)
 
 
 class GenerationMemory:
     def __init__(self, config: Config, shape: ModelShape, hardware: Hardware) -> None:
         self._config, self._shape, self._on_gpu = config, shape, hardware.on_gpu
         self._size = size = hardware.itemsize(config.model.dtype)
-        self._layers = [_LayerMemory.of(layer, config, size) for layer in shape.layers]
+        self._packed = packed_expert_bytes(config, shape)
+        self._layers = [
+            _LayerMemory.of(layer, config, size, self._packed) for layer in shape.layers
+        ]
 
         saved = config.lora.modules_to_save if config.lora else ()
         self._trains_head = any(name.endswith("lm_head") for name in saved)
@@ -152,6 +165,7 @@ class GenerationMemory:
             inner = min(m.inputs for m in routed)
             visits = rows * width * shape.top_k
             most = max(most, visits * (2 * shape.hidden * (size + FLOAT32) + 2 * inner * size))
-            if width == 1 and self._on_gpu:  # Decoding copies an expert's weights for each visit.
+            # transformers' decoding copies an expert's weights for each visit.
+            if width == 1 and self._on_gpu and not self._packed:
                 most += visits * sum(m.inputs * m.outputs for m in routed if m.copies > 1) * size
         return most

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.planning.estimates.activations import DELTA_RULE_CHUNK, whole_chunks
+from orchestrator.planning.estimates.activations import whole_chunks
 from orchestrator.planning.hardware import FLOAT32
 from orchestrator.planning.shape import ModelShape
 from trainers.generation.decoding_rules import ATTENTION, COMPRESSED, WINDOWED
+from trainers.job import DELTA_RULE_CHUNK
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.planning.dividing import indivisible
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.pipeline import (
     check_stages,
@@ -51,10 +52,8 @@ MTP_UNCHECKED = (
 )
 
 
-def layout_of(config: Config, shape: ModelShape) -> Layout:
+def megatron_layout(config: Config, shape: ModelShape) -> Layout:
     parallel = config.parallel
-    if parallel.engine != "megatron":
-        return Layout(parallel.workers)
     if shape.kind not in ARCHITECTURES:
         raise InputError(
             f"parallel.engine: Megatron does not know the architecture {shape.kind}. Use {OTHER_ENGINES}. "
@@ -75,15 +74,6 @@ def layout_of(config: Config, shape: ModelShape) -> Layout:
     return layout
 
 
-def divisors(*counts: int) -> list[int]:
-    return [n for n in range(1, min(*counts, 512) + 1) if not any(count % n for count in counts)]
-
-
-def _indivisible(key: str, size: int, what: str, *counts: int) -> InputError:
-    choices = ", ".join(map(str, divisors(*counts)))
-    return InputError(f"{key}: {size} does not divide the model's {what}. Use one of {choices}.")
-
-
 def _check_tensor_parallel(shape: ModelShape, tp: int) -> None:
     if tp > 1 and shape.kind == "deepseek_v4":
         raise InputError(
@@ -96,7 +86,7 @@ def _check_tensor_parallel(shape: ModelShape, tp: int) -> None:
             counts["intermediate size"] = matrix.inputs
     for key, count in counts.items():
         if count % tp:
-            raise _indivisible("parallel.tp", tp, f"{count} ({key})", *counts.values())
+            raise indivisible("parallel.tp", tp, f"{count} ({key})", *counts.values())
 
 
 def _check_experts(shape: ModelShape, ep: int, etp: int, *, lora: bool) -> None:
@@ -106,14 +96,14 @@ def _check_experts(shape: ModelShape, ep: int, etp: int, *, lora: bool) -> None:
             f"{key}: this model has no experts. Set it to 1, and use parallel.tp or parallel.pp."
         )
     if shape.experts % ep:
-        raise _indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
+        raise indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
     if etp > 1 and lora:
         raise InputError(
             "parallel.etp: Megatron's LoRA cannot split an expert. Set it to 1, and raise parallel.ep."
         )
     widths = {min(m.inputs, m.outputs) for m in shape.matrices if m.routed}
     if any(width % etp for width in widths):
-        raise _indivisible("parallel.etp", etp, "expert size", *widths)
+        raise indivisible("parallel.etp", etp, "expert size", *widths)
 
 
 def _stages(config: Config, layers: int) -> tuple[str, ...]:

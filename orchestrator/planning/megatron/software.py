@@ -46,7 +46,7 @@ def missing_software(config: Config, shape: ModelShape, *, on_gpu: bool) -> list
         )
     if config.parallel.cp > 1:
         missing.append(
-            "parallel.cp can be planned, but raysft does not train with context parallelism. Set it to 1."
+            "parallel.cp can be planned for Megatron, but trains only with parallel.engine=fsdp."
         )
     return missing
 

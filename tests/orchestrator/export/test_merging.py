@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -12,10 +11,11 @@ from orchestrator import InputError
 from orchestrator.workflows.export import export_run
 from tests.support.shipping import TOKENS, distance, logits
 from tests.support.tiny import make_model
+from trainers.generation.stored_adapter import StoredAdapter
 from trainers.job import ModelSpec
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.loading import load_model
 from trainers.modeling.quantization import steady_nf4_layers
+from trainers.storage.stored_tensors import StoredTensors
 
 
 def merged(run, *overrides):
@@ -69,9 +69,10 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(trained, tiny_m
     targets = ["lora.targets=q_proj", "lora.modules_to_save=o_proj"] if saved else []
     run = trained("model.quantize=nf4", *targets, kind=kind, noise=0)
     spec = ModelSpec(tiny_model(kind), quantize="nf4")
-    base = load_model(spec, torch.float32, torch.device("cpu"), unquantized=saved)
+    base = load_model(spec, torch.float32, cpu := torch.device("cpu"), unquantized=saved)
+    StoredAdapter(run.folder / "adapter").attach(base, lambda _: cpu)
     with torch.no_grad():
-        tested = PeftModel.from_pretrained(base, run.folder / "adapter").eval()(TOKENS).logits
+        tested = base.eval()(TOKENS).logits
     assert distance(logits(spec.folder, run.folder / "adapter"), tested) > 0.05
     assert distance(logits(folder := merged(run)), tested) < 1e-4
     assert layout(folder) == layout(spec.folder)

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -117,7 +118,14 @@ def test_with_the_kernels_of_linear_attention(tmp_path):
 @pytest.fixture
 def recipe_models(shared_data, tmp_path):
     for folder in (shared_data / "model_configs").iterdir():
-        (tmp_path / folder.name).symlink_to(folder)
+        shutil.copytree(folder, tmp_path / folder.name, copy_function=shutil.copyfile)
+    # As it is published.
+    file, fp8 = tmp_path / "deepseek-v4-flash/config.json", {"quant_method": "fp8"}
+    stored = {"quantization_config": fp8, "expert_dtype": "fp4"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | stored))
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    llama = AutoConfig.for_model("llama", max_position_embeddings=2**17, **sizes)
+    llama.save_pretrained(tmp_path / "llama-3.1-8b-instruct")
     if not (tmp_path / "qwen3.5-4b").exists():
         sizes = {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True}
         AutoConfig.for_model("qwen3_5_text", **sizes).save_pretrained(tmp_path / "qwen3.5-4b")
@@ -130,7 +138,9 @@ def test_every_recipe_at_full_size(recipe, recipe_models):
     arguments = (recipe, "--configs", recipe_models)
     lines = trace(*arguments, "--blind-test")
     if "pp2" not in recipe.name:  # No released Megatron runs it.
-        lines += trace(*arguments, "--length", 256, "--length", 2048)
+        lines += trace(
+            *arguments, *["--length", 256, "--length", 2048] * ("128k" not in recipe.name)
+        )
     assert not misses(lines)
 
 

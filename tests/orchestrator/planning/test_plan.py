@@ -41,7 +41,8 @@ def test_published_memory_within_a_tenth(published, model, overrides, gib):
     ("model", "overrides", "gpu", "fits"),
     [
         ("qwen3-30b-a3b", [], 44.4, False),
-        ("qwen3-30b-a3b", ["model.quantize=nf4"], 44.4, False),
+        ("qwen3-30b-a3b", ["model.quantize=nf4", "model.quantize_experts=false"], 44.4, False),
+        ("qwen3-30b-a3b", ["model.quantize=nf4"], 24, True),
         ("llama-70b", ["parallel.workers=8"], 64, False),
         ("llama-70b", ["parallel.workers=8", "model.quantize=nf4"], 64, True),
         ("llama-70b", ["parallel={engine: deepspeed, zero: 3, workers: 16}"], 64, True),

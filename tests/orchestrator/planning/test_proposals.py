@@ -58,7 +58,7 @@ def kinds(planned):
         (LLAMA, [], 80, {"layout", "offload", "qlora"}),
         (QWEN, ["lora=null"], 24, {"layout", "offload", "lora", "qlora"}),
         (QWEN, ["train.micro_batch=8", "train.recompute=false"], 24, {"micro-batch"}),
-        (MOE, ["lora.rank=64"], 80, {"layout", "offload", "targets"}),
+        (MOE, ["lora.rank=64"], 80, {"layout", "offload", "qlora", "targets"}),
     ],
 )
 def test_each_proposal_fits_when_it_is_applied(job, model, overrides, gib, remedies):
@@ -91,17 +91,22 @@ def test_plain_engines_come_before_megatron(job, with_megatron):
 
 
 def test_megatron_is_proposed_where_nothing_else_fits_and_only_if_it_can_run(job, request):
-    config = job(LLAMA, "data.max_length=65536", "train.global_batch=32")
-    assert "layout" not in [kind[0] for kind in kinds(plan(config, gpu_memory=80, gpus=8))]
+    config = job(LLAMA, "train.global_batch=32")
+    assert "layout" not in [kind[0] for kind in kinds(plan(config, gpu_memory=22, gpus=8))]
     request.getfixturevalue("with_megatron")
-    assert kinds(plan(config, gpu_memory=80, gpus=8))[0] == ("layout", "megatron", 8)
+    assert kinds(plan(config, gpu_memory=22, gpus=8))[0] == ("layout", "megatron", 8)
 
 
-@pytest.mark.parametrize("gpus", [16, 32])
-def test_auto_runs_deepseek_v4_on_zero_3(job, shape, with_megatron, gpus):
+def test_rows_that_are_too_long_for_one_gpu_are_divided(job):
+    planned = plan(job(LLAMA, "data.max_length=65536"), gpu_memory=80, gpus=8)
+    assert planned["fits"] and planned["engine"] == "fsdp" and planned["parallel"]["cp"] > 1
+
+
+@pytest.mark.parametrize("gpus", [8, 32])
+def test_auto_divides_deepseek_v4s_experts_on_one_node(job, shape, with_megatron, gpus):
     config, cluster = job(V4, "parallel=auto"), Hardware(80, most_workers=gpus)
     chosen = best_runnable(config, shape(V4), cluster, 512)
-    assert layout_keys(chosen) == {"engine": "deepspeed", "zero": 3, "workers": 16}
+    assert layout_keys(chosen) == {"engine": "fsdp", "workers": 8, "ep": 8}
 
 
 def test_auto_takes_no_remedy_and_the_refusals_list_them(job, shape):

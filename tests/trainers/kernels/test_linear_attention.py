@@ -1,14 +1,18 @@
 """Which code runs linear attention, with and without its GPU kernels' packages."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.support.engines import random_batch
+from trainers.batching.batches import Batch
+from trainers.batching.tokens import TokenSequence
 from trainers.distributed.ranks import Ranks
 from trainers.engines.passes import _warn_of_missing_kernels
 from trainers.job import ModelSpec
@@ -92,6 +96,46 @@ def test_installed_kernels_run_on_a_device_and_change_nothing_on_the_cpu(
     with scoring(model, StepMode(False, True), torch.float32):
         model(random_batch(0, 20, CPU))
     assert calls == ["convolution", "delta rule"]
+
+
+def packages_that_keep_sequences_apart():
+    """By the arguments that the real ones take for it. Each insists on what its kernel does."""
+
+    def convolution(x, weight, bias=None, seq_idx=None, activation=None):
+        assert x.stride(1) == 1 and seq_idx.dtype == torch.int32 and seq_idx.shape == x[:, 0].shape
+        pieces = x.split(seq_idx[0].bincount().tolist(), 2)
+        code = TORCH_CODE["causal_conv1d_fn"]
+        return torch.cat([code(piece, weight, bias, activation) for piece in pieces], 2)
+
+    def delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=False, cu_seqlens=None):
+        assert len(q) == 1 and cu_seqlens.dtype == torch.long
+        pieces = zip(
+            *(t.split(cu_seqlens.diff().tolist(), 1) for t in (q, k, v, g, beta)), strict=True
+        )
+        code = partial(
+            TORCH_CODE["torch_chunk_gated_delta_rule"],
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        )
+        return torch.cat([code(*piece)[0] for piece in pieces], 1), None
+
+    found = packages([])
+    found["causal_conv1d"].causal_conv1d_fn = convolution
+    found["fla"].ops.gated_delta_rule.chunk_gated_delta_rule = delta_rule
+    return found
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_packed_rows_give_what_each_gives_alone(tiny_model, install, monkeypatch, kernels):
+    install(**packages_that_keep_sequences_apart() if kernels else {})
+    model = load(tiny_model)
+    rows = [TokenSequence(np.arange(n) * n % 300, np.arange(n) > 0) for n in (5, 70, 2, 64, 131)]
+    with scoring(model, StepMode(False, True), torch.float32):
+        expected = torch.cat([model(Batch([row], CPU, packed=False)).log_probs for row in rows])
+    if kernels:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with scoring(model, StepMode(True, True), torch.float32):
+        found = model(Batch(rows, CPU, packed=True), 2).log_probs
+    torch.testing.assert_close(found, expected.repeat(2))
 
 
 def warnings_for(model):

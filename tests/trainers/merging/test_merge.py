@@ -15,10 +15,10 @@ from tests.support.shipping import TOKENS, distance, logits, stock_model
 from trainers.events import WorkerError
 from trainers.merging.changes import adapter_changes
 from trainers.merging.merge import Merge
-from trainers.merging.stored import StoredTensors
 from trainers.modeling.adapter import WEIGHTS_FILE
 from trainers.modeling.loading import skeleton
 from trainers.storage.model_files import SINGLE_FILE
+from trainers.storage.stored_tensors import StoredTensors
 
 EXPERTS = {
     "target_modules": ["q_proj"],
@@ -119,6 +119,6 @@ def test_fp4_experts_are_unpacked(tmp_path):
         "hc_attn_scale": torch.ones(3),
     }
     save_file(stored, tmp_path / "model.safetensors")
-    tensors = StoredTensors([tmp_path / "model.safetensors"], fp8=True)
+    tensors = StoredTensors([tmp_path / "model.safetensors"], quantized=True)
     assert tensors.shapes == {"w1.weight": (1, 4), "hc_attn_scale": (3,)}
     assert tensors.read("w1.weight").tolist() == [[1.0, 2.0, -0.5, 3.0]]

@@ -21,7 +21,7 @@ def test_shards_are_cut_without_reserving_room_or_reading_ahead(tiny_model, monk
     spec, cpu = ModelSpec(tiny_model()), torch.device("cpu")
     monkeypatch.setattr(threading.Thread, "start", starting)
     monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", lambda *_: done.add("reserved"))
-    load_model(spec, torch.float32, cpu, cut=torch.Tensor.detach)
+    load_model(spec, torch.float32, cpu, cut=lambda _, tensor: tensor.detach())
     assert done == set()
     load_model(spec, torch.float32, cpu)
     assert done == {"reserved", "read ahead"}

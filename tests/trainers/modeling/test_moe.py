@@ -1,14 +1,11 @@
-"""Mixtures of experts, multimodal wrappers and FP8 files."""
-
-import json
+"""Mixtures of experts, and multimodal wrappers."""
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests.support import plain
 from tests.support.runs import assert_same_curves
-from tests.support.tiny import make_model
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -89,42 +86,6 @@ def test_a_multimodal_model_trains_its_text_part_whole(make_config, train_on_glo
     run = train_on_gloo(config)
     assert_same_curves(run.curves, plain.train(config, None))
     plain.assert_delivers_its_best(run)
-
-
-def test_nf4_says_what_it_left_alone(make_config, train_on_gloo):
-    run = train_on_gloo(make_config("model.quantize=nf4", "train.steps=2", kind="qwen3_moe"))
-    attention = 2 * (2 * 32 * 32 + 2 * 32 * 16)
-    assert run.record["setup"]["quantized_parameters"] == attention
-    assert (
-        run.record["setup"]["base_parameters"]
-        == plain.load_base(run.record["model"]["path"]).num_parameters()
-    )
-    assert any("NF4 does not shrink fused experts" in warning for warning in run.record["warnings"])
-
-
-@pytest.mark.parametrize("spread", SPREADS)
-def test_fp8_files_train_as_their_dequantized_weights(make_config, train_on_gloo, tmp_path, spread):
-    fp8, wide = (make_model(tmp_path / name, "qwen3_moe") for name in ("fp8", "wide"))
-    packed, unpacked = load_file(fp8 / "model.safetensors"), load_file(wide / "model.safetensors")
-    for name, weight in list(packed.items()):
-        if name.endswith("_proj.weight"):
-            blocks = weight.unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
-            scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-            rounded = (blocks / scales).to(torch.float8_e4m3fn)
-            packed[name], packed[f"{name}_scale_inv"] = (
-                rounded.view_as(weight),
-                scales[:, 0, :, 0].clone(),
-            )
-            unpacked[name] = (rounded.float() * scales).view_as(weight)
-    save_file(packed, fp8 / "model.safetensors", {"format": "pt"})
-    save_file(unpacked, wide / "model.safetensors", {"format": "pt"})
-    settings = json.loads((fp8 / "config.json").read_text())
-    settings["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
-    (fp8 / "config.json").write_text(json.dumps(settings))
-
-    run = train_on_gloo(make_config(f"model.path={fp8}", *SPREADS[spread]))
-    lora = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
-    assert_same_curves(run.curves, plain.train(make_config(f"model.path={wide}"), lora))
 
 
 @pytest.mark.parametrize("spread", ["zero3", "fsdp"])

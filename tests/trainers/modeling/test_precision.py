@@ -296,7 +296,7 @@ def test_a_full_fine_tune_resumes_and_delivers_them_in_float32(
     assert (router != router.bfloat16().float()).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("cut", [None, torch.Tensor.detach], ids=["whole", "cut"])
+@pytest.mark.parametrize("cut", [None, lambda _, tensor: tensor.detach()], ids=["whole", "cut"])
 def test_an_fp8_file_is_loaded_in_the_dtypes_of_a_plain_one(uneven_model, tmp_path, cut):
     """transformers leaves each tensor that it renames as the file has it."""
     folder = shutil.copytree(uneven_model("deepseek_v4"), tmp_path / "model")

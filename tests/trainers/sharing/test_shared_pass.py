@@ -16,7 +16,14 @@ from tests.support.gloo import run_on
 from trainers.batching.order import validation_order
 from trainers.batching.tokens import TokenFile
 from trainers.events import Measured, RowLosses
-from trainers.job import LoraSpec, MicroBatchLimit, OptimizerSpec, SharedJob, shared_part
+from trainers.job import (
+    EngineSpec,
+    LoraSpec,
+    MicroBatchLimit,
+    OptimizerSpec,
+    SharedJob,
+    shared_part,
+)
 
 DENSE = LoraSpec(2, 4, ("q_proj", "v_proj", "down_proj"))
 EXPERTS = LoraSpec(2, 4, ("q_proj",), ("experts.gate_up_proj", "experts.down_proj"))
@@ -72,6 +79,7 @@ def assert_as_if_alone(workers, job, events, tolerance=1e-4):
         ("qwen3_moe", EXPERTS, "zero3", 2, {"micro_batch": MicroBatchLimit(3)}),
         ("qwen3_moe", EXPERTS, "fsdp", 3, {"recompute": True}),
         ("qwen3", DENSE, "fsdp", 2, {"quantize": "nf4"}),
+        ("qwen3_5_moe", EXPERTS, "divided", 4, {"quantize": "nf4"}),
         ("qwen3", DENSE, "zero3", 2, {"recompute": True}),
         ("gpt_oss", EXPERTS, "zero2", 2, {}),
         ("qwen3_5", DENSE, "ddp", 1, {}),
@@ -81,7 +89,8 @@ def assert_as_if_alone(workers, job, events, tolerance=1e-4):
 def test_each_member_has_the_curve_and_the_checkpoint_of_training_alone(
     tiny_model, tmp_path, kind, lora, engine, workers, options
 ):
-    jobs = trials(tiny_model(kind), tmp_path, lora, engine=SPECS[engine], **options)
+    spec = EngineSpec("fsdp", ep=2, cp=2) if engine == "divided" else SPECS[engine]
+    jobs = trials(tiny_model(kind), tmp_path, lora, engine=spec, **options)
     events, outcomes = together(workers, jobs)
     assert [(outcome.ending, outcome.step) for outcome in outcomes] == [
         ("completed", job.steps) for job in jobs

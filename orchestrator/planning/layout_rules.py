@@ -1,0 +1,48 @@
+"""A config's layout, if its model allows it. Each refusal names the fix."""
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.planning.dividing import indivisible
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.megatron.rules import megatron_layout
+from orchestrator.planning.shape import ModelShape
+
+
+def layout_of(config: Config, shape: ModelShape) -> Layout:
+    parallel = config.parallel
+    if parallel.engine == "megatron":
+        return megatron_layout(config, shape)
+    layout = Layout(parallel.workers, ep=parallel.ep, cp=parallel.cp)
+    if layout.ep > 1:
+        _check_experts(shape, layout.ep)
+    if layout.cp > 1:
+        _check_heads(shape, layout.cp)
+    if spare := layout.world % layout.replica:
+        nearest = (layout.world - spare, layout.world - spare + layout.replica)
+        raise InputError(
+            f"parallel.workers: {layout.world} is not a multiple of both ep = {layout.ep} and "
+            f"cp = {layout.cp}. Use {' or '.join(str(n) for n in nearest if n)}."
+        )
+    return layout
+
+
+def _check_experts(shape: ModelShape, ep: int) -> None:
+    if not shape.experts:
+        raise InputError("parallel.ep: this model has no experts. Set it to 1.")
+    if not shape.standard_experts:
+        raise InputError(
+            "parallel.ep: this model's experts have code of their own, which FSDP2 can shard but "
+            "not divide. Set it to 1."
+        )
+    if shape.experts % ep:
+        raise indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
+
+
+def _check_heads(shape: ModelShape, cp: int) -> None:
+    if not shape.divisible_rows:
+        raise InputError(
+            "parallel.cp: this model mixes tokens in layers that cannot be divided. Set it to 1."
+        )
+    counts = [shape.heads, *filter(None, [getattr(shape.text_config, "linear_num_key_heads", 0)])]
+    if any(count % cp for count in counts):
+        raise indivisible("parallel.cp", cp, f"{' and '.join(map(str, counts))} heads", *counts)
