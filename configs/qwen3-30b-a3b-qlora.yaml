@@ -1,4 +1,5 @@
 # A 30B mixture of experts on one GPU of 24 GB. Its experts are in NF4 too.
+# An L4 or an A10G offers only 22 GiB. There, set lora.rank=4 or lora.targets=attention.
 model:
   path: Qwen/Qwen3-30B-A3B
   quantize: nf4

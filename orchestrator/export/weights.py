@@ -99,6 +99,7 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
         model.download_weights()
         source, packed = folder_with_weights(model.spec), "quantization_config" in model.settings
     base = StoredTensors(weight_files(source), quantized=packed)
+    base.check_scales()
     if not result.full:
         trained = StoredTensors([result.weights / WEIGHTS_FILE])
         changes = adapter_changes(model.skeleton, result.weights, trained)

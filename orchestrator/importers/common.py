@@ -81,6 +81,7 @@ def carry_quantization(job: Job, settings: Settings, bits: str, method: str, kin
         raise settings.refusal(bits, "needs LoRA, as quantized weights cannot be trained")
     else:
         job.put("model.quantize", "nf4")
+        job.put("model.quantize_experts", False)  # As transformers' QLoRA leaves them.
         if settings.choice(kind, "nf4") != "nf4":
             settings.lose(kind, "nf4 stands in")
 

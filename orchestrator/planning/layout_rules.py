@@ -7,6 +7,12 @@ from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.rules import megatron_layout
 from orchestrator.planning.shape import ModelShape
 
+# Others may mix tokens outside their attention, which the probe could miss in half precision.
+DIVISIBLE_ROWS = (
+    "deepseek_v4", "gemma2", "gpt_oss", "granite", "granitemoe", "llama", "mistral", "mixtral", "qwen2",
+    "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe",
+)  # fmt: skip
+
 
 def layout_of(config: Config, shape: ModelShape) -> Layout:
     parallel = config.parallel
@@ -39,9 +45,10 @@ def _check_experts(shape: ModelShape, ep: int) -> None:
 
 
 def _check_heads(shape: ModelShape, cp: int) -> None:
-    if not shape.divisible_rows:
+    if shape.kind not in DIVISIBLE_ROWS:
         raise InputError(
-            "parallel.cp: this model mixes tokens in layers that cannot be divided. Set it to 1."
+            f"parallel.cp: the rows of {shape.kind} cannot be divided. Set it to 1. It works with "
+            f"{', '.join(DIVISIBLE_ROWS)}."
         )
     counts = [shape.heads, *filter(None, [getattr(shape.text_config, "linear_num_key_heads", 0)])]
     if any(count % cp for count in counts):

@@ -93,8 +93,6 @@ class ModelShape:
     """Whether they are fused, and run through transformers' interface for experts."""
     stored_expert_bytes: float | None
     """For each of their weights, if the files hold them in FP8 or FP4."""
-    divisible_rows: bool
-    """Whether all that mixes tokens is of a kind that context parallelism knows."""
     fused_attention: bool
     fused_norms: bool
     drops_out: bool
@@ -148,7 +146,7 @@ class ModelShape:
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
     from trainers.kernels.fused_layers import is_llama_norm
-    from trainers.modeling.module_map import is_mixer, is_within, map_modules
+    from trainers.modeling.module_map import is_within, map_modules
     from trainers.modeling.quantized_experts import packable_experts
     from trainers.modeling.routing import expert_count
 
@@ -197,10 +195,6 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         top_k=getattr(text, "num_experts_per_tok", 1) if experts else 0,
         standard_experts=bool(packable_experts(skeleton)),
         stored_expert_bytes=stored_expert_bytes(skeleton.config),
-        divisible_rows=all(
-            any(map(is_mixer, skeleton.get_submodule(name).children())) and not layer.scan
-            for name, layer in zip(module_map.layers, layers, strict=True)
-        ),
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
         fused_norms=any(map(is_llama_norm, skeleton.modules())),

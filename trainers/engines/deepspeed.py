@@ -50,7 +50,7 @@ class DeepSpeedEngine(Engine):
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
         load = partial(load_model, model, self.dtype, self.ranks.device, unquantized=unquantized)
         if not self.sharded:
-            self.model = load()
+            self.model = load(packs_experts=not self.full)
             return
         first: Any = None
         shapes = skeleton(folder_with_weights(model), model.trust_remote_code)

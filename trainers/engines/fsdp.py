@@ -4,7 +4,6 @@ With `ep`, experts are never gathered. They stay with their owners, as do their 
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from trainers.engines.torch_optimizer import TorchOptimizer
 from trainers.events import WorkerError
 from trainers.job import ModelSpec, OptimizerSpec
 from trainers.modeling.expert_lora import UP_EXPERT_DIM
-from trainers.modeling.experts import choose_factored_experts
+from trainers.modeling.experts import FACTORED_EXPERTS
 from trainers.modeling.forward import Scores
 from trainers.modeling.loading import load_model, replace_parameters, shard_of
 from trainers.modeling.module_map import is_expert_tensor, map_modules
@@ -51,10 +50,8 @@ class FsdpEngine(Engine):
             owned=lambda count: own_range(count, routed),
             masters=self.full,
         )
-        if routed is not dense and not choose_factored_experts(self.model, ExitStack()):
-            raise WorkerError(
-                "parallel.ep: this model's experts have code of their own. Set it to 1."
-            )
+        if routed is not dense:
+            self.model.set_experts_implementation(FACTORED_EXPERTS)
         shards = {name: shard_of(p) for name, p in self.model.named_parameters()}
         replace_parameters(
             self.model, lambda p: nn.Parameter(p.data.to("meta"), requires_grad=False)

@@ -42,7 +42,7 @@ def packing_of(module: Any, name: str, weight: torch.Tensor) -> Packing | None:
     return None if weight.is_floating_point() else vars(module).get(PACKINGS, {}).get(name)
 
 
-def _forward(
+def experts_forward(
     experts: Any,
     hidden_states: torch.Tensor,
     top_k_index: torch.Tensor,
@@ -67,7 +67,7 @@ def _forward(
     return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-ExpertsInterface.register(FACTORED_EXPERTS, _forward)
+ExpertsInterface.register(FACTORED_EXPERTS, experts_forward)
 
 
 def _own_experts(

@@ -5,7 +5,8 @@ transformers leaves them out of NF4, and unpacks the others for training. So it 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from trainers.events import WorkerError
 from trainers.job import ModelSpec
 from trainers.kernels.packing import NF4_BLOCK, Nf4, Packing, Scaled
 from trainers.modeling.expert_files import ExpertFiles
-from trainers.modeling.experts import FACTORED_EXPERTS, PACKINGS
+from trainers.modeling.experts import PACKINGS, choose_factored_experts, experts_forward
 from trainers.modeling.module_map import EXPERT_WEIGHTS, map_modules
 from trainers.storage.model_files import weight_files
 from trainers.storage.stored_tensors import StoredTensors
@@ -31,7 +32,9 @@ def packable_experts(shapes: PreTrainedModel) -> list[str]:
     keys = map_modules(shapes).expert_parameters
     modules = (shapes.get_submodule(key.rpartition(".")[0]) for key in keys)
     whole = not any(math.prod(shapes.get_parameter(key).shape[1:]) % NF4_BLOCK for key in keys)
-    return keys if whole and all(hasattr(module, "has_gate") for module in modules) else []
+    standard = keys and whole and all(hasattr(module, "has_gate") for module in modules)
+    with ExitStack() as undo:
+        return keys if standard and choose_factored_experts(shapes, undo) else []
 
 
 class QuantizedExperts:
@@ -87,8 +90,8 @@ class QuantizedExperts:
                 if packing:
                     vars(module).setdefault(PACKINGS, {})[leaf] = packing
                 setattr(module, leaf, nn.Parameter(lines, requires_grad=False))
+                module.forward = partial(experts_forward, module)
                 self._files.release()
-        model.set_experts_implementation(FACTORED_EXPERTS)
 
     def _packed(
         self,

@@ -24,6 +24,8 @@ class StoredTensors:
         self.dtypes: dict[str, torch.dtype | None] = {}
         """None for all but floats of 16 or 32 bits."""
         self.scales: dict[str, str] = {}
+        self._lacking: dict[str, str] = {}
+        """The scales that quantized tensors should have beside them."""
         self.transposed: set[str] = set()
         self._open: dict[Path, Any] = {}
         kinds = {}
@@ -52,6 +54,10 @@ class StoredTensors:
             )
             self.transposed.add(name)
 
+    def check_scales(self) -> None:
+        for name, scales in self._lacking.items():
+            raise self._unscaled(name, scales)
+
     def _unscaled(self, name: str, scales: str) -> WorkerError:
         return WorkerError(
             f"{self.files[name]}: {name} is quantized, and {scales} is not beside it. raysft cannot "
@@ -64,7 +70,8 @@ class StoredTensors:
                 continue
             candidates = (f"{name}_scale_inv", f"{name.removesuffix('weight')}scale")
             if (scale := next((c for c in candidates if c in kinds), None)) is None:
-                raise self._unscaled(name, candidates[0])
+                self._lacking[name] = candidates[0]
+                continue
             self.scales[name] = scale
             if kind == PACKED:
                 *rows, columns = self.shapes[name]
@@ -83,6 +90,8 @@ class StoredTensors:
 
     def read(self, name: str, expert: int | None = None) -> torch.Tensor:
         """The result may be the file's own memory: do not write to it."""
+        if name in self._lacking:
+            raise self._unscaled(name, self._lacking[name])
         if name not in self.scales:
             return self._raw(name, expert)
         from transformers.integrations.finegrained_fp8 import Fp8Dequantize

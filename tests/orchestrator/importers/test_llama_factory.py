@@ -57,7 +57,10 @@ def test_an_absent_key_means_their_default(imported, project):
         ("additional_target: lm_head", {"lora.modules_to_save": ["lm_head"]}),
         ("finetuning_type: full", {"lora": None}),
         ("finetuning_type: full\nmoe_aux_loss_coef: 0.01", {"train.router_balance": 0.01}),
-        ("quantization_bit: 4\nbf16: true", {"model.quantize": "nf4", "model.dtype": "bfloat16"}),
+        (
+            "quantization_bit: 4\nbf16: true",
+            {"model.quantize": "nf4", "model.quantize_experts": False, "model.dtype": "bfloat16"},
+        ),
         ("max_steps: 50\nnum_train_epochs: 2", {"train.steps": 50, "train.epochs": None}),
         ("warmup_steps: 7\nwarmup_ratio: 0.1", {"train.warmup": 7}),
         ("lr_scheduler_type: constant\nwarmup_steps: 7", {"train.warmup": 0}),

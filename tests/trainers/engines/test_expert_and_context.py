@@ -1,13 +1,22 @@
 """Expert and context parallelism on FSDP2, against one worker or a plain loop."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from orchestrator import InputError
+from orchestrator.planning.layout_rules import DIVISIBLE_ROWS
 from tests.support import plain
+from tests.support.gloo import run_on
 from tests.support.runs import assert_same_curves
-from tests.support.tiny import chat, make_model, write_jsonl
+from tests.support.tiny import ARCHITECTURES, SIZES, chat, make_model, write_jsonl
+from trainers.job import ModelSpec
+from trainers.modeling.loading import load_model
+from trainers.modeling.probe import choose_mode
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -79,6 +88,23 @@ def test_rows_are_divided_among_more_ranks_than_there_are_key_heads(
     assert run.record["setup"]["packed"]
 
 
+def probed_on_stretches(folder, _worker, ranks):
+    model = load_model(ModelSpec(folder), torch.float32, ranks.device)
+    return choose_mode(model, torch.float32, ranks.with_context(2), np.arange(3, 60), 64)[0]
+
+
+@pytest.mark.parametrize("kind", DIVISIBLE_ROWS)
+def test_each_allowed_architecture_gives_its_plain_losses_from_divided_rows(
+    tiny_model, tmp_path, kind
+):
+    if kind in ARCHITECTURES or f"{kind}_text" in ARCHITECTURES:
+        folder = tiny_model(kind)
+    else:
+        config = AutoConfig.for_model(kind, **SIZES)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder := tmp_path)
+    assert run_on(2, partial(probed_on_stretches, folder)).packed == (kind != "deepseek_v4")
+
+
 def test_a_rank_whose_experts_get_no_token_takes_part(make_config, train_on_gloo, tmp_path):
     file = make_model(tmp_path / "model", "deepseek_v4") / "model.safetensors"
     tensors = load_file(file)
@@ -109,6 +135,7 @@ def test_half_precision_follows_one_worker(make_config, train_on_gloo, tmp_path,
         ("qwen3_moe", fsdp(3, ep=3), "does not divide the model's 4 experts. Use one of 1, 2, 4"),
         ("qwen3_moe", fsdp(3, ep=2), "3 is not a multiple .* Use 2 or 4"),
         ("qwen3_5", fsdp(4, cp=4), "4 and 2 heads. Use one of 1, 2"),
+        ("gpt2", fsdp(2, cp=2), "the rows of gpt2 cannot be divided"),
         ("llama", "parallel.cp=2", "belongs to parallel.engine=fsdp or megatron"),
     ],
 )

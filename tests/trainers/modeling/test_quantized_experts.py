@@ -11,8 +11,10 @@ from orchestrator import RunFailed
 from orchestrator.workflows.export import export_run
 from tests.support import plain
 from tests.support.runs import assert_same_curves
-from tests.support.shipping import distance, logits
+from tests.support.shipping import TOKENS, distance, logits
 from tests.support.tiny import make_model
+from trainers.events import WorkerError
+from trainers.generation.streaming import Streamer
 from trainers.job import ModelSpec
 from trainers.kernels import packing
 from trainers.modeling.loading import load_model
@@ -161,6 +163,54 @@ def test_they_stay_small_and_few_tokens_unpack_only_their_own(tmp_path, monkeypa
     with torch.no_grad():
         for tokens in (torch.tensor([[7]]), torch.arange(3, 40)[None]):
             torch.testing.assert_close(model(tokens).logits, reference(tokens).logits)
+
+
+@pytest.mark.parametrize("spread", ["zero2", "ep"])
+def test_a_full_fine_tune_of_quantized_files_trains_their_experts(
+    make_config, train_on_gloo, tmp_path, spread
+):
+    small, wide = quantized_files(tmp_path, "qwen3_moe")
+    keys = ["lora=null", "train.eps=1e-6"]
+    run = train_on_gloo(make_config(f"model.path={small}", *keys, *SPREADS[spread]))
+    expected = plain.train(
+        make_config(f"model.path={wide}", *keys), None, frozen=("mlp.gate.weight",)
+    )
+    assert_same_curves(run.curves, expected)
+    plain.assert_delivers_its_best(run)
+
+
+def test_a_chat_whose_last_device_has_no_experts_answers_as_on_one(tmp_path):
+    spec = ModelSpec(make_model(tmp_path, "qwen3_moe", mlp_only_layers=[1]), quantize="nf4")
+    answers = []
+    for stages in ([2], [1, 1]):
+        streamer = Streamer(None, spec, [CPU] * len(stages), stages)
+        streamer.answer([5, 6, 7], [1], 4, answers.append, tuned=True)
+    assert answers[:4] == answers[4:] and len(answers) == 8
+
+
+def test_experts_that_a_models_own_code_runs_are_left_unpacked(tmp_path):
+    code = "from transformers import Qwen3MoeForCausalLM\nclass Own(Qwen3MoeForCausalLM): ...\n"
+    folder = make_model(tmp_path, "qwen3_moe", auto_map={"AutoModelForCausalLM": "own.Own"})
+    expected = plain.load_base(make_model(tmp_path / "stock", "qwen3_moe"), nf4=True, experts=False)
+    (folder / "own.py").write_text(code)
+    model = load_model(
+        ModelSpec(folder, quantize="nf4", trust_remote_code=True), torch.float32, CPU
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(model(TOKENS).logits, expected(TOKENS).logits)
+
+
+def test_only_the_experts_need_scales_that_raysft_knows(tmp_path):
+    small, _ = quantized_files(tmp_path, "qwen3_moe")
+    tensors, name = load_file(file := small / "model.safetensors"), "model.embed_tokens.weight"
+    tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    save_file(tensors, file, {"format": "pt"})
+    experts = load_model(ModelSpec(small), torch.float32, CPU).model.layers[0].mlp.experts
+    assert experts.down_proj.dtype == torch.uint8
+    del tensors["model.layers.0.mlp.experts.1.down_proj.weight_scale_inv"]
+    save_file(tensors, file, {"format": "pt"})
+    with pytest.raises(WorkerError, match=r"is quantized, and .* is not beside it"):
+        load_model(ModelSpec(small), torch.float32, CPU)
 
 
 def test_a_run_that_began_with_its_experts_in_16_bits_keeps_them(make_config, train_on_gloo):
