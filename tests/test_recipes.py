@@ -18,7 +18,9 @@ ARCHITECTURES = {
     "Qwen/Qwen3-30B-A3B": "qwen3_moe",
     "deepseek-ai/DeepSeek-V4-Flash": "deepseek_v4",
     "deepseek-ai/DeepSeek-R1-Distill-Llama-70B": "llama",
+    "meta-llama/Llama-3.1-8B-Instruct": "llama",
 }
+SIZES = ("workers", "ep", "cp")
 ROWS = {
     "train": [chat("disk full", "red fault"), chat("node", "red"), chat("pod", "red queue")],
     "validation": [chat("node lost", "red fault")],
@@ -33,7 +35,7 @@ def test_recipe(recipe, tiny_model, tmp_path, train_on_gloo):
     shrunk = {
         "output": tmp_path,
         "model.path": tiny_model(ARCHITECTURES[published.model.path]),
-        "parallel.workers": min(published.parallel.workers, 2),
+        **{f"parallel.{key}": min(getattr(published.parallel, key), 2) for key in SIZES},
         "train.steps": 2,
         "train.eval_every": 2,
         "train.lr": 3e-3,

@@ -48,6 +48,7 @@ ARCHITECTURES = {
     "qwen2_moe": {**MOE, "shared_expert_intermediate_size": 16},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": {**MOE, **HYBRID, "shared_expert_intermediate_size": 16},
+    "qwen3_next": {**MOE, **HYBRID, "shared_expert_intermediate_size": 16, "rope_parameters": None},
     "mistral": {"sliding_window": 20},
     "gemma2": {
         "head_dim": 8,

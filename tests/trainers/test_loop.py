@@ -46,7 +46,8 @@ def test_a_single_validation_row_counts_once(make_config, train_on_gloo, data_fi
         ("granitemoe", True),
         ("gpt_oss", True),
         ("gpt2", True),
-        ("qwen3_5", False),
+        ("qwen3_5", True),
+        ("qwen3_next", False),
     ],
 )
 def test_architectures_with_ways_of_their_own(make_config, train_on_gloo, kind, packed):

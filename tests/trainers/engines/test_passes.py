@@ -139,7 +139,7 @@ def test_a_padded_step_that_fits_one_pass_gathers_the_model_once(
     rows = [chat("disk", "full " * words) for words in (1, 2, 30, 31, 90, 91)]
     overrides = [f"data.train={write_jsonl(tmp_path / 'rows.jsonl', rows)}", "parallel.workers=2"]
     steps = ["train.global_batch=6", "train.micro_batch=3"]
-    train_on_gloo(make_config(*overrides, *steps, kind="qwen3_5_text"), pause_at=1)
+    train_on_gloo(make_config(*overrides, *steps, kind="qwen3_next"), pause_at=1)
     assert counts == [passes]
 
 

@@ -189,7 +189,11 @@ def test_a_chat_whose_last_device_has_no_experts_answers_as_on_one(tmp_path):
 
 
 def test_experts_that_a_models_own_code_runs_are_left_unpacked(tmp_path):
-    code = "from transformers import Qwen3MoeForCausalLM\nclass Own(Qwen3MoeForCausalLM): ...\n"
+    code = (
+        "from transformers import Qwen3MoeForCausalLM\n"
+        "class Own(Qwen3MoeForCausalLM):\n"
+        "    def set_experts_implementation(self, _choice): ...\n"
+    )
     folder = make_model(tmp_path, "qwen3_moe", auto_map={"AutoModelForCausalLM": "own.Own"})
     expected = plain.load_base(make_model(tmp_path / "stock", "qwen3_moe"), nf4=True, experts=False)
     (folder / "own.py").write_text(code)
