@@ -2,7 +2,7 @@
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.planning.dividing import indivisible
+from orchestrator.planning.dividing import check_experts_divide, indivisible, nearest_worlds
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.rules import megatron_layout
 from orchestrator.planning.shape import ModelShape
@@ -23,11 +23,10 @@ def layout_of(config: Config, shape: ModelShape) -> Layout:
         _check_experts(shape, layout.ep)
     if layout.cp > 1:
         _check_heads(shape, layout.cp)
-    if spare := layout.world % layout.replica:
-        nearest = (layout.world - spare, layout.world - spare + layout.replica)
+    if layout.world % layout.replica:
         raise InputError(
             f"parallel.workers: {layout.world} is not a multiple of both ep = {layout.ep} and "
-            f"cp = {layout.cp}. Use {' or '.join(str(n) for n in nearest if n)}."
+            f"cp = {layout.cp}. Use {nearest_worlds(layout)}."
         )
     return layout
 
@@ -40,8 +39,7 @@ def _check_experts(shape: ModelShape, ep: int) -> None:
             "parallel.ep: this model's experts have code of their own, which FSDP2 can shard but "
             "not divide. Set it to 1."
         )
-    if shape.experts % ep:
-        raise indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
+    check_experts_divide(shape.experts, ep)
 
 
 def _check_heads(shape: ModelShape, cp: int) -> None:

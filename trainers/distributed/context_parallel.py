@@ -26,28 +26,26 @@ class Stretches:
         return _padded(whole[:, first : first + self.width], self.width)
 
     def whole(self, own: torch.Tensor) -> torch.Tensor:
-        return self._joined(self._exchanged(own.expand(self.axis.size, *own.shape)))
+        return self._joined(self.axis.transpose(own.expand(self.axis.size, *own.shape)))
 
     def by_heads(self, own: torch.Tensor) -> torch.Tensor:
         """From this rank's tokens of all heads, to all tokens of its share. Heads are dimension 2."""
         if self.axis.size == 1:
             return own
-        return self._joined(self._exchanged(own.unflatten(2, (self.axis.size, -1)).movedim(2, 0)))
+        return self._joined(
+            self.axis.transpose(own.unflatten(2, (self.axis.size, -1)).movedim(2, 0))
+        )
 
     def by_tokens(self, share: torch.Tensor) -> torch.Tensor:
         """The inverse of `by_heads`."""
         if (size := self.axis.size) == 1:
             return share
         stretches = _padded(share, size * self.width).unflatten(1, (size, -1)).movedim(1, 0)
-        return self._exchanged(stretches).movedim(0, 2).flatten(2, 3)
+        return self.axis.transpose(stretches).movedim(0, 2).flatten(2, 3)
 
     def own_heads(self, weight: torch.Tensor) -> torch.Tensor:
         """Of a weight that goes by head."""
         return weight.chunk(self.axis.size)[self.axis.rank]
-
-    def _exchanged(self, by_rank: torch.Tensor) -> torch.Tensor:
-        one_each = [1] * self.axis.size
-        return self.axis.exchange(by_rank, one_each, one_each)
 
     def _joined(self, by_rank: torch.Tensor) -> torch.Tensor:
         return by_rank.movedim(0, 1).flatten(1, 2)[:, : self.tokens]

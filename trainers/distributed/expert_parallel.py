@@ -20,8 +20,9 @@ def expert_mesh(ranks: Ranks, ep: int) -> DeviceMesh:
 
 def mesh_of_experts(tensor: torch.Tensor) -> DeviceMesh | None:
     """If the tensor is divided among an expert group."""
-    divided = isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == AXES
-    return tensor.device_mesh if isinstance(tensor, DTensor) and divided else None
+    if isinstance(tensor, DTensor) and tensor.device_mesh.mesh_dim_names == AXES:
+        return tensor.device_mesh
+    return None
 
 
 class Dispatch:
@@ -30,8 +31,8 @@ class Dispatch:
     def __init__(self, mesh: DeviceMesh, counts: torch.Tensor) -> None:
         """`counts` has the number of this rank's rows in each group."""
         self._axis = axis = Axis.of(mesh.get_group("ep"))
-        outgoing, one_each = counts.view(axis.size, -1), [1] * axis.size
-        incoming = axis.exchange(outgoing, one_each, one_each)
+        outgoing = counts.view(axis.size, -1)
+        incoming = axis.transpose(outgoing)
         # The only wait for the device in the layer.
         self._sent, self._received = torch.stack([outgoing, incoming]).sum(2).tolist()
         own = torch.arange(incoming.shape[1], device=counts.device).repeat(axis.size)

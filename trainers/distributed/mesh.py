@@ -34,6 +34,10 @@ class Axis:
         """An all-to-all of that many rows with each rank. Their gradients take the way back."""
         return _AllToAll.apply(rows, sent, received, self.group)
 
+    def transpose(self, by_rank: torch.Tensor) -> torch.Tensor:
+        """An `exchange` of one row with each rank."""
+        return self.exchange(by_rank, [1] * self.size, [1] * self.size)
+
 
 ALONE = Axis(0, 1, None)
 

@@ -44,6 +44,8 @@ def nf4_changes(
         module, key = skeleton.get_submodule(name), f"{name}.weight"
         shape = skeleton.get_parameter(key).shape
         changes[key] = Change(shape, True, partial(read, key, isinstance(module, Conv1D)))
+    if not (fused := packable_experts(skeleton) if experts else []):
+        return changes
     files = ExpertFiles(skeleton, base)
 
     def read_expert(key: str, expert: int | None) -> torch.Tensor:
@@ -52,6 +54,6 @@ def nf4_changes(
         nf4 = Nf4((weight := files.read(key, expert)).shape, config.bnb_4bit_compute_dtype)
         return nf4.unpack(nf4.pack(weight.to(device))[None])[0].cpu()
 
-    for key in packable_experts(skeleton) if experts else ():
+    for key in fused:
         changes[key] = Change(skeleton.get_parameter(key).shape, True, partial(read_expert, key))
     return changes

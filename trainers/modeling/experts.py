@@ -84,9 +84,8 @@ def _own_experts(
         weight, own_ends = local(getattr(experts, name)), ends
         if (packing := packing_of(experts, name, weight)) is None:
             return grouped(inputs, weight if experts.is_transposed else weight.mT, ends)
-        if len(rows) < len(
-            weight
-        ):  # As in decoding: only the experts that are visited are unpacked.
+        # As in decoding: only the experts that are visited are unpacked.
+        if len(rows) < len(weight):
             weight = weight[groups // copies]
             own_ends = torch.arange(1, len(rows) + 1, device=ends.device, dtype=ends.dtype)
         return PackedProduct.apply(inputs, weight, own_ends, packing, experts.is_transposed)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.planning.dividing import indivisible
+from orchestrator.planning.dividing import check_experts_divide, indivisible, nearest_worlds
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.pipeline import (
     check_stages,
@@ -95,8 +95,7 @@ def _check_experts(shape: ModelShape, ep: int, etp: int, *, lora: bool) -> None:
         raise InputError(
             f"{key}: this model has no experts. Set it to 1, and use parallel.tp or parallel.pp."
         )
-    if shape.experts % ep:
-        raise indivisible("parallel.ep", ep, f"{shape.experts} experts", shape.experts)
+    check_experts_divide(shape.experts, ep)
     if etp > 1 and lora:
         raise InputError(
             "parallel.etp: Megatron's LoRA cannot split an expert. Set it to 1, and raise parallel.ep."
@@ -134,12 +133,10 @@ def _stages(config: Config, layers: int) -> tuple[str, ...]:
 
 def _check_world(layout: Layout, config: Config) -> None:
     if layout.world % layout.replica:
-        below = layout.world - layout.world % layout.replica
-        choices = " or ".join(str(n) for n in (below, below + layout.replica) if n)
         raise InputError(
             f"parallel.workers: {layout.world} is not a multiple of both tp x cp x pp = "
             f"{layout.tp * layout.cp * layout.pp} and etp x ep x pp = {layout.etp * layout.ep * layout.pp}. "
-            f"Use {choices}."
+            f"Use {nearest_worlds(layout)}."
         )
     train, micro = config.train, config.train.micro_batch or 1
     if train.global_batch % (unit := micro * layout.dense_dp):
