@@ -16,36 +16,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 GPUS = torch.cuda.device_count()
 if GPUS:  # Before the pool reads it.
     os.environ["RAYSFT_TEST_DEVICE"] = "cuda"
 
+from benchmarks.shapes import DENSE, EXPERTS, LINEAR, write_model  # noqa: E402
 from orchestrator import InputError, RunFailed, load_config, plan  # noqa: E402
 from orchestrator.workflows.train import train_run  # noqa: E402
 from tests.support import tiny  # noqa: E402
 from tests.support.gloo import GlooPool, end_groups  # noqa: E402
 from tests.support.runs import Run  # noqa: E402
 
-QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
-DENSE, EXPERTS, LINEAR = "Qwen3-4B", "Qwen3-30B-A3B", "Qwen3.5-4B"
-SHAPES = {
-    DENSE: {
-        **QWEN3, "model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
-    },
-    EXPERTS: {
-        **QWEN3, "model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768,
-        "num_hidden_layers": 12, "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128,
-        "num_experts_per_tok": 8,
-    },
-    LINEAR: {
-        "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2560, "intermediate_size": 9216,
-        "num_hidden_layers": 16, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
-        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": True,
-    },
-}  # fmt: skip
+LAYERS = {DENSE: 36, EXPERTS: 12, LINEAR: 16}
 # Without a GPU, tiny models on two CPU workers go the same way.
 WORKERS, LENGTH = (min(GPUS, 8), 2048) if GPUS else (2, 64)
 ROWS_A_WORKER, STEPS, FULL_SIZE_FROM_GIB = 4, 4, 64
@@ -72,22 +56,6 @@ class ThisMachine(GlooPool):
         super().__init__(*given, **named)
         if GPUS:
             self.hardware = replace(self.hardware, memory_gib=card_gib())
-
-
-def write_model(name, folder):
-    shape = SHAPES[name]
-    if not (folder / "tokenizer.json").exists():
-        if not GPUS:
-            return tiny.make_model(folder, shape["model_type"])
-        layers = round(shape["num_hidden_layers"] * min(1, card_gib() / FULL_SIZE_FROM_GIB))
-        config = AutoConfig.for_model(**{**shape, "num_hidden_layers": max(2, layers)})
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder, save_original_format=False)
-        tiny.make_tokenizer().save_pretrained(folder)
-        del model
-        torch.cuda.empty_cache()
-    return folder
 
 
 def write_data(home):
@@ -127,7 +95,8 @@ def main(home):
     for number, (setup, name, overrides) in enumerate(CASES):
         if setup == "Megatron":
             end_groups()  # It starts workers of its own, which need the cards.
-        model = write_model(name, home / name)
+        share = min(1, card_gib() / FULL_SIZE_FROM_GIB) if GPUS else 0
+        model = write_model(name, home / name, max(2, round(LAYERS[name] * share)))
         size = f"{AutoConfig.from_pretrained(model).num_hidden_layers} layers" if GPUS else "tiny"
         job = {
             "output": home,

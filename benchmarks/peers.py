@@ -1,4 +1,4 @@
-"""ms-swift and LLaMA-Factory, set up to do the same work as a raysft config."""
+"""ms-swift, LLaMA-Factory and Unsloth, set up to do the same work as a raysft config."""
 
 import json
 import os
@@ -15,9 +15,9 @@ from trainers.storage.model_files import download
 
 # The peers need a number. No row of the benchmarks is as long.
 NO_CUT = 2048
-ON_GPU = torch.cuda.is_available()
-# It pins older libraries than ours, so it gets an environment of its own, with the same torch.
-LLAMA_FACTORY = "llamafactory==0.9.5"
+ON_GPU, TORCH = torch.cuda.is_available(), torch.__version__.partition("+")[0]
+# They pin older libraries than ours, so each gets an environment of its own, with the same torch.
+UNSLOTH, LLAMA_FACTORY = "unsloth==2026.10.9", "llamafactory==0.9.5"
 ITS_NEEDS = [
     "accelerate==1.11.0", "datasets==4.0.0", "peft==0.18.1", "transformers==5.6.0", "trl==0.24.0",
     "torchdata==0.11.0", "tyro<0.9", "av<=16", "einops", "fire", "matplotlib", "omegaconf", "pillow",
@@ -79,6 +79,24 @@ def llama_factory(config, recipe, folder):
     return [command, "train", folder / "job.yaml"], recipe.env
 
 
+def unsloth(config, recipe, folder):
+    """It needs a GPU."""
+    job = {
+        "model": str(folder_of(config.model.path)), "dataset": str(config.data.train[0]),
+        "max_length": config.data.max_length or NO_CUT, "gradient_checkpointing": recipe.recompute,
+        **_trainer_options(config, recipe, folder),
+    }  # fmt: skip
+    python = (environment := folder.parent / "unsloth-env") / "bin" / "python"
+    if not python.exists():
+        _install(environment, UNSLOTH, f"torch=={TORCH}")
+    script = Path(__file__).with_name("unsloth_job.py")
+    own = {
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+        "UNSLOTH_COMPILE_LOCATION": str(environment / "cache"),
+    }
+    return [python, script, json.dumps(job)], own | recipe.env
+
+
 def _trainer_options(config, recipe, folder):
     train, lora = config.train, config.lora
     return {
@@ -111,14 +129,18 @@ def _in_compute_dtype(model, copy):
 def _llama_factory_at(environment):
     command = environment / "bin" / "llamafactory-cli"
     if not command.exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        pip = [environment / "bin" / "pip", "install", "--quiet"]
-        subprocess.run([*pip, f"torch=={torch.__version__.split('+')[0]}"], check=True)
-        subprocess.run([*pip, *ITS_NEEDS], check=True)
+        _install(environment, f"torch=={TORCH}")
+        _install(environment, *ITS_NEEDS, *["liger-kernel"] * ON_GPU)
         # It imports torchaudio, which text does not use and which has no build for every torch.
         next(environment.glob("lib/*/site-packages")).joinpath("torchaudio.py").touch()
-        subprocess.run([*pip, "--no-deps", LLAMA_FACTORY], check=True)
+        _install(environment, "--no-deps", LLAMA_FACTORY)
     return command
+
+
+def _install(environment, *wanted):
+    if not environment.exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    subprocess.run([environment / "bin" / "pip", "install", "--quiet", *wanted], check=True)
 
 
 def environment(extra):

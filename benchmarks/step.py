@@ -34,7 +34,6 @@ from benchmarks.watching import watch
 from orchestrator import load_config
 from tests.support import plain
 from tests.support.tiny import read_jsonl, write_jsonl
-from trainers.kernels.matmul import linear
 from trainers.modeling.loading import skeleton
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -156,12 +155,12 @@ def products(model, steps):
 
 
 def product_rate():
-    """The machine's best of ten with each library, on square matrices."""
+    """The machine's best of ten, on square matrices."""
     size = 8192 if ON_GPU else 2048
     matrix, seconds = torch.randn(size, size, device=DEVICE, dtype=DTYPE), []
-    for multiply in [torch.matmul, linear] * 10:
+    for _ in range(10):
         started = time.perf_counter()
-        multiply(matrix, matrix)[0, 0].item()
+        (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -38,8 +38,9 @@ def watch(command, env, folder, steps, skipped):
     spent = [seconds - before.get(pid, 0) for pid, seconds in after.items()]
     return {
         "first_step_seconds": first - started,
+        "warm_seconds": warm - started,
         "step_seconds": (last - warm) / (steps - skipped),
-        "helpers_share": 1 - max(spent) / sum(spent),
+        "helpers_share": 1 - max(spent) / (sum(spent) or 1),
         "peak_gib": (memory.gpu or memory.largest) / 2**30,
         "all_processes_gib": memory.together / 2**30,
     }

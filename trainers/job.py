@@ -7,8 +7,7 @@ from typing import Any, Literal
 Schedule = Literal["cosine", "linear", "constant"]
 Offload = Literal["cpu", "nvme"]
 
-# The driver's memory estimate counts these two.
-LOGITS_PER_CHUNK = 2**25
+# The driver's memory estimate counts these.
 DEEPSPEED_BUCKET = 50_000_000
 """In elements. DeepSpeed's own default reserves 2 GB whatever the model."""
 LARGE_LAYER = 10**9
@@ -21,6 +20,11 @@ MOST_GROUPS = 1023
 """Of one grouped product on a GPU. Each expert is a group for each adapter that shares the pass."""
 PREFILL_TOKENS = 4096
 """More of a batch's prompts in one pass would make it no faster."""
+
+
+def logits_per_chunk(*, on_gpu: bool) -> int:
+    """A GPU needs a thousand tokens at once to be kept busy by the head's products."""
+    return 2**28 if on_gpu else 2**24
 
 
 @dataclass(frozen=True)

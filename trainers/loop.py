@@ -16,8 +16,9 @@ import numpy as np
 
 from trainers.batching.order import rows_of_step, steps_per_epoch
 from trainers.batching.tokens import TokenFile
-from trainers.events import Event, Measured, Outcome, PauseAsked, Report, Saved
+from trainers.events import Event, Measured, Notice, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
+from trainers.kernels import compiled
 from trainers.memory_use import peak_bytes
 from trainers.out_of_memory import explained
 from trainers.schedule import Cadence, learning_rate
@@ -74,7 +75,11 @@ class Loop:
             while going := [member for member in self._members if member.outcome is None]:
                 earliest = min(member.step for member in going)
                 stepped = self._step([member for member in going if member.step == earliest])
-                pausing, *overdue = self._ranks.any(pause_asked(), *(m.overdue for m in stepped))
+                pausing, slower, *overdue = self._ranks.any(
+                    pause_asked(), bool(compiled.failures), *(m.overdue for m in stepped)
+                )
+                if slower:
+                    self._warn_of_plain_code()
                 for member in going if pausing else ():
                     member.cadence = replace(member.cadence, until_step=member.step)
                 self._validate([m for m in stepped if m.cadence.validates(m.step)])
@@ -131,6 +136,12 @@ class Loop:
             else:
                 member.diverged_on = tuple(rows)
         return [member for member in members if member.diverged_on is None]
+
+    def _warn_of_plain_code(self) -> None:
+        """One rank without its kernels holds up all."""
+        for message in sorted(set().union(*self._ranks.gather(compiled.failures))):
+            self._report(Notice(message, warning=True))
+        compiled.failures.clear()
 
     def _validate(self, members: list[_Member]) -> None:
         if members:

@@ -11,17 +11,24 @@ from transformers import GenerationMixin
 
 from benchmarks.trace.tensors import FakeTensors
 from trainers.job import DELTA_RULE_CHUNK
+from trainers.kernels.compiled import Compiled
+
+_launch: Any = None
+"""Tells the trace of a kernel that a stand-in skips: its name, what it reads and what it writes."""
 
 
 def install(fake: FakeTensors) -> None:
     import trainers.modeling.attention
 
+    global _launch
+    _launch = lambda *given: fake.observer(*given)  # noqa: E731
     # The product asks this before it takes a path that is only for CPUs.
     torch.Tensor.is_cpu = property(lambda _tensor: False)
     trainers.modeling.attention.has_varlen = lambda _device, dtype, width: (
         dtype.itemsize == 2 and width <= 256
     )
     F.rms_norm = lambda inputs, _shape, weight=None, eps=None: RmsNorm.apply(inputs, weight)
+    Compiled.fused = lambda kernel, *rows, **whole: fake.as_one_kernel(kernel.plain, *rows, **whole)
     F.dropout, F.scaled_dot_product_attention = _dropout, _attend
     trainers.modeling.attention.causal_lower_right = lambda *_: (
         None
@@ -74,11 +81,13 @@ class RmsNorm(torch.autograd.Function):
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         inputs = inputs.contiguous()
         ctx.save_for_backward(inputs, weight, _floats(inputs, inputs.shape[:-1]))
+        _launch("rms_norm", inputs, inputs)
         return torch.empty_like(inputs)
 
     @staticmethod
-    def backward(ctx: Any, _upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, _ = ctx.saved_tensors
+        _launch("rms_norm_backward", (inputs, upstream), inputs)
         return torch.empty_like(inputs), torch.empty_like(weight) if ctx.needs_input_grad[
             1
         ] else None
@@ -99,12 +108,14 @@ class _Attention(torch.autograd.Function):
         rows, heads, tokens, _ = query.shape
         output = query.new_empty(rows, tokens, heads, value.shape[3]).transpose(1, 2)
         ctx.save_for_backward(query, key, value, bias, output, _floats(query, query.shape[:3]))
+        _launch("attention", (query, key, value, bias), output)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, *_ = ctx.saved_tensors
         _scratch = query.new_empty(_flash_backward_bytes(upstream, query, key), dtype=torch.uint8)
+        _launch("attention_backward", (upstream, *ctx.saved_tensors), (query, key, value))
         return *map(torch.empty_like, (query, key, value)), None
 
 
@@ -131,6 +142,7 @@ class _DeltaRule(torch.autograd.Function):
         solved = key.new_empty(*value.shape[:-1], DELTA_RULE_CHUNK)
         ctx.save_for_backward(*normed, value, torch.empty_like(decay), beta, solved, *scales)
         _scratch = _chunk_states(key, value), *map(torch.empty_like, (key, value, value))
+        _launch("linear_attention", inputs, value)
         return torch.empty_like(value)
 
     @staticmethod
@@ -138,6 +150,7 @@ class _DeltaRule(torch.autograd.Function):
         inputs = _query, key, value, *_ = ctx.saved_tensors[:5]
         _states = _chunk_states(key, value), _chunk_states(key, value)
         _scratch = [torch.empty_like(like) for like in (*[key] * 3, *[value] * 4)]
+        _launch("linear_attention_backward", (*inputs, value), inputs)
         return tuple(map(torch.empty_like, inputs))
 
 
@@ -160,10 +173,12 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(inputs, weight)
+        _launch("convolution", inputs, inputs)
         return torch.empty_like(inputs)
 
     @staticmethod
-    def backward(ctx: Any, _upstream: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        _launch("convolution_backward", (upstream, *ctx.saved_tensors), upstream)
         return tuple(map(torch.empty_like, ctx.saved_tensors))
 
 

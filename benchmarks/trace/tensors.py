@@ -63,6 +63,8 @@ class FakeTensors(TorchDispatchMode):
         """By operation or namespace. Each is called with the operation and its arguments."""
         self.workspaces: dict[Any, Callable[..., int]] = {}
         """By operation: the bytes that its GPU kernel takes beside its outputs."""
+        self.observer: Callable[[Any, Any, Any], None] = lambda *_: None
+        """Is shown each operation that a GPU would launch or wait for: its inputs and its outputs."""
         with tempfile.TemporaryFile() as file:
             file.truncate(ADDRESS_SPACE)
             self._zeros = mmap.mmap(file.fileno(), ADDRESS_SPACE)
@@ -100,6 +102,8 @@ class FakeTensors(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         if _is_free(func):
+            if func.overloadpacket is aten._local_scalar_dense:
+                self.observer(func, args, ())
             return func(*args, **kwargs)
         stand_in = self.stand_ins.get(func) or self.stand_ins.get(func.namespace)
         return (stand_in or self.run)(func, *args, **kwargs)
@@ -118,6 +122,18 @@ class FakeTensors(TorchDispatchMode):
             outputs = self._make(recipe.outputs, func, inputs)
         if workspace := self.workspaces.get(func):
             self.ledger.borrow(workspace(*args, **kwargs), func)
+        if func.overloadpacket not in UNINITIALIZED:
+            self.observer(func, (args, kwargs), outputs)
+        return outputs
+
+    def as_one_kernel(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only its outputs are made."""
+        on_meta = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+        observer, self.observer = self.observer, lambda *_: None
+        shapes = function(*on_meta[0], **on_meta[1])
+        self.observer = observer
+        outputs = tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), shapes)
+        observer(function.__name__, (args, kwargs), outputs)
         return outputs
 
     def _describe(self, values: Any, inputs: list[torch.Tensor]) -> tuple:

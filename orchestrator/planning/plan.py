@@ -87,7 +87,9 @@ def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int
     if not hardware.on_gpu:  # These kernels run on GPUs alone, wherever they are installed.
         shape = replace(shape, fused_delta_rule=False, fused_convolution=False, fused_scan=False)
     rows = train.micro_batch or 1
-    work = Workload(config, shape, layout, hardware.per_node, itemsize, length, rows, False)
+    work = Workload(
+        config, shape, layout, hardware.per_node, itemsize, length, rows, False, hardware.on_gpu
+    )
 
     def comfortable(work: Workload) -> bool:
         fullness = Plan(work, hardware).fullness

@@ -95,6 +95,7 @@ class ModelShape:
     """For each of their weights, if the files hold them in FP8 or FP4."""
     fused_attention: bool
     fused_norms: bool
+    fused_mlp: bool
     drops_out: bool
     """Whether the model itself draws random numbers in training."""
     text_config: Any
@@ -145,9 +146,9 @@ class ModelShape:
 
 
 def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
-    from trainers.kernels.fused_layers import is_llama_norm
     from trainers.modeling.module_map import is_within, map_modules
     from trainers.modeling.quantized_experts import packable_experts
+    from trainers.modeling.recognition import mlp_activation, norm_of
     from trainers.modeling.routing import expert_count
 
     module_map, text = map_modules(skeleton), skeleton.config.get_text_config()
@@ -197,7 +198,8 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         stored_expert_bytes=stored_expert_bytes(skeleton.config),
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
-        fused_norms=any(map(is_llama_norm, skeleton.modules())),
+        fused_norms=any(map(norm_of, skeleton.modules())),
+        fused_mlp=any(map(mlp_activation, skeleton.modules())),
         drops_out=any(chances),
         text_config=_settings_of(text),
         fused_delta_rule=any(distributions(name="fla-core")),

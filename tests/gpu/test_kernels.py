@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from tests.trainers.kernels.test_fused_layers import check_norm
+from tests.trainers.modeling.test_fused_layers import check_against_stock, model_of
 from trainers.batching.batches import Batch
 from trainers.batching.tokens import TokenSequence
 from trainers.job import LoraSpec
+from trainers.kernels import compiled
+from trainers.kernels.log_probs import LogitShaping, head_log_probs
+from trainers.kernels.permutation import Permutation
 from trainers.modeling import attention
 from trainers.modeling.adapter import Adapter
 from trainers.modeling.forward import StepMode, scoring
@@ -64,9 +67,49 @@ def test_flash_attention_over_a_prefix_tree_equals_each_row_alone(dtype, window,
         assert (ours - theirs).norm() / theirs.norm() < 2 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_the_fused_norm_equals_transformers(dtype):
-    check_norm("cuda", dtype)
+@pytest.fixture
+def compiling(monkeypatch):
+    """Even what is small."""
+    torch.compiler.reset()
+    monkeypatch.setattr(compiled, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(compiled.Compiled, "_agrees", {})
+    yield
+    assert compiled.failures == []
+    assert compiled.Compiled._agrees
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "dtype", "tolerance"),
+    [
+        ("qwen3", 0.0, torch.bfloat16, 0.06),
+        ("gemma2", None, torch.float32, 1e-4),
+        ("qwen3_5_text", 0.0, torch.float32, 1e-3),
+    ],
+    ids=str,
+)
+def test_compiled_layers_equal_stock_code(compiling, kind, lora, dtype, tolerance):
+    tokens = torch.arange(3, 283, device=GPU).view(2, -1)
+    check_against_stock(model_of(kind).to(GPU), lora, tokens, dtype, tolerance)
+
+
+def test_the_compiled_loss_and_permutation_equal_autograd(compiling):
+    torch.manual_seed(0)
+    shapes = [(300, 64), (300, 4), (1001, 64)]
+    states, weights, head = inputs = [
+        torch.randn(s, device=GPU, requires_grad=True) for s in shapes
+    ]
+    chosen, targets = (
+        torch.randint(9, (300, 4), device=GPU),
+        torch.randint(1001, (300,), device=GPU),
+    )
+    order = Permutation(chosen)
+    mixed = order.combine(order.spread(states) * order.experts[:, None], weights, torch.float32)
+    shaping = LogitShaping(0.01, 3.0)
+    found, _ = head_log_probs(mixed, head, None, targets, shaping, torch.float32, summed=True)
+    logits = (states * (chosen * weights).sum(1, keepdim=True)) @ head.T
+    expected = -F.cross_entropy(3 * torch.tanh(logits / 300), targets, reduction="none")
+    results = [(each, *torch.autograd.grad(each.sum(), inputs)) for each in (found, expected)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class Batch:
         least_width: int = 0,
         cp: Axis = ALONE,
     ) -> None:
-        put = partial(_put, device)
+        put = partial(put_on, device)
         self.filler = filler
         """Run only to keep the collectives in step; it counts for nothing."""
         self.lengths = [len(sequence) for sequence in sequences]
@@ -84,7 +84,7 @@ class Batch:
         if not any(run.ancestors for run in self.runs):
             return None
         keys = [self._slots_of([*run.ancestors, own]) for own, run in enumerate(self.runs)]
-        return _put(self.input_ids.device, np.concatenate(keys))
+        return put_on(self.input_ids.device, np.concatenate(keys))
 
     def _in_stretch(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these slots this rank holds, and where it holds them."""
@@ -183,7 +183,10 @@ class Batcher:
         return [fewest([share], limit)[0] for share in shares] if divided else fewest(shares, limit)
 
 
-def _put(device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.long) -> torch.Tensor:
+def put_on(
+    device: torch.device, array: np.ndarray, dtype: torch.dtype = torch.long
+) -> torch.Tensor:
+    """Without waiting for the device."""
     tensor = torch.tensor(array, dtype=dtype)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import PreTrainedConfig
 
-from trainers.job import LOGITS_PER_CHUNK
-from trainers.kernels.matmul import linear
+from trainers.job import logits_per_chunk
+from trainers.kernels.compiled import Compiled
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,9 @@ class _LogProbs(torch.autograd.Function):
         )
         for chunk, grad in head.chunks(differentiate=differentiate):
             if hidden_grad is not None:
-                hidden_grad[chunk] = linear(grad, head.weight.T)
+                hidden_grad[chunk] = grad @ head.weight
             head.add_gradients(chunk, grad, weight_grad, bias_grad)
+            del grad
         ctx.mark_non_differentiable(head.correct)
         return head.log_probs, head.correct
 
@@ -118,28 +120,21 @@ class _Head:
 
     def chunks(self, *, differentiate: bool) -> Iterator[tuple[slice, torch.Tensor]]:
         """If asked, gives each chunk of tokens with their gradients at the head's output."""
-        shaping, tokens = self.shaping, len(self.targets)
-        chunks = -(-tokens // max(1, LOGITS_PER_CHUNK // len(self.weight)))
+        tokens, most = len(self.targets), logits_per_chunk(on_gpu=not self.hidden.is_cpu)
+        chunks = -(-tokens // max(1, most // len(self.weight)))
         rows = -(-tokens // chunks)
         for start in range(0, tokens, rows):
             chunk = slice(start, start + rows)
             wanted = self.targets[chunk, None]
-            logits = linear(self.hidden[chunk], self.weight, self.bias).float()
-            slope: torch.Tensor | float = shaping.scale
-            if shaping.cap is not None:
-                squashed = torch.tanh(logits.mul_(shaping.scale / shaping.cap))
-                logits, slope = squashed * shaping.cap, (1 - squashed.square()) * shaping.scale
-            elif shaping.scale != 1:
-                logits.mul_(shaping.scale)
-            self.correct[chunk] = logits.argmax(1) == self.targets[chunk]
-            # On CPU a second tensor of this size would be mapped afresh, page by page.
-            log_probs = torch.log_softmax(logits, 1, out=logits if logits.is_cpu else None)
-            self.log_probs[chunk] = log_probs.gather(1, wanted)[:, 0]
+            self.log_probs[chunk], self.correct[chunk], grad, at_target = _scored(
+                F.linear(self.hidden[chunk], self.weight, self.bias),
+                wanted,
+                **vars(self.shaping),
+                differentiate=differentiate,
+            )
             if differentiate:
-                ones = log_probs.new_ones(wanted.shape)
-                grad = log_probs.exp_().scatter_add_(1, wanted, -ones)
-                grad = grad if shaping == LogitShaping() else grad.mul_(slope)
-                yield chunk, grad.to(self.weight.dtype)
+                yield chunk, grad.scatter_(1, wanted, at_target)
+                del grad
 
     def add_gradients(
         self,
@@ -152,6 +147,30 @@ class _Head:
             weight_grad += grad.T @ self.hidden[chunk]
         if bias_grad is not None:
             bias_grad += grad.sum(0)
+
+
+@Compiled
+def _scored(
+    logits: torch.Tensor, wanted: torch.Tensor, *, scale: float, cap: Any, differentiate: bool
+) -> tuple[torch.Tensor | None, ...]:
+    """The target's log-probability and whether it leads; then the gradient, and apart that at the target."""
+    shaped, slope = logits.float(), None
+    if cap is not None:
+        squashed = torch.tanh(shaped * (scale / cap))
+        shaped, slope = squashed * cap, (1 - squashed.square()) * scale
+    elif scale != 1:
+        shaped, slope = shaped * scale, shaped.new_full((), scale).expand_as(shaped)
+    top, likeliest = shaped.max(1, keepdim=True)
+    odds = (shaped - top).exp_()
+    total = odds.sum(1, keepdim=True)
+    own = shaped.gather(1, wanted) - top - total.log()
+    scores = own[:, 0], (likeliest == wanted)[:, 0]
+    if not differentiate:
+        return *scores, None, None
+    grad, at_target = odds.div_(total), own.expm1()
+    if slope is not None:
+        grad, at_target = grad.mul_(slope), at_target * slope.gather(1, wanted)
+    return *scores, grad.to(logits.dtype), at_target.to(logits.dtype)
 
 
 def _zeros(like: torch.Tensor | None, wanted: bool) -> torch.Tensor | None:

@@ -49,7 +49,7 @@ def packed_attention(
     query, key, value = (tensor.flatten(0, 1)[None] for tensor in (query, key, value))
     sinks = s_aux if s_aux is None else stretches.own_heads(s_aux).repeat(copies)
     output = _attend(query, key, value, packing, dropout, scaling, sliding_window, softcap, sinks)
-    return stretches.by_tokens(output[0].unflatten(1, (copies, -1)).transpose(0, 1)), None
+    return stretches.by_tokens(output.squeeze(0).unflatten(1, (copies, -1)).transpose(0, 1)), None
 
 
 def _attend(
@@ -138,7 +138,8 @@ def _varlen(
     scaling: float | None,
     window: int | None,
 ) -> torch.Tensor:
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    # The backward of an index would fill a new tensor.
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     output = varlen_attn(
         q,
         k,

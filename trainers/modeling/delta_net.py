@@ -9,15 +9,16 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from trainers.batching.batches import Batch
+from trainers.batching.batches import Batch, put_on
 from trainers.job import DELTA_RULE_CHUNK
-from trainers.kernels.fused_layers import forward_replaced
 from trainers.kernels.linear_attention import runs_kernel
+from trainers.modeling.patching import forward_replaced
 
 ARCHITECTURES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 
@@ -59,9 +60,9 @@ def _apart(
     functions = source.causal_conv1d_fn, source.torch_chunk_gated_delta_rule
     mix = partial(_mix, layer, *functions, filters)
     if len(lengths) == 1:
-        return mix(*(tensor[None] for tensor in inputs))[0]
+        return mix(*(tensor[None] for tensor in inputs)).squeeze(0)
     if all(runs_kernel(function, filters) for function in functions):
-        return mix(*(tensor[None] for tensor in inputs), *_boundaries(lengths, device))[0]
+        return mix(*(tensor[None] for tensor in inputs), *_boundaries(lengths, device)).squeeze(0)
     # The torch code knows no boundaries. It pads to whole chunks, so those with as many make a batch.
     batches, outputs = defaultdict(list), dict[int, torch.Tensor]()
     for number, length in enumerate(lengths):
@@ -87,7 +88,7 @@ def _mix(
     mixed = convolve(mixed.mT, filters, None, activation=layer.activation, seq_idx=owners).mT
     heads, repeats = decay.shape[2], layer.num_v_heads // layer.num_k_heads
     key_width = heads // repeats * layer.head_k_dim
-    *keyed, value = mixed.tensor_split([key_width, 2 * key_width], 2)
+    *keyed, value = mixed.split([key_width, key_width, heads * layer.head_v_dim], 2)
     query, key = (
         t.unflatten(2, (heads // repeats, -1)).repeat_interleave(repeats, 2) for t in keyed
     )
@@ -101,6 +102,5 @@ def _mix(
 @lru_cache(maxsize=1)  # The kernels know the same tensor again, and then need not read it back.
 def _boundaries(lengths: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:
     """Each token's sequence, and where the sequences begin and end."""
-    sizes = torch.tensor(lengths)
-    owners = torch.repeat_interleave(sizes)[None].int()
-    return owners.to(device), F.pad(sizes.cumsum(0), (1, 0)).to(device)
+    owners = np.repeat(np.arange(len(lengths)), lengths)[None]
+    return put_on(device, owners, torch.int32), put_on(device, np.cumsum([0, *lengths]))

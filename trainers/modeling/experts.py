@@ -10,12 +10,16 @@ from transformers.integrations.moe import ExpertsInterface
 
 from trainers.distributed.expert_parallel import Dispatch, mesh_of_experts
 from trainers.distributed.shards import local
+from trainers.kernels.gating import gated_halves
 from trainers.kernels.grouped import ALIGNMENT, PackedProduct, grouped
 from trainers.kernels.packing import Packing
+from trainers.kernels.permutation import Permutation
 
 FACTORED_EXPERTS = "raysft_factored"
 # On a module of experts, the `Packing` of each quantized weight. It outlives sharding.
 PACKINGS = "_raysft_packings"
+# Likewise its activation's name, while its gate is fused.
+FUSED_GATE = "_raysft_fused_gate"
 
 
 class Factors(NamedTuple):
@@ -49,13 +53,12 @@ def experts_forward(
     top_k_weights: torch.Tensor,
     **factors: Factors,
 ) -> torch.Tensor:
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    tokens = order // top_k_index.shape[1]
+    order = Permutation(top_k_index)
     # The sort is stable, so each expert's rows stand in the order of their copies.
     copies = max((lora.down.shape[1] for lora in factors.values()), default=1)
-    groups = chosen * copies + tokens // (len(hidden_states) // copies)
+    groups = order.experts * copies + order.tokens // (len(hidden_states) // copies)
     held = packing_of(experts, "down_proj", experts.down_proj) or experts.down_proj
-    rows = hidden_states[tokens].to(held.dtype)
+    rows = order.spread(hidden_states).to(held.dtype)
     if (mesh := mesh_of_experts(experts.down_proj)) is None:
         outputs = _own_experts(experts, rows, groups, copies, factors)
     else:
@@ -63,8 +66,7 @@ def experts_forward(
         dispatch = Dispatch(mesh, ends.diff(prepend=ends.new_zeros(1)))
         rows = dispatch.to_owners(rows)
         outputs = dispatch.back(_own_experts(experts, rows, dispatch.groups, copies, factors))
-    outputs = outputs[order.argsort()].unflatten(0, top_k_index.shape)
-    return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    return order.combine(outputs, top_k_weights, hidden_states.dtype)
 
 
 ExpertsInterface.register(FACTORED_EXPERTS, experts_forward)
@@ -90,21 +92,36 @@ def _own_experts(
             own_ends = torch.arange(1, len(rows) + 1, device=ends.device, dtype=ends.dtype)
         return PackedProduct.apply(inputs, weight, own_ends, packing, experts.is_transposed)
 
-    def project(inputs: torch.Tensor, name: str) -> torch.Tensor:
+    def update(inputs: torch.Tensor, name: str) -> torch.Tensor | None:
+        if (lora := factors.get(name)) is None:
+            return None
+        down, up = (_aligned(factor, dtype) for factor in lora[:2])
+        thin = grouped(F.dropout(inputs, lora.dropout, experts.training), down.mT, fine_ends)
+        scale = lora.scale
+        scale = scale[groups % copies, None] if isinstance(scale, torch.Tensor) else scale
+        return grouped((thin * scale).to(dtype), up, fine_ends)
+
+    def terms(inputs: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
         outputs = base(inputs := inputs.to(dtype), name)
         if experts.has_bias:
             outputs = outputs + local(getattr(experts, f"{name}_bias"))[groups // copies]
-        if (lora := factors.get(name)) is None:
-            return outputs
-        spare, scale = (0, 0, 0, -lora.down.shape[2] % ALIGNMENT), lora.scale
-        down, up = (F.pad(f.to(dtype), spare).flatten(0, 1).contiguous() for f in lora[:2])
-        thin = grouped(F.dropout(inputs, lora.dropout, experts.training), down.mT, fine_ends)
-        scale = scale[groups % copies, None] if isinstance(scale, torch.Tensor) else scale
-        return outputs + grouped((thin * scale).to(dtype), up, fine_ends)
+        return outputs, update(inputs, name)
 
-    if experts.has_gate:
-        return project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
-    return project(experts.act_fn(project(rows, "up_proj")), "down_proj")
+    def project(inputs: torch.Tensor, name: str) -> torch.Tensor:
+        outputs, added = terms(inputs, name)
+        return outputs if added is None else outputs + added
+
+    if not experts.has_gate:
+        return project(experts.act_fn(project(rows, "up_proj")), "down_proj")
+    if activation := vars(experts).get(FUSED_GATE):
+        return project(gated_halves(*terms(rows, "gate_up_proj"), activation), "down_proj")
+    return project(experts._apply_gate(project(rows, "gate_up_proj")), "down_proj")
+
+
+def _aligned(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    factor = factor.to(dtype, memory_format=torch.contiguous_format)
+    spare = -factor.shape[2] % ALIGNMENT
+    return (F.pad(factor, (0, 0, 0, spare)) if spare else factor).flatten(0, 1).contiguous()
 
 
 def _ends(groups: torch.Tensor, count: int) -> torch.Tensor:

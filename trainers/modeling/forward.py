@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 
 from trainers.batching.batches import Batch
 from trainers.distributed.mesh import ALONE, Axis
-from trainers.kernels.fused_layers import forward_replaced, fused_layers
 from trainers.kernels.log_probs import LogitShaping, head_log_probs
 from trainers.modeling.attention import PACKED_ATTENTION
 from trainers.modeling.delta_net import pack_delta_nets
 from trainers.modeling.divided_rows import DividedRows
+from trainers.modeling.fused_layers import fused_layers
+from trainers.modeling.patching import forward_replaced
 from trainers.modeling.routing import RouterWatch
 
 

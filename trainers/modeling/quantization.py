@@ -61,7 +61,18 @@ def through_nf4(
 
 
 def nf4_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
+    return list(filter(is_nf4, model.modules()))
+
+
+def is_nf4(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit" and not hasattr(module, "base_layer")
+
+
+def unpacked_nf4(weight: torch.Tensor, layer: Any) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    dense: torch.Tensor = dequantize_4bit(weight.data, layer.quant_state)
+    return dense
 
 
 def steady_nf4_layers(model: nn.Module, device: torch.device) -> None:

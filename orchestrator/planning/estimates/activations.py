@@ -126,8 +126,16 @@ def whole_chunks(length: int, chunk: int) -> int:
 
 
 def _dense(work: Workload, layer: Layer) -> Activations:
+    saved = _mlp_elements(work, layer.mlp)
     widest = max((matrix.outputs for matrix in layer.mlp), default=0)
-    return Activations(_mlp_elements(work, layer.mlp) * work.itemsize, 2 * widest * work.itemsize)
+    if work.megatron or not work.shape.fused_mlp:
+        return Activations(saved * work.itemsize, 2 * widest * work.itemsize)
+    # It keeps no activated gate, and LoRA's backward works out the product again.
+    _, out_of = _sides(layer.mlp)
+    inner = sum(matrix.inputs for matrix in out_of)
+    again = _inputs(work, out_of) if work.config.lora and not work.config.lora.dropout else 0
+    kept = saved - inner - again
+    return Activations(kept * work.itemsize, (3 * inner + again) * work.itemsize)
 
 
 def _experts(work: Workload, layer: Layer) -> Activations:

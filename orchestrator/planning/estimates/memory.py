@@ -16,7 +16,7 @@ from orchestrator.planning.estimates.weights import (
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32, in_gib
 from orchestrator.planning.shape import Layer
-from trainers.job import DEEPSPEED_BUCKET, LOGITS_PER_CHUNK
+from trainers.job import DEEPSPEED_BUCKET, logits_per_chunk
 
 ADAM_MOMENTS = 2 * FLOAT32
 
@@ -79,10 +79,9 @@ def _transformers(work: Workload) -> Memory:
 
 def _head_loss(work: Workload) -> float:
     shape, size = work.shape, work.itemsize
-    chunks = math.ceil(work.tokens * shape.vocabulary / LOGITS_PER_CHUNK)
-    chunk = work.tokens * shape.vocabulary / chunks
-    # The logits, their softmax and its gradient live until the next chunk's have been made.
-    held, arriving = chunk * (2 * FLOAT32 + size), chunk * (FLOAT32 + size) * (chunks > 1)
+    chunks = math.ceil(work.tokens * shape.vocabulary / logits_per_chunk(on_gpu=work.on_gpu))
+    # A chunk's gradient, and its logits.
+    held = arriving = work.tokens * shape.vocabulary / chunks * size
     if work.full or shape.saved_parameters >= shape.embedding:  # The head's own gradient.
         held += shape.embedding * FLOAT32
         arriving = max(arriving, shape.embedding * size)

@@ -28,6 +28,7 @@ class Workload:
     rows: int
     """Of that length, in one micro-batch."""
     recompute: bool
+    on_gpu: bool = True
 
     @property
     def megatron(self) -> bool:

@@ -2,7 +2,6 @@
 
 import copy
 from functools import cache
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,7 +26,6 @@ from trainers.batching.load_balancing import (
 from trainers.batching.prefixes import LEAST_SHARED, PrefixTree, common_length
 from trainers.batching.tokens import TokenSequence
 from trainers.job import LoraSpec, MicroBatchLimit
-from trainers.kernels import matmul
 from trainers.modeling.adapter import Adapter
 from trainers.modeling.forward import StepMode, scoring
 
@@ -132,11 +130,7 @@ def test_gradients_over_any_prefix_tree_equal_the_plain_loops(tiny_model, kind, 
     expected = plain.mean_loss(theirs, list(zip(ids, labels, strict=True)))
     batch = Batch(sequences, CPU, packed=True, shared=True)
     own, other = zip(*pairs, strict=True)
-    with (
-        scoring(ours, StepMode(True, True, True), torch.float32),
-        # Every other time, with the products of a model of real size.
-        mock.patch.multiple(matmul, LEAST_ROWS=1, LEAST_MULTIPLICATIONS=seed % 2 * 2**60),
-    ):
+    with scoring(ours, StepMode(True, True, True), torch.float32):
         loss = -ours(batch).log_probs.mean()
         found = (loss, *torch.autograd.grad(loss, own))
     torch.testing.assert_close(

@@ -44,7 +44,7 @@ def branching():
 )
 def test_chunked_log_probs_and_gradients_equal_autograd(monkeypatch, shaping, summed, loss):
     """Whether or not the head was told the truth about the loss."""
-    monkeypatch.setattr(log_probs, "LOGITS_PER_CHUNK", 4 * 13)
+    monkeypatch.setattr(log_probs, "logits_per_chunk", lambda on_gpu: 4 * 13)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in [(10, 6), (13, 6), (13,)]]
     targets = torch.randint(13, (10,))
