@@ -15,6 +15,7 @@ import transformers.modeling_utils
 import trainers.engines.passes
 import trainers.engines.train_state
 import trainers.generation.stored_adapter
+import trainers.modeling.loading
 import trainers.modeling.quantized_experts
 from benchmarks.trace.tensors import FakeTensors, aten
 from orchestrator.models.model import Model
@@ -61,7 +62,7 @@ def write_model(skeleton: Any, source: Path, folder: Path) -> None:
     for file in source.glob("*.py"):
         shutil.copy(file, folder)
     skeleton.config.save_pretrained(folder)
-    trainers.modeling.quantized_experts.StoredTensors = lambda *_, **__: None
+    trainers.modeling.loading.StoredTensors = lambda *_, **__: None
     trainers.modeling.quantized_experts.ExpertFiles = lambda *_: _ExpertFiles(skeleton)
     (folder / SINGLE_FILE).touch()
     transformers.modeling_utils.safe_open = lambda *_, **__: _WeightFile(skeleton)
@@ -101,6 +102,9 @@ class _ExpertFiles:
             return values, torch.empty(rows, columns // 32, dtype=torch.uint8)
         values = torch.empty(rows, columns, dtype=torch.float8_e4m3fn)
         return values, torch.empty(rows // 128, columns // 128)
+
+    def quantized_weights(self, _key: str, _expert: int) -> list[Any]:
+        return []
 
     def is_transposed(self, _key: str) -> bool:
         return False

@@ -19,6 +19,7 @@ from orchestrator.runs.parts import Setup
 from orchestrator.runs.record import Record
 from orchestrator.runs.result import Result
 from orchestrator.templates.chat_template import ChatTemplate
+from trainers.events import WorkerError
 from trainers.merging import portable
 from trainers.merging.changes import Change, adapter_changes, whole_weights
 from trainers.merging.merge import Merge
@@ -94,12 +95,15 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
 def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> Written:
     if result.full and result.config.parallel.engine == "megatron":
         # Megatron saves under the published names already.
-        source, packed = result.weights, False
+        source, quantization = result.weights, None
     else:
         model.download_weights()
-        source, packed = folder_with_weights(model.spec), "quantization_config" in model.settings
-    base = StoredTensors(weight_files(source), quantized=packed)
-    base.check_scales()
+        source, quantization = folder_with_weights(model.spec), model.quantization
+    base = StoredTensors(weight_files(source), quantization)
+    try:
+        base.check_scales()
+    except WorkerError as error:
+        raise InputError(f"{error} Or export the adapter instead.") from None
     if not result.full:
         trained = StoredTensors([result.weights / WEIGHTS_FILE])
         changes = adapter_changes(model.skeleton, result.weights, trained)
@@ -133,7 +137,7 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
     copy_files(result.weights, tokenizer, draft)
     write_model_settings(draft, source, name, model, untied=merge.untied)
 
-    notes.insert(0, f"The weights are {name}{', dequantized' if base.scales else ''}.")
+    notes.insert(0, f"The weights are {name}{', dequantized' if quantization else ''}.")
     if changes:
         notes[0] += f" Training changed {merge.changed_count:,} of {merge.tensor_count:,} tensors."
     if merge.rounding >= NOTABLE_ROUNDING:
@@ -201,7 +205,7 @@ def _nf4_changes(result: Result, model: Model, base: StoredTensors) -> dict[str,
 
 def _dtype(result: Result, base: StoredTensors) -> torch.dtype:
     """The base's own; but a run in float32 gives the answers that it was tested on only in that."""
-    if base.scales:
+    if base.scales or base.quantized:
         return torch.bfloat16
     wide = result.record.setup is not None and result.record.setup.dtype == "float32"
     return torch.float32 if wide else base.commonest_dtype

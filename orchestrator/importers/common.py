@@ -13,7 +13,7 @@ from orchestrator.importers.settings import Settings
 
 ONLY_SFT = "raysft imports supervised fine-tuning only"
 TEXT_ONLY = "raysft trains on text only"
-PREQUANTIZED = re.compile(r"\b(gptq|awq|aqlm|bnb-4bit)\b", re.IGNORECASE)
+PREQUANTIZED = re.compile(r"\b(gptq|awq|bnb-4bit)\b", re.IGNORECASE)
 WORKER_VARIABLES = re.compile(
     r"(NCCL|GLOO|NVTE|TORCH_NCCL)_\w+|PYTORCH(_CUDA)?_ALLOC_CONF|CUDA_DEVICE_MAX_CONNECTIONS"
     r"|OMP_NUM_THREADS",
@@ -31,12 +31,6 @@ def carry_model(job: Job, key: str) -> None:
     if looks_like_a_path(path) or (found and (found / "config.json").is_file()):
         path = job.paths.expect(settings, key, path)
     job.put("model.path", path)
-    if PREQUANTIZED.search(path.rpartition("/")[2]):
-        settings.lose(
-            key,
-            "by its name this model is quantized already, and raysft trains no such file. Put the "
-            "unquantized one in model.path, with model.quantize=nf4",
-        )
     if (revision := settings.text("model_revision", "main")) not in ("main", "master"):
         job.put("model.revision", revision)
     job.put_if_set("model.trust_remote_code", settings.flag("trust_remote_code"))
@@ -70,7 +64,9 @@ def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> Non
 def carry_quantization(job: Job, settings: Settings, bits: str, method: str, kind: str) -> None:
     if not (width := settings.text(bits)):
         return
-    if width != "4" or settings.choice(method, "bnb") not in ("bnb", "bitsandbytes", "auto"):
+    if PREQUANTIZED.search(str(job.get("model.path")).rpartition("/")[2]):
+        settings.choice(method)  # Such files train as they are.
+    elif width != "4" or settings.choice(method, "bnb") not in ("bnb", "bitsandbytes", "auto"):
         settings.choice(method)
         settings.lose(
             bits,

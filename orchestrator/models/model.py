@@ -67,6 +67,11 @@ class Model:
             ) from None
 
     @property
+    def quantization(self) -> dict[str, Any] | None:
+        """How its files are quantized, if they are."""
+        return getattr(self.skeleton.config, "quantization_config", None)
+
+    @property
     def positions(self) -> int | None:
         """The longest sequence that the model was made for."""
         text = self.settings.get("text_config") or self.settings

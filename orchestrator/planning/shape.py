@@ -9,6 +9,7 @@ from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 
+from orchestrator.planning.quantized_files import stored_bytes
 from trainers.job import LoraSpec
 
 # These lead back to the hidden state, and their outputs are only added to it.
@@ -92,7 +93,9 @@ class ModelShape:
     standard_experts: bool
     """Whether they are fused, and run through transformers' interface for experts."""
     stored_expert_bytes: float | None
-    """For each of their weights, if the files hold them in FP8 or FP4."""
+    """For each of their weights, if the files hold them quantized."""
+    stored_linear_bytes: float | None
+    """Likewise for linear layers, if those can stay so."""
     fused_attention: bool
     fused_norms: bool
     fused_mlp: bool
@@ -196,6 +199,9 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
         top_k=getattr(text, "num_experts_per_tok", 1) if experts else 0,
         standard_experts=bool(packable_experts(skeleton)),
         stored_expert_bytes=stored_expert_bytes(skeleton.config),
+        stored_linear_bytes=stored_bytes(
+            getattr(skeleton.config, "quantization_config", None) or {}
+        ),
         fused_attention=bool(skeleton._supports_sdpa)
         and not getattr(text, "attn_logit_softcapping", None),
         fused_norms=any(map(norm_of, skeleton.modules())),
@@ -211,6 +217,10 @@ def shape_of(skeleton: Any, lora: LoraSpec | None) -> ModelShape:
 def stored_expert_bytes(config: Any) -> float | None:
     if not (stored := getattr(config, "quantization_config", None)):
         return None
+    if own := stored_bytes(stored):
+        # transformers leaves fused experts out when it saves a model in bitsandbytes.
+        older = str(getattr(config, "transformers_version", None) or "5").startswith("4.")
+        return own if older or "bnb_4bit_quant_type" not in stored else None
     fp4 = stored.get("quant_method") == "mxfp4" or getattr(config, "expert_dtype", None) == "fp4"
     return FP4_BYTES if fp4 else 1
 

@@ -15,6 +15,7 @@ from orchestrator.planning.checks import check_layout, missing_software, refuse_
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.rules import check_mtp
 from orchestrator.planning.parallel_keys import LAYOUT_KEYS, with_layout
+from orchestrator.planning.quantized_files import check_quantized_files
 from orchestrator.planning.shape import ModelShape, shape_of
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.identity import as_it_began
@@ -68,6 +69,7 @@ class Checker:
         config = as_it_began(config, previous.config) if previous else config
         refuse_missing(missing_software(config))
         model = self._model(config, previous)
+        check_quantized_files(config, model)
         if (adapter := _key(config, "lora") + str(config.train.router)) not in self._adapters:
             lora = lora_spec(config, model)
             self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
@@ -84,7 +86,7 @@ class Checker:
                 self._begun.add(rows)
             else:
                 data = prepare_data(config, model)
-            _check_model(config, model, data)
+            _check_vocabulary(model, data)
             self._data[rows] = data
         inputs = Inputs(config, model, lora, shape, layout, self._data[rows])
         # A run that has begun goes on to its own curve, whatever has been learnt since.
@@ -109,20 +111,12 @@ class Checker:
             raise InputError("\n".join(reasons))
 
 
-def _check_model(config: Config, model: Model, data: PreparedData) -> None:
+def _check_vocabulary(model: Model, data: PreparedData) -> None:
     vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
     if (highest := max(split.counts.highest_token for split in data.splits)) >= vocabulary:
         raise InputError(
             f"model.path: the tokenizer gives token {highest}, and the model has only {vocabulary} "
             "embeddings. Check that they belong together."
-        )
-    method = (model.settings.get("quantization_config") or {}).get("quant_method")
-    readable = ("fp8",) if config.parallel.engine == "megatron" else ("fp8", "mxfp4")
-    if method is not None and (method not in readable or config.model.quantize):
-        raise InputError(
-            f"model.path: {config.model.path} is already quantized ({method}). Name the unquantized "
-            "model, with model.quantize=nf4 if memory is short. FP8 files train as they are, without it. "
-            "So do gpt-oss's MXFP4 files, except on Megatron."
         )
 
 

@@ -71,7 +71,8 @@ def write_small_model(model: Model, folder: Path, least_layers: int) -> int:
     trust = model.spec.trust_remote_code
     full = transformers.AutoConfig.from_pretrained(model.spec.folder, trust_remote_code=trust)
     settings = full.to_dict()
-    settings.pop("quantization_config", None)
+    for part in (settings, settings.get("text_config") or {}):
+        part.pop("quantization_config", None)
     if not trust:
         settings.pop("auto_map", None)
     _shrink(settings, least_layers)

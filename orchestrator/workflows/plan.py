@@ -25,6 +25,7 @@ from orchestrator.planning.estimates.speed import Speed, Volume, card_of, speed_
 from orchestrator.planning.hardware import Hardware
 from orchestrator.planning.parallel_keys import flow_style, layout_keys, with_layout
 from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.quantized_files import check_quantized_files
 from orchestrator.planning.shape import shape_of
 from orchestrator.training.jobs import total_steps
 
@@ -97,6 +98,7 @@ def plan_config(config: Config, hardware: Hardware, gpus: int | None = None) -> 
     _check_choice(hardware, gpus, automatic=automatic)
     with events.gathering_warnings() as warnings:
         model = open_model(config)
+        check_quantized_files(config, model)
         shape = shape_of(model.skeleton, lora_spec(config, model))
         splits = _measured(config, model)
         sizes = all_busy_first(config, gpus) if gpus else fewest_first(config, hardware)

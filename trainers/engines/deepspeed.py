@@ -50,7 +50,7 @@ class DeepSpeedEngine(Engine):
     def load(self, model: ModelSpec, unquantized: tuple[str, ...]) -> None:
         load = partial(load_model, model, self.dtype, self.ranks.device, unquantized=unquantized)
         if not self.sharded:
-            self.model = load(packs_experts=not self.full)
+            self.model = load(packs=not self.full)
             return
         first: Any = None
         shapes = skeleton(folder_with_weights(model), model.trust_remote_code)
@@ -73,7 +73,7 @@ class DeepSpeedEngine(Engine):
                 first.convert_to_zero_parameters([parameter])
             return parameter
 
-        self.model = load(cut=partition, packs_experts=False)  # It shards only floats.
+        self.model = load(cut=partition, packs=False)  # It shards only floats.
         replace_parameters(self.model, shard_of)  # type: ignore[arg-type]
         # Gathered whole: within a layer, ranks may call different modules, or none of an expert's.
         for name in map_modules(self.model).layers:

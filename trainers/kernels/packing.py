@@ -1,24 +1,24 @@
-"""Formats in which a frozen expert's weight is one line of bytes, so that it shards like any tensor."""
+"""Formats in which a frozen weight is one line of bytes, so that it shards like any tensor."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 
 from trainers.job import UNPACKED_AT_ONCE
+from trainers.storage.quantized_formats import Parts, QuantizedWeight, fp4_values
 
 NF4_BLOCK, NF4_SCALE_BLOCK = 64, 256
-FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-EXPONENT_BIAS = 127
+EXPONENT_BIAS, PART_ALIGNMENT = 127, 16
 
 
 @dataclass(frozen=True)
 class Packing(ABC):
     shape: tuple[int, ...]
-    """Of one expert's weight."""
+    """Of a linear layer's weight, or of one expert's."""
     dtype: torch.dtype
     """That it is unpacked to."""
 
@@ -74,10 +74,8 @@ class Scaled(Packing):
 
     def _unpack(self, lines: torch.Tensor, into: torch.Tensor) -> None:
         values, scales = lines.tensor_split([-math.prod(self.grid) * self.scale_dtype.itemsize], 1)
-        if self.value_dtype == torch.int8:
-            values = F.embedding(values.int(), _fp4_pairs(lines.device))
-        else:
-            values = values.view(self.value_dtype).float()
+        fp4 = self.value_dtype == torch.int8
+        values = fp4_values(values) if fp4 else values.view(self.value_dtype).float()
         if self.scale_dtype in (torch.uint8, torch.float8_e8m0fnu):
             scales = (scales.float() - EXPONENT_BIAS).exp2()
         else:
@@ -85,6 +83,53 @@ class Scaled(Packing):
         (rows, columns), into = self.grid, into.mT if self.transposed else into
         blocks = into.unflatten(2, (columns, -1)).unflatten(1, (rows, -1))
         torch.mul(values.view_as(blocks), scales.view(-1, rows, 1, columns, 1), out=blocks)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    rows: int
+    parts: tuple[tuple[str, torch.dtype, torch.Size, int], ...]
+    """Each with the byte that it begins at."""
+    batches: bool
+    unpack: Callable[[Parts], torch.Tensor] = field(compare=False)
+
+    def parts_in(self, lines: torch.Tensor) -> Parts:
+        return {
+            name: lines[..., start : start + shape.numel() * dtype.itemsize]
+            .view(dtype)
+            .view((*lines.shape[:-1], *shape))
+            for name, dtype, shape, start in self.parts
+        }
+
+
+@dataclass(frozen=True)
+class Verbatim(Packing):
+    """The tensors of files that were quantized beforehand, end to end."""
+
+    pieces: tuple[_Piece, ...]
+    """The stored weights that make its rows: an expert's gate, and its up projection."""
+
+    @classmethod
+    def of(
+        cls, weights: Sequence[QuantizedWeight], dtype: torch.dtype
+    ) -> tuple["Verbatim", torch.Tensor]:
+        """With the line."""
+        pieces, chunks, end = [], [], 0
+        for weight in weights:
+            parts = []
+            for name, tensor in weight.read().items():
+                parts.append((name, tensor.dtype, tensor.shape, end))
+                chunks += [tensor, torch.zeros(-tensor.nbytes % PART_ALIGNMENT, dtype=torch.uint8)]
+                end += tensor.nbytes + len(chunks[-1])
+            pieces.append(_Piece(weight.shape[0], tuple(parts), weight.batches, weight.unpack))
+        shape = (sum(piece.rows for piece in pieces), *weights[0].shape[1:])
+        return cls(shape, dtype, tuple(pieces)), _line(*chunks)
+
+    def _unpack(self, lines: torch.Tensor, into: torch.Tensor) -> None:
+        rows = into.split([piece.rows for piece in self.pieces], 1)
+        for piece, own in zip(self.pieces, rows, strict=True):
+            for line, weight in [(lines, own)] if piece.batches else zip(lines, own, strict=True):
+                weight.copy_(piece.unpack(piece.parts_in(line)))
 
 
 def _line(*tensors: torch.Tensor) -> torch.Tensor:
@@ -102,10 +147,3 @@ def _scale_table(device: torch.device) -> torch.Tensor:
 
     table: torch.Tensor = create_dynamic_map()
     return table.to(device)
-
-
-@cache
-def _fp4_pairs(device: torch.device) -> torch.Tensor:
-    """The two values of each byte, the low half's first."""
-    values = [sign * magnitude for sign in (1.0, -1.0) for magnitude in FP4_MAGNITUDES]
-    return torch.tensor([(low, high) for high in values for low in values], device=device)

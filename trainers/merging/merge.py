@@ -111,7 +111,7 @@ class Merge:
         stored = self._base.dtypes[source]
         if stored == torch.float32 != self._commonest:
             return stored  # The few that a 16-bit model keeps wide need it.
-        return self.dtype if stored or source in self._base.scales else None
+        return self.dtype if stored or self._base.is_quantized(source) else None
 
     def _merged(self, name: str) -> torch.Tensor:
         source = self._sources[name]

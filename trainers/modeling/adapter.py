@@ -154,14 +154,15 @@ def _seen_unsharded(
             if parameter is None:
                 continue
             originals.append((slots, key, parameter))
-            packing, shape = (
-                packing_of(module, key, parameter),
-                getattr(parameter, "ds_shape", parameter.shape),
-            )
-            if is_within(name, copied):
-                stand_in = packing.unpack(whole(parameter)) if packing else whole(parameter)
+            packing = packing_of(module, key, parameter)
+            shape = getattr(parameter, "ds_shape", parameter.shape)
+            shape = (*shape[:-1], *packing.shape) if packing else shape
+            if not is_within(name, copied):
+                stand_in = torch.zeros(()).expand(shape)
+            elif packing:
+                stand_in = packing.unpack(torch.atleast_2d(whole(parameter))).view(shape)
             else:
-                stand_in = torch.zeros(()).expand((shape[0], *packing.shape) if packing else shape)
+                stand_in = whole(parameter)
             slots[key] = nn.Parameter(stand_in, requires_grad=False)
     try:
         yield

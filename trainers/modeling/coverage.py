@@ -39,7 +39,7 @@ def coverage(model: PreTrainedModel, module_map: ModuleMap) -> dict[str, Any]:
     for name, parameter in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         if packing := packing_of(model.get_submodule(path), leaf, parameter):
-            sizes[name] = len(parameter) * math.prod(packing.shape)
+            sizes[name] = math.prod((*parameter.shape[:-1], *packing.shape))
             nf4_experts += sizes[name] * isinstance(packing, Nf4)
     base = {
         name.replace(".base_layer", ""): n for name, n in sizes.items() if ".default." not in name

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from trainers.modeling.stored_names import StoredNames
+from trainers.storage.quantized_formats import QuantizedWeight
 from trainers.storage.stored_tensors import StoredTensors
 
 
@@ -41,6 +42,11 @@ class ExpertFiles:
             return None
         values, scales = zip(*(self._stored.read_quantized(*s) for s in sources), strict=True)
         return _joined(values), _joined(torch.atleast_2d(scales))
+
+    def quantized_weights(self, key: str, expert: int) -> list[QuantizedWeight]:
+        """Those that make its rows, if a tool has quantized them all."""
+        found = [self._stored.quantized.get(name) for name, _ in self._sources(key, expert)]
+        return [weight for weight in found if weight] if all(found) else []
 
     def is_transposed(self, key: str) -> bool:
         """Whether `read_quantized` gives the transpose of the model's weight."""

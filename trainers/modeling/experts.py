@@ -16,7 +16,7 @@ from trainers.kernels.packing import Packing
 from trainers.kernels.permutation import Permutation
 
 FACTORED_EXPERTS = "raysft_factored"
-# On a module of experts, the `Packing` of each quantized weight. It outlives sharding.
+# On a module, the `Packing` of each quantized weight. It outlives sharding.
 PACKINGS = "_raysft_packings"
 # Likewise its activation's name, while its gate is fused.
 FUSED_GATE = "_raysft_fused_gate"

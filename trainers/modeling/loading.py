@@ -1,8 +1,10 @@
 """Loads a base model: whole, quantized, or cut into shards as its tensors are read."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,17 @@ from trainers.memory_use import keep_freed_tensors, return_freed_tensors
 from trainers.modeling.module_map import map_modules
 from trainers.modeling.precision import float32_names, mark_float32
 from trainers.modeling.quantization import nf4_config, steady_nf4_layers
-from trainers.modeling.quantized_experts import Owned, QuantizedExperts
-from trainers.storage.model_files import folder_with_weights
+from trainers.modeling.quantized_experts import Owned, QuantizedExperts, packable_experts
+from trainers.modeling.quantized_linears import QuantizedLinears
+from trainers.storage.model_files import folder_with_weights, weight_files
+from trainers.storage.quantized_formats import format_of
+from trainers.storage.stored_tensors import StoredTensors
 
 Cut = Callable[[str, nn.Parameter], torch.Tensor]
 """Takes the end of a parameter's name, and its value."""
 NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
+# NVIDIA's older files say here, and not in config.json, how they are quantized.
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 def compute_dtype(requested: str, device: torch.device) -> torch.dtype:
@@ -48,9 +55,19 @@ def skeleton(
     """The model with shapes and no values. Of a multimodal one, the text part where it has a class."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
+        model = AutoModelForCausalLM.from_config(
             config, trust_remote_code=trust_remote_code, **({"dtype": dtype} if dtype else {})
         )
+    parts = (config, config.get_text_config())
+    stored = next(
+        filter(None, (getattr(part, "quantization_config", None) for part in parts)), None
+    )
+    if not stored and (folder / MODELOPT_FILE).exists():
+        stored = json.loads((folder / MODELOPT_FILE).read_bytes())["quantization"]
+        stored["quant_method"] = "modelopt"
+    if stored:
+        model.config.quantization_config = stored
+    return model
 
 
 def load_model(
@@ -62,12 +79,12 @@ def load_model(
     cut: Cut | None = None,
     owned: Owned = range,
     masters: bool = False,
-    packs_experts: bool = True,
+    packs: bool = True,
 ) -> PreTrainedModel:
     """With `cut`, each parameter is a placeholder of the right shape; see `shard_of`.
 
     With `masters`, all parameters are float32, for a model that will compute in `dtype`. Then, or
-    without `packs_experts`, the experts of quantized files are unpacked.
+    without `packs`, all the weights of quantized files are unpacked.
     """
     folder = folder_with_weights(spec)
     shapes = skeleton(folder, spec.trust_remote_code, dtype)
@@ -80,15 +97,24 @@ def load_model(
         master = masters and isinstance(tensor, nn.Parameter)
         return torch.float32 if master or name in kept else dtype
 
+    stored, packs = getattr(shapes.config, "quantization_config", None), packs and not masters
+    files, own_format = partial(StoredTensors, weight_files(folder), stored), format_of(stored)
     options: dict[str, Any] = {}
     if spec.quantize:
         options["quantization_config"] = nf4_config(shapes, map_modules(shapes), dtype, unquantized)
-    elif stored := getattr(shapes.config, "quantization_config", None):
+    elif own_format:
+        options["config"] = _as_if_unquantized(folder, spec.trust_remote_code)
+    elif stored:
         kind = Mxfp4Config if stored["quant_method"] == "mxfp4" else FineGrainedFP8Config
         options["quantization_config"] = kind(dequantize=True)
-    experts = QuantizedExperts.of(spec, shapes, folder) if packs_experts and not masters else None
+    linears = QuantizedLinears(shapes, files()) if own_format else None
+    nf4, experts = bool(spec.quantize and spec.quantize_experts), None
+    if (own_format or (packs and (nf4 or stored))) and packable_experts(shapes):
+        experts = QuantizedExperts(shapes, folder, files(), nf4=nf4)
     with _cutting(cut, dtype_of):
-        with experts.left_out() if experts else nullcontext():
+        with ExitStack() as building:
+            for ours in filter(None, (linears, experts)):
+                building.enter_context(ours.left_out())
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=torch.float32 if masters else dtype,
@@ -99,7 +125,9 @@ def load_model(
                 **options,
             )
         if experts:
-            experts.fill(model, dtype, device, owned if cut else None)
+            experts.fill(model, dtype, device, owned if cut else None, unpack=not packs)
+        if linears:
+            linears.fill(model, dtype, device, kept if packs else None)
     if missing := sorted(report["missing_keys"]):
         raise WorkerError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}; they "
@@ -120,6 +148,13 @@ def load_model(
         keep_freed_tensors()
     model.requires_grad_(False)
     return model
+
+
+def _as_if_unquantized(folder: Path, trust_remote_code: bool) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
 
 
 def shard_of(placeholder: torch.Tensor) -> torch.Tensor:

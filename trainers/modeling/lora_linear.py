@@ -14,8 +14,10 @@ from torch import nn
 
 from trainers.kernels.gating import gated
 from trainers.kernels.lora import Projection, project
+from trainers.modeling.experts import packing_of
 from trainers.modeling.precision import FLOAT32_NAMES
 from trainers.modeling.quantization import is_nf4, unpacked_nf4
+from trainers.modeling.quantized_linears import unpacked_line
 
 SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -78,7 +80,8 @@ class LoraForward:
         activation: str | None = None,
     ) -> list[torch.Tensor]:
         base = self._base
-        dtype = base.compute_dtype if is_nf4(base) else base.weight.dtype
+        held = packing_of(base, "weight", base.weight) or base.weight
+        dtype = base.compute_dtype if is_nf4(base) else held.dtype
         dtype = torch.promote_types(inputs.dtype, dtype)
         gate = None if gate is None else gate.flatten(0, -2).to(dtype)
         projections = [member._projection() for member in members]
@@ -90,7 +93,11 @@ class LoraForward:
     def _projection(self) -> Projection:
         base, weight = self._base, self._base.weight
         # A sharded engine empties this parameter and fills it again, so no view of it is kept.
-        dense = partial(unpacked_nf4, weight, base) if is_nf4(base) else lambda: weight
+        dense: Callable[[], torch.Tensor] = lambda: weight  # noqa: E731
+        if is_nf4(base):
+            dense = partial(unpacked_nf4, weight, base)
+        elif packing := packing_of(base, "weight", weight):
+            dense = partial(unpacked_line, weight, packing)
         return Projection(dense, base.bias, *self._factors())
 
     def _beside_base(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Loads fused experts so that they stay quantized: in NF4, or in the FP8 or FP4 of their files.
+"""Loads fused experts so that they stay quantized: in NF4, or in the format of their files.
 
 transformers leaves them out of NF4, and unpacks the others for training. So it does not load them.
 """
@@ -15,12 +15,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trainers.events import WorkerError
-from trainers.job import ModelSpec
-from trainers.kernels.packing import NF4_BLOCK, Nf4, Packing, Scaled
+from trainers.kernels.packing import NF4_BLOCK, Nf4, Packing, Scaled, Verbatim
 from trainers.modeling.expert_files import ExpertFiles
 from trainers.modeling.experts import PACKINGS, choose_factored_experts, experts_forward
 from trainers.modeling.module_map import EXPERT_WEIGHTS, map_modules
-from trainers.storage.model_files import weight_files
 from trainers.storage.stored_tensors import StoredTensors
 
 Owned = Callable[[int], range]
@@ -38,18 +36,11 @@ def packable_experts(shapes: PreTrainedModel) -> list[str]:
 
 
 class QuantizedExperts:
-    def __init__(self, shapes: PreTrainedModel, folder: Path, *, nf4: bool) -> None:
-        self._folder, self._nf4 = folder, nf4
-        self._files = ExpertFiles(shapes, StoredTensors(weight_files(folder), quantized=not nf4))
+    def __init__(
+        self, shapes: PreTrainedModel, folder: Path, stored: StoredTensors, *, nf4: bool
+    ) -> None:
+        self._folder, self._nf4, self._files = folder, nf4, ExpertFiles(shapes, stored)
         self._waiting: dict[nn.Module, list[str]] = {}
-
-    @classmethod
-    def of(
-        cls, spec: ModelSpec, shapes: PreTrainedModel, folder: Path
-    ) -> "QuantizedExperts | None":
-        nf4 = bool(spec.quantize and spec.quantize_experts)
-        wanted = nf4 or getattr(shapes.config, "quantization_config", None)
-        return cls(shapes, folder, nf4=nf4) if wanted and packable_experts(shapes) else None
 
     @contextmanager
     def left_out(self) -> Iterator[None]:
@@ -67,7 +58,13 @@ class QuantizedExperts:
             yield
 
     def fill(
-        self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device, owned: Owned | None
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        device: torch.device,
+        owned: Owned | None,
+        *,
+        unpack: bool,
     ) -> None:
         """With `owned`, the weights are made on the host, and only those experts have values."""
         for path, module in model.named_modules():
@@ -79,9 +76,18 @@ class QuantizedExperts:
                         "and the weights belong together."
                     )
                 lines: Any = None
+                formats: set[Packing | None] = set()
                 # A rank that owns none reads one, to learn the format.
                 for expert in (owned(count) if owned else range(count)) or [0]:
                     packing, line = self._packed(key, expert, tuple(shape), dtype, device)
+                    if packing and unpack:
+                        packing, line = None, packing.unpack(line[None])[0]
+                    formats.add(packing)
+                    if len(formats) > 1:
+                        raise WorkerError(
+                            f"{self._folder}: the experts of {key} are not all quantized alike. "
+                            "Use the unquantized model."
+                        )
                     if lines is None:
                         lines = line.new_empty(
                             count, *line.shape, device="cpu" if owned else device
@@ -101,6 +107,10 @@ class QuantizedExperts:
         dtype: torch.dtype,
         device: torch.device,
     ) -> tuple[Packing | None, torch.Tensor]:
+        if weights := self._files.quantized_weights(key, expert):
+            verbatim, line = Verbatim.of(weights, dtype)
+            self._check(key, verbatim.shape, shape)
+            return verbatim, line
         if stored := self._files.read_quantized(key, expert):
             (values, scales), transposed = stored, self._files.is_transposed(key)
             found = (len(values), values.shape[1] * (1 + (values.dtype == torch.int8)))

@@ -1,8 +1,9 @@
-"""The tensors in a model's files, read one at a time; FP8 and FP4 ones as the values that they stand for."""
+"""The tensors in a model's files, read one at a time; quantized ones as the values that they stand for."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,37 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from trainers.events import WorkerError
+from trainers.storage.quantized_formats import Format, Layer, QuantizedWeight, format_of
 
 WIDE = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 # Some FP8 models keep their experts in FP4, two values to a byte.
 PACKED = "I8"
 BLOCKS = "_blocks"
+# For servers that quantize activations or the cache too, which training does not.
+SERVING_SCALES = (
+    ".input_scale",
+    ".input_zero_point",
+    ".input_global_scale",
+    ".k_scale",
+    ".v_scale",
+)
+# AWQ may scale a layer's input as it runs.
+INPUT_SCALES = (".act.scales", ".pre_quant_scale", ".weight_g_idx")
 
 
 class StoredTensors:
-    def __init__(self, paths: Sequence[Path], *, quantized: bool = False) -> None:
+    def __init__(
+        self, paths: Sequence[Path], quantization: Mapping[str, Any] | None = None
+    ) -> None:
+        """`quantization` is the model's `quantization_config`."""
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, torch.Size] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}
         """None for all but floats of 16 or 32 bits."""
         self.scales: dict[str, str] = {}
+        """Of the FP8 and MXFP4 weights that transformers can unpack."""
+        self.quantized: dict[str, QuantizedWeight] = {}
+        """All other quantized weights."""
         self._lacking: dict[str, str] = {}
         """The scales that quantized tensors should have beside them."""
         self.transposed: set[str] = set()
@@ -36,9 +54,43 @@ class StoredTensors:
                 kinds[name] = header.get_dtype()
                 self.dtypes[name] = WIDE.get(kinds[name])
             self.release()
-        if quantized:
+        if form := format_of(quantization):
+            self._gather_parts(form, kinds)
+        elif quantization:
             self._pair_scales(kinds)
             self._pair_blocks()
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self.scales or name in self.quantized
+
+    def _gather_parts(self, form: Format, kinds: dict[str, str]) -> None:
+        marks = [f".{mark}" for mark in form.marks]
+        layers: dict[str, dict[str, torch.Size]] = {
+            name.removesuffix(mark): {} for name in kinds for mark in marks if name.endswith(mark)
+        }
+        for name, kind in kinds.items():
+            if name.endswith(INPUT_SCALES):
+                raise WorkerError(
+                    f"{self.files[name]}: raysft cannot apply {name}. Use the unquantized model."
+                )
+            owners = (name.rsplit(".", depth)[0] for depth in (1, 2, 3))
+            if (
+                owner := next(filter(layers.__contains__, owners), None)
+            ) and name != f"{owner}.bias":
+                layers[owner][name.removeprefix(f"{owner}.")] = self.shapes.pop(name)
+            elif name.endswith(SERVING_SCALES):
+                del self.shapes[name]
+            elif kind.startswith(("F8", "I8", "U8")):
+                self._lacking[name] = f"{name.removesuffix('.weight')}{marks[0]}"
+        for owner, shapes in layers.items():
+            name, largest = f"{owner}.weight", max(shapes, key=lambda part: shapes[part].numel())
+            weight = form.weight(Layer(owner, shapes, partial(self._part, owner)))
+            self.quantized[name], self.shapes[name], self.dtypes[name] = weight, weight.shape, None
+            self.files.setdefault(name, self.files[f"{owner}.{largest}"])
+        self.release()
+
+    def _part(self, owner: str, part: str) -> torch.Tensor:
+        return self._raw(f"{owner}.{part}", None)
 
     def _pair_blocks(self) -> None:
         """gpt-oss's experts in MXFP4. They stand for a weight that is transposed."""
@@ -92,6 +144,8 @@ class StoredTensors:
         """The result may be the file's own memory: do not write to it."""
         if name in self._lacking:
             raise self._unscaled(name, self._lacking[name])
+        if quantized := self.quantized.get(name):
+            return quantized.unpack(quantized.read()).contiguous()
         if name not in self.scales:
             return self._raw(name, expert)
         from transformers.integrations.finegrained_fp8 import Fp8Dequantize

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from orchestrator.planning.estimates.activations import activations_of
 from orchestrator.planning.estimates.weights import (
-    NF4_SCALE_BYTES,
     fused_parameters,
-    nf4_sizes,
+    linear_unpacking_bytes,
+    nf4_scale_bytes,
+    saved_bytes,
     unpacking_bytes,
-    weight_bytes,
 )
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32, in_gib
@@ -60,7 +60,7 @@ def _transformers(work: Workload) -> Memory:
     saved, in_layer = _activations(work, shape.layers)
     for_head, for_layer, for_gather = _gathered(work)
     # Quantized weights are unpacked one at a time.
-    unpacked: float = max(nf4_sizes(work.config, shape.matrices), default=0) * size
+    unpacked = linear_unpacking_bytes(work.config, work.packed_linears, shape.matrices, size)
     if work.packed_experts:
         largest = max(m.parameters for m in shape.matrices if m.routed) / work.layout.ep
         unpacked = max(unpacked, unpacking_bytes(work.config, largest, size))
@@ -95,9 +95,10 @@ def _at_rest(work: Workload) -> Memory:
     deepspeed = parallel.engine == "deepspeed"
 
     stored = FLOAT32 if work.full and not deepspeed else size
-    nf4 = sum(nf4_sizes(work.config, shape.matrices))
+    saved = saved_bytes(work.packed_linears, shape.matrices, stored)
     fused, ep = fused_parameters(shape.matrices), work.layout.ep
-    weights = weight_bytes(shape.parameters - fused, nf4, stored) / shards + nf4 * NF4_SCALE_BYTES
+    weights = ((shape.parameters - fused) * stored - saved) / shards
+    weights += nf4_scale_bytes(work.config, shape.matrices)
     weights += fused * (work.packed_experts or stored) / (ep if work.divides_experts else shards)
     buffers = 0.0
     if deepspeed:
@@ -138,10 +139,9 @@ def _gathered(work: Workload) -> tuple[float, float, float]:
         whole = layer * size
         return head + 2 * whole, 3 * whole + reduced, 4 * whole + head
     if parallel.engine == "fsdp":
-        nf4 = sum(nf4_sizes(work.config, shape.matrices)) / len(shape.layers)
         largest = max(shape.layers, key=lambda x: x.parameters)
         fused = fused_parameters(largest.matrices)
-        gathered = weight_bytes(layer - fused, nf4, size)
+        gathered = (layer - fused) * size - saved_bytes(work.packed_linears, largest.matrices, size)
         if work.divides_experts:
             layer -= fused
         else:

@@ -75,7 +75,7 @@ def step_seconds(work: Workload, hardware: Hardware) -> float:
     weights = work.shape.parameters * work.itemsize / (layout.pp * max(layout.tp, layout.ep))
     passes = work.micro_batches * (2 + work.recompute)
     busy = (matmul_flops(work) + _attention_flops(work)) / (card.flops * SHARE_OF_PEAK)
-    read = passes * weights * (2 if work.config.model.quantize or work.packed_experts else 1)
+    read = passes * weights * (2 if work.packed_linears or work.packed_experts else 1)
     busy += read / card.memory_bytes_per_second
     busy = max(busy, passes * len(work.shape.layers) / layout.pp * LAUNCH_SECONDS)
     offloaded = 2 * work.micro_batches * weights * bool(parallel.offload_parameters)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from orchestrator.planning.estimates.weights import fused_parameters, nf4_sizes, weight_bytes
+from orchestrator.planning.estimates.weights import fused_parameters, saved_bytes
 from orchestrator.planning.estimates.workload import Workload
 from orchestrator.planning.hardware import FLOAT32
 
@@ -73,8 +73,10 @@ def _data_parallel(work: Workload) -> Sent:
     shape, size, zero = work.shape, work.itemsize, work.config.parallel.zero
     layout, shards, routed = work.layout, work.shards, work.trained_with_owners * FLOAT32
     world, gradients = layout.world, work.trained_parameters * FLOAT32 - routed
-    fused, nf4 = fused_parameters(shape.matrices), sum(nf4_sizes(work.config, shape.matrices))
-    weights = weight_bytes(shape.parameters - fused, nf4, size)
+    fused = fused_parameters(shape.matrices)
+    weights = (shape.parameters - fused) * size - saved_bytes(
+        work.packed_linears, shape.matrices, size
+    )
     weights += 0 if work.divides_experts else fused * (work.packed_experts or size)
     sent = 2 * work.micro_batches * weights * _ring(shards)
     exchanged: float = 2 * gradients

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config
-from orchestrator.planning.estimates.weights import packed_expert_bytes
+from orchestrator.planning.estimates.weights import packed_expert_bytes, packed_linear_bytes
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.shape import Layer, Matrix, ModelShape
 from trainers.job import LARGE_LAYER, MicroBatchLimit
@@ -53,8 +53,15 @@ class Workload:
     @property
     def packed_experts(self) -> float | None:
         """The bytes of each of their weights, if they stay quantized."""
-        unpacks = self.megatron or self.config.parallel.zero == 3
-        return None if unpacks else packed_expert_bytes(self.config, self.shape)
+        return None if self._unpacks else packed_expert_bytes(self.config, self.shape)
+
+    @property
+    def packed_linears(self) -> float | None:
+        return None if self._unpacks else packed_linear_bytes(self.config, self.shape)
+
+    @property
+    def _unpacks(self) -> bool:
+        return self.megatron or self.config.parallel.zero == 3
 
     @property
     def gathers_one_by_one(self) -> bool:

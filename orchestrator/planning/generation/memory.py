@@ -5,11 +5,13 @@ from itertools import accumulate, pairwise
 
 from orchestrator.config.schema import Config
 from orchestrator.planning.estimates.weights import (
-    NF4_SCALE_BYTES,
-    nf4_sizes,
+    linear_unpacking_bytes,
+    nf4_scale_bytes,
     packed_expert_bytes,
+    packed_linear_bytes,
+    packed_sizes,
+    saved_bytes,
     unpacking_bytes,
-    weight_bytes,
 )
 from orchestrator.planning.generation.mixers import Mixer
 from orchestrator.planning.hardware import FLOAT32, Hardware
@@ -62,12 +64,15 @@ class _LayerMemory:
     """A pass unpacks one quantized weight at a time, and casts one adapter."""
 
     @classmethod
-    def of(cls, layer: Layer, config: Config, size: int, packed: float | None) -> "_LayerMemory":
-        nf4, rank = nf4_sizes(config, layer.matrices), config.lora.rank if config.lora else 0
+    def of(cls, layer: Layer, config: Config, shape: ModelShape, size: int) -> "_LayerMemory":
+        packed, linears = packed_expert_bytes(config, shape), packed_linear_bytes(config, shape)
+        nf4 = packed_sizes(bool(config.model.quantize), layer.matrices)
+        rank = config.lora.rank if config.lora else 0
         adapters = [matrix.adapter_parameters(rank) for matrix in layer.matrices]
         fused = [matrix.parameters for matrix in layer.matrices if matrix.copies > 1]
-        base = weight_bytes(layer.parameters, sum(nf4), size) + sum(nf4) * NF4_SCALE_BYTES
-        unpacked: float = max(nf4, default=0) * size
+        base = layer.parameters * size - saved_bytes(linears, layer.matrices, size)
+        base += nf4_scale_bytes(config, layer.matrices)
+        unpacked = linear_unpacking_bytes(config, linears, layer.matrices, size)
         if packed and fused:  # They are read one expert at a time.
             base -= sum(fused) * (size - packed)
             unpacked, fused = max(unpacked, unpacking_bytes(config, max(fused), size)), []
@@ -80,9 +85,7 @@ class GenerationMemory:
         self._config, self._shape, self._on_gpu = config, shape, hardware.on_gpu
         self._size = size = hardware.itemsize(config.model.dtype)
         self._packed = packed_expert_bytes(config, shape)
-        self._layers = [
-            _LayerMemory.of(layer, config, size, self._packed) for layer in shape.layers
-        ]
+        self._layers = [_LayerMemory.of(layer, config, shape, size) for layer in shape.layers]
 
         saved = config.lora.modules_to_save if config.lora else ()
         self._trains_head = any(name.endswith("lm_head") for name in saved)
@@ -158,8 +161,8 @@ class GenerationMemory:
     def _mlp(self, layer: Layer, rows: int, width: int) -> float:
         shape, size = self._shape, self._size
         widest = max((matrix.outputs for matrix in layer.mlp), default=0)
-        # PEFT's own forward, which quantized layers keep, makes two more of the output.
-        copies = 5 if nf4_sizes(self._config, layer.matrices) else 3
+        # bitsandbytes makes its output apart from the adapter's.
+        copies = 3 + bool(self._config.model.quantize)
         most: float = rows * width * copies * widest * size
         if routed := layer.experts:
             inner = min(m.inputs for m in routed)
