@@ -1,8 +1,8 @@
-"""Each rank's peak private host memory under ZeRO-3 and FSDP2, against the model's size.
+"""Each rank's peak private host memory with sharded, divided and quantized weights, against the model's size.
 
     python benchmarks/host_memory.py [MODEL] [KEY=VALUE ...]
 
-A real `raysft train` runs on 4 workers, through load, LoRA, steps, validation and saves, while its
+A real `raysft train` runs on 2 workers, through load, LoRA, steps, validation and saves, while its
 workers are sampled from outside. Private memory is anonymous resident memory: the mapped weight
 files are shared page cache. The idle worker is one that runs the same job on a model of next to no
 size, so it has the same libraries loaded.
@@ -20,10 +20,13 @@ import psutil
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-WORKERS = 4
+WORKERS = 2
 ENGINES = {
     "ZeRO-3": ["parallel.engine=deepspeed", "parallel.zero=3"],
     "FSDP2": ["parallel.engine=fsdp"],
+    "FSDP2, ep 2": ["parallel.engine=fsdp", "parallel.ep=2"],
+    "NF4 but for experts": ["model.quantize=nf4", "model.quantize_experts=false"],
+    "NF4": ["model.quantize=nf4"],
 }
 TRIAGE = Path(__file__).parents[1] / "examples" / "triage"
 SAMPLE_SECONDS = 0.02
@@ -77,10 +80,12 @@ def main(model: str = MODEL, *overrides: str) -> None:
             *overrides,
         ]
         twin = weightless_twin(model, scratch / "twin")
-        print("| Engine | Model | Idle worker | Each rank's peak above idle | Fullest / model |")
-        print("| --- | --- | --- | --- | --- |")
+        print(
+            "| Engine | Model | Idle worker | Each rank's peak above idle | Fullest / model | Validation loss |"
+        )
+        print("| --- " * 6 + "|")
+        idle, _ = peaks([*job, *ENGINES["FSDP2"], f"model.path={twin}"], scratch / "idle")
         for engine, choice in ENGINES.items():
-            idle, _ = peaks([*job, *choice, f"model.path={twin}"], scratch / f"idle-{engine}")
             busy, record = peaks([*job, *choice, f"model.path={model}"], scratch / engine)
             setup = record["setup"]
             size = setup["base_parameters"] * (4 if setup["dtype"] == "float32" else 2)
@@ -88,7 +93,7 @@ def main(model: str = MODEL, *overrides: str) -> None:
             each = ", ".join(f"{amount / GIB:.2f}" for amount in above)
             print(
                 f"| {engine} | {size / GIB:.2f} GiB | {min(idle) / GIB:.2f} GiB | {each} GiB "
-                f"| {max(above) / size:.2f} |",
+                f"| {max(above) / size:.2f} | {record['best']['val_loss']:.4f} |",
                 flush=True,
             )
 

@@ -27,3 +27,8 @@ def engine_name(parallel: dict[str, Any]) -> str:
     name = f"ZeRO-{parallel['zero']}" if parallel["zero"] else str(parallel["engine"]).upper()
     divided = [f"{axis.upper()} {parallel[axis]}" for axis in ("ep", "cp") if parallel[axis] > 1]
     return f"{name} with {' and '.join(divided)}" if divided else name
+
+
+def recompute_in_words(recompute: bool, kept_layers: int) -> str:
+    kept = f" but for {kept_layers} layer{'s' * (kept_layers > 1)}" * bool(kept_layers)
+    return f"recompute on{kept}" if recompute else "recompute off"

@@ -135,6 +135,8 @@ class TrainJob:
     """The longest time between checkpoints, whatever the validations."""
     micro_batch: MicroBatchLimit = field(default_factory=MicroBatchLimit)
     recompute: bool = False
+    kept_layers: int = 0
+    """So many of the last layers are not recomputed, unless the job shares a pass."""
     train_router: bool = False
     router_balance: float | None = None
     from_checkpoint: Path | None = None
@@ -177,6 +179,7 @@ def shared_part(job: TrainJob) -> TrainJob:
         staging=Path(),
         steps=0,
         eval_every=0,
+        kept_layers=0,
         patience=None,
         save_seconds=None,
         from_checkpoint=None,

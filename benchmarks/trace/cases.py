@@ -91,7 +91,8 @@ def _training(plan: Plan, model: Model, lora: LoraSpec | None, home: Path) -> Re
         return result("not traced: a pipeline's ranks are not alike")
     if work.megatron:
         check_layout(work.config, model, work.shape, on_gpu=False)
-    setup = f"{work.rows} at once{', recompute' * work.recompute}"
+    layers = len(work.shape.layers) - work.kept_layers
+    setup = f"{work.rows} at once{f', {layers} layers recomputed' * work.recompute}"
     return result(setup, trace_training(plan, model, lora, home))
 
 

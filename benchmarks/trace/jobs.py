@@ -46,6 +46,7 @@ def trace_training(plan: Plan, model: Model, lora: LoraSpec | None, home: Path) 
         eval_every=STEPS,
         micro_batch=plan.work.micro_batch,
         recompute=work.recompute,
+        kept_layers=work.kept_layers,
         train_router=config.train.router,
         base_validation={"step": 0, "val_loss": 0.0},
     )

@@ -112,7 +112,8 @@ class TrainSection(Section):
     """The number of rows in one forward pass of one worker. By default raysft [chooses
     it](planning.md#how-train-uses-the-plan) to fit the memory."""
     recompute: AutoFlag = None
-    """Use gradient checkpointing. By default it is on only when memory is short."""
+    """Use gradient checkpointing. By default it is on only when memory is short, and in no more layers than
+    that takes."""
     lr: Annotated[Number, Field(ge=0)] = 1e-4
     """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

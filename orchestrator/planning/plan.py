@@ -1,5 +1,6 @@
 """A config's plan: its layout, micro-batch and recompute, with the memory and traffic that follow."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -66,6 +67,7 @@ class Plan(Footprint):
             "micro_batch": work.rows,
             "accumulation": work.micro_batches,
             "recompute": work.recompute,
+            "kept_layers": work.kept_layers,
             "stages": [memory.summary() for memory in self.memories],
             "host_memory_gib": in_gib(max(m.host for m in self.memories) * nodes.count(0)),
             "blind_test_memory_gib": in_gib(self.blind_test.peak_bytes),
@@ -81,7 +83,8 @@ def enough_tokens(hardware: Hardware) -> int:
 
 def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int) -> Plan:
     """Refuses an illegal layout. Where the config leaves them open, it chooses the largest useful
-    micro-batch that fits, and recomputes only if one row does not fit without."""
+    micro-batch that fits, and recomputes only if one row does not fit without: in as few layers as
+    the memory then allows."""
     train, layout = config.train, layout_of(config, shape)
     itemsize = hardware.itemsize(config.model.dtype)
     if not hardware.on_gpu:  # These kernels run on GPUs alone, wherever they are installed.
@@ -102,4 +105,10 @@ def make_plan(config: Config, shape: ModelShape, hardware: Hardware, length: int
         most = min(enough_tokens(hardware) * layout.cp // length, work.local_batch // fewest_passes)
         sizes = [n for n in range(most, 1, -1) if not (work.megatron and work.local_batch % n)]
         work = next(filter(comfortable, (replace(work, rows=n) for n in sizes)), work)
+    if recompute and train.recompute is None and not work.megatron:
+        counts = range(1, len(shape.layers))
+        kept = bisect_left(
+            counts, True, key=lambda n: not comfortable(replace(work, kept_layers=n))
+        )
+        work = replace(work, kept_layers=kept)
     return Plan(work, hardware)

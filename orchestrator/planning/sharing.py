@@ -52,7 +52,7 @@ def trials_per_pass(plan: Plan, mean_length: float, asked: int | None) -> int:
 
 def shared_peak_bytes(plan: Plan, trials: int) -> float:
     """The adapters are whole on every rank, on top of what the plan counts for one."""
-    wider = replace(plan, work=replace(plan.work, rows=trials * plan.work.rows))
+    wider = replace(plan, work=replace(plan.work, rows=trials * plan.work.rows, kept_layers=0))
     return wider.peak_bytes + trials * plan.work.trained_parameters * BYTES_PER_PARAMETER
 
 

@@ -157,6 +157,7 @@ class Worker(Part):
 
 class RecordedPlan(Part):
     recompute: bool
+    kept_layers: int = 0
 
 
 class Setup(Part):
@@ -187,6 +188,7 @@ class RecordedShortfall(Part):
     micro_batch: int
     filled: bool
     recompute: bool
+    kept_layers: int = 0
     doing: Activity
     fullness: float | None
 

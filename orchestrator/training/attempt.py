@@ -148,6 +148,7 @@ class Attempt:
             staging=self.folder.staging,
             micro_batch=choice.limit(plan),
             recompute=choice.recompute,
+            kept_layers=choice.kept_layers,
         )
         try:
             with pausing_on_sigterm(pool.pause), self._recorder.bar:

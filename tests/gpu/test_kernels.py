@@ -83,6 +83,7 @@ def compiling(monkeypatch):
     [
         ("qwen3", 0.0, torch.bfloat16, 0.06),
         ("gemma2", None, torch.float32, 1e-4),
+        ("qwen3_moe", None, torch.float32, 1e-4),
         ("qwen3_5_text", 0.0, torch.float32, 1e-3),
     ],
     ids=str,

@@ -72,6 +72,9 @@ class Passes:
             model.gradient_checkpointing_enable(options)
             model.disable_input_require_grads()
             cleanup.callback(model.gradient_checkpointing_disable)
+            # The last, as backward frees what they keep before it recomputes any other.
+            for name in module_map.layers[::-1][: job.kept_layers]:
+                model.get_submodule(name).gradient_checkpointing = False
         dtype, summed, cp = self._engine.dtype, self.objective.token_sum, self._ranks.cp
         cleanup.enter_context(scoring(model, self.mode, dtype, self.routers, summed=summed, cp=cp))
         self._timer.watch(map(model.get_submodule, module_map.layers), cleanup)

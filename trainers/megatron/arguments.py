@@ -98,6 +98,7 @@ def swift_arguments(
         "attention_backend": "auto",  # Its own default needs flash-attn, and shuts out cuDNN.
         # The fused loss rounds its gradient to bfloat16, whatever the model's dtype.
         "cross_entropy_loss_fusion": dtype == "bfloat16",
+        "moe_permute_fusion": on_gpu,
     }
     if job.recompute and "recompute_granularity" not in layout.options:
         defaults |= {"recompute_method": "uniform", "recompute_num_layers": 1}

@@ -1,4 +1,4 @@
-"""The forward pass of fused experts that have adapters, are quantized, or are divided among ranks."""
+"""The forward pass of fused experts, which may have adapters, be quantized, or be divided among ranks."""
 
 from contextlib import ExitStack
 from typing import Any, NamedTuple

@@ -12,7 +12,7 @@ from torch import nn
 from trainers.kernels.gating import gated
 from trainers.kernels.norm import add_and_normalize
 from trainers.kernels.rotary import rotate
-from trainers.modeling.experts import FUSED_GATE
+from trainers.modeling.experts import FUSED_GATE, choose_factored_experts
 from trainers.modeling.lora_linear import LoraForward
 from trainers.modeling.patching import forward_replaced
 from trainers.modeling.recognition import (
@@ -44,6 +44,8 @@ def fused_layers(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module, forward in forwards.items():
             undo.enter_context(forward_replaced(module, forward))
+        if any("has_gate" in vars(module) for module in model.modules()):
+            choose_factored_experts(model, undo)
         for experts in (module for module in model.modules() if vars(module).get("has_gate")):
             vars(experts)[FUSED_GATE] = gate_activation(experts)
             undo.callback(vars(experts).pop, FUSED_GATE, None)

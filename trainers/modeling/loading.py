@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,8 +113,8 @@ def load_model(
         experts = QuantizedExperts(shapes, folder, files(), nf4=nf4)
     with _cutting(cut, dtype_of):
         with ExitStack() as building:
-            for ours in filter(None, (linears, experts)):
-                building.enter_context(ours.left_out())
+            for ours in (linears, experts):
+                building.enter_context(ours.left_out() if ours else nullcontext())
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder,
                 dtype=torch.float32 if masters else dtype,

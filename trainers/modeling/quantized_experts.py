@@ -81,7 +81,7 @@ class QuantizedExperts:
                 for expert in (owned(count) if owned else range(count)) or [0]:
                     packing, line = self._packed(key, expert, tuple(shape), dtype, device)
                     if packing and unpack:
-                        packing, line = None, packing.unpack(line[None])[0]
+                        line, packing = packing.unpack(line[None])[0], None
                     formats.add(packing)
                     if len(formats) > 1:
                         raise WorkerError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
@@ -46,7 +47,7 @@ class SharedStepper:
             if job.from_checkpoint:
                 self.members[number].restore(job.from_checkpoint)
         self._call = engine.frozen(self._cleanup)
-        self._passes = Passes(jobs[0], base, report, timer, self._cleanup)
+        self._passes = Passes(replace(jobs[0], kept_layers=0), base, report, timer, self._cleanup)
         self.objective = self._passes.objective
         self._layers = StackedLayers(
             self._model, self.stack.targets, specs[0].dropout, self._cleanup

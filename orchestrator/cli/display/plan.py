@@ -11,7 +11,7 @@ from orchestrator.planning.hardware import GIB
 from orchestrator.planning.megatron.pipeline import format_stages
 from orchestrator.planning.parallel_keys import flow_style
 from orchestrator.planning.plan import Plan
-from orchestrator.wording import amount
+from orchestrator.wording import amount, recompute_in_words
 from orchestrator.workflows.plan import ASSUMED_ROWS, Planned
 
 MOST_NODES = 8
@@ -37,7 +37,7 @@ def show_plan(planned: Planned, terminal: Terminal) -> None:
     terminal.say(
         f"A step of {config.train.global_batch} rows: micro-batch {work.rows} x accumulation "
         f"{work.micro_batches} x DP {layout.dense_dp}. Rows of {work.length:,} tokens, "
-        f"recompute {'on' if work.recompute else 'off'}."
+        f"{recompute_in_words(work.recompute, work.kept_layers)}."
     )
     if layout.pp > 1:
         terminal.say(

@@ -6,7 +6,7 @@ from orchestrator.cli.display.blind_test import show_blind_test
 from orchestrator.cli.terminal import Terminal
 from orchestrator.runs.events import RunFinished, RunStarted, Tested, Validated, WorkersReady
 from orchestrator.runs.record import Record
-from orchestrator.wording import amount, engine_name
+from orchestrator.wording import amount, engine_name, recompute_in_words
 
 
 @dataclass
@@ -47,10 +47,8 @@ def _show_setup(record: Record, terminal: Terminal) -> None:
     device = hardware[0].device if hardware[0].gpu else "CPU"
     rows = "packed rows" if setup.packed else "padded rows"
     rows += ", shared prefixes once" * setup.shared_prefixes
-    recompute = "on" if setup.recompute else "off"
-    terminal.say(
-        f"{engine} on {len(hardware)} x {device}, {setup.dtype}, {rows}, recompute {recompute}."
-    )
+    recompute = recompute_in_words(setup.recompute, record.plan.kept_layers if record.plan else 0)
+    terminal.say(f"{engine} on {len(hardware)} x {device}, {setup.dtype}, {rows}, {recompute}.")
 
     def listed(counts: dict[str, int]) -> str:
         by_count: dict[int, list[str]] = {}

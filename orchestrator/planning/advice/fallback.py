@@ -1,9 +1,10 @@
 """The micro-batch and recompute to take once a plan's own have run out of memory. Pure."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from orchestrator.planning.plan import Plan
+from orchestrator.wording import recompute_in_words
 from trainers.events import Activity
 from trainers.job import MicroBatchLimit
 
@@ -19,15 +20,16 @@ class Choice:
     filled: bool
     """Whether more rows than that, if they are short, may fill the same room."""
     recompute: bool
+    kept_layers: int = field(default=0, kw_only=True)
 
     @classmethod
     def of(cls, plan: Plan) -> "Choice":
-        return cls(plan.work.rows, plan.work.micro_batch.sequences is None, plan.work.recompute)
+        work, filled = plan.work, plan.work.micro_batch.sequences is None
+        return cls(work.rows, filled, work.recompute, kept_layers=work.kept_layers)
 
     def applied_to(self, plan: Plan) -> Plan:
-        return replace(
-            plan, work=replace(plan.work, rows=self.micro_batch, recompute=self.recompute)
-        )
+        work = replace(plan.work, rows=self.micro_batch, recompute=self.recompute)
+        return replace(plan, work=replace(work, kept_layers=self.kept_layers))
 
     def limit(self, plan: Plan) -> MicroBatchLimit:
         if self.filled:
@@ -37,7 +39,7 @@ class Choice:
     def describe(self, plan: Plan) -> str:
         rows = f"{self.micro_batch} row{'s' * (self.micro_batch > 1)}"
         size = f"{self.limit(plan).tokens:,} tokens" if self.filled else rows
-        return f"micro-batches of {size} and recompute {'on' if self.recompute else 'off'}"
+        return f"micro-batches of {size} and {recompute_in_words(self.recompute, self.kept_layers)}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Shortfall(Choice):
             return no_smaller
         if self.recompute and not other.recompute and self.micro_batch == 1:
             return True
-        return no_smaller and other.recompute <= self.recompute
+        return no_smaller and (other.recompute, -other.kept_layers) <= (
+            self.recompute,
+            -self.kept_layers,
+        )
 
 
 def choices(plan: Plan) -> Iterator[Choice]:
@@ -73,6 +78,8 @@ def choices(plan: Plan) -> Iterator[Choice]:
         config.train.recompute is None and "recompute_granularity" not in config.parallel.megatron
     )
     yield own
+    if own.kept_layers:
+        yield (own := replace(own, kept_layers=0))
     while size_is_open and own.micro_batch > 1:
         yield (own := replace(own, micro_batch=own.micro_batch // 2))
     smallest = [own]

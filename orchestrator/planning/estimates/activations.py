@@ -94,7 +94,8 @@ def _delta_rule(work: Workload) -> Activations:
     heads, state = text.linear_num_value_heads, key * value / chunk
     convolved = 2 * text.linear_num_key_heads * key + heads * value
     convolution = convolved * size * (1 if shape.fused_convolution or work.megatron else 2)
-    norm = value * (3 * FLOAT32 + (2 + work.full) * size)
+    # Its input, the gate and the result; ours keeps the normed input too, and none in float32.
+    norm = value * (3 * FLOAT32 + (2 + work.full) * size if work.megatron else 4 * size)
     if shape.fused_delta_rule or work.megatron:
         # The kernel keeps its inputs and one triangular system, and finds the states again.
         rule = (2 * key + value + chunk) * size
@@ -146,6 +147,9 @@ def _experts(work: Workload, layer: Layer) -> Activations:
         matrices = matrices[: len(matrices) // shape.experts]
     # Megatron weights an expert's inner state, and transformers its output, which is so kept.
     visit = _mlp_elements(work, matrices) + (0 if work.megatron else shape.hidden)
+    clamped = hasattr(shape.text_config, "swiglu_limit")
+    if shape.standard_experts and not (work.megatron or clamped):  # Their gate is fused.
+        visit -= sum(matrix.inputs for matrix in matrices if matrix.is_output)
     saved = shape.top_k * visit * size + shape.experts * FLOAT32
     return Activations(saved, shape.top_k * 3 * shape.hidden * size)
 

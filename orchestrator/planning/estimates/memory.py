@@ -213,16 +213,20 @@ def _megatron(work: Workload, rank: int) -> Memory:
 
 def _activations(work: Workload, layers: Sequence[Layer]) -> tuple[float, float]:
     """What a micro-batch's forward saves, and the most that one layer's backward adds to that."""
-    saved = most = 0.0
+    saved, peaks = 0.0, []
     layer_input = work.tokens * work.shape.residual_width * work.itemsize
     if not work.megatron:  # The first layer is given whole rows.
         saved += layer_input * work.layout.cp * (work.layout.cp > 1)
-    for layer, count in Counter(layers).items():
+    recomputed = work.recompute * (len(layers) - work.kept_layers)
+    kept = 0.0
+    for (layer, again), count in Counter((x, n < recomputed) for n, x in enumerate(layers)).items():
         each = activations_of(work, layer)
         whole = work.tokens * each.saved + _casts(work, layer)
-        saved += count * (layer_input if work.recompute else whole)
-        most = max(most, work.tokens * each.transient + whole * work.recompute)
-    return saved, most
+        saved += count * layer_input * again
+        kept += count * whole * (not again)
+        # The kept layers come first in backward, and have been freed when one is recomputed.
+        peaks.append((again, work.tokens * each.transient + whole * again))
+    return saved + kept, max((size - kept * again for again, size in peaks), default=0)
 
 
 def _casts(work: Workload, layer: Layer) -> float:

@@ -73,7 +73,7 @@ def step_seconds(work: Workload, hardware: Hardware) -> float:
     parallel, layout = work.config.parallel, work.layout
     # Each pass reads all the weights that a rank uses; quantized ones are written out first.
     weights = work.shape.parameters * work.itemsize / (layout.pp * max(layout.tp, layout.ep))
-    passes = work.micro_batches * (2 + work.recompute)
+    passes = work.micro_batches * (2 + work.recomputed)
     busy = (matmul_flops(work) + _attention_flops(work)) / (card.flops * SHARE_OF_PEAK)
     read = passes * weights * (2 if work.packed_linears or work.packed_experts else 1)
     busy += read / card.memory_bytes_per_second
@@ -95,6 +95,6 @@ def _attention_flops(work: Workload) -> float:
     window = getattr(text, "sliding_window", None) or work.length
     reach = {"full_attention": work.length / 2, "linear_attention": 0}
     attended = sum(reach.get(layer.kind, min(window, work.length / 2)) for layer in shape.layers)
-    matmuls = 7 + 2 * work.recompute
+    matmuls = 7 + 2 * work.recomputed
     tokens = work.micro_batches * work.tokens
     return 2 * matmuls * width * attended * tokens / (work.layout.tp * work.layout.pp)

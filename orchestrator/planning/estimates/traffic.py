@@ -60,7 +60,7 @@ def traffic_of(work: Workload) -> Traffic:
 
 def matmul_flops(work: Workload) -> float:
     """Of one rank in a step, with the weights."""
-    passes, layout = 2 + work.full + work.recompute, work.layout
+    passes, layout = 2 + work.full + work.recomputed, work.layout
     tokens = work.local_batch * work.length
     return 2 * passes * work.shape.active_parameters * tokens / (layout.tp * layout.pp * layout.cp)
 
@@ -89,7 +89,7 @@ def _data_parallel(work: Workload) -> Sent:
     groups = [everyone[first : first + shards] for first in range(0, world, shards)]
     mixed = (m.inputs if m.is_output else m.outputs for m in shape.matrices if m.attention)
     visits = 2 * shape.hidden * shape.top_k * sum(bool(layer.experts) for layer in shape.layers)
-    crossings = (2 + work.recompute) * work.micro_batches * work.tokens * size
+    crossings = (2 + work.recomputed) * work.micro_batches * work.tokens * size
     return {
         "dp": (sent, groups),
         "replicas": (exchanged * _ring(world), [everyone]),
@@ -101,7 +101,7 @@ def _data_parallel(work: Workload) -> Sent:
 
 def _megatron(work: Workload) -> Sent:
     shape, layout, size = work.shape, work.layout, work.itemsize
-    tokens, passes = work.micro_batches * work.tokens, 2 + work.recompute
+    tokens, passes = work.micro_batches * work.tokens, 2 + work.recomputed
     crossings = 2 * passes * tokens * size * shape.hidden / layout.pp
     expert_layers = sum(bool(layer.experts) for layer in shape.layers)
     dispatched = crossings * expert_layers * shape.top_k / layout.tp

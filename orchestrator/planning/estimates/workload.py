@@ -29,6 +29,13 @@ class Workload:
     """Of that length, in one micro-batch."""
     recompute: bool
     on_gpu: bool = True
+    kept_layers: int = 0
+    """With `recompute`, so many of the last layers keep their activations all the same."""
+
+    @property
+    def recomputed(self) -> float:
+        """The share of the layers."""
+        return self.recompute * (1 - self.kept_layers / len(self.shape.layers))
 
     @property
     def megatron(self) -> bool:

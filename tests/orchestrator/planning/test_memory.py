@@ -107,6 +107,23 @@ def test_the_plan_is_near_the_trace_for_each_family_and_engine(tmp_path):
     assert not misses(lines)
 
 
+def test_no_more_layers_are_recomputed_than_the_memory_needs(tmp_path):
+    AutoConfig.for_model("llama", **SIZES | {"num_hidden_layers": 8}).save_pretrained(
+        tmp_path / "m"
+    )
+    recipe = {
+        "model": {"path": str(tmp_path / "m")},
+        "data": {"train": "x.jsonl", "max_length": 16384},
+    }
+    (file := tmp_path / "long.yaml").write_text(yaml.safe_dump(recipe))
+    (some,), (every,) = (
+        trace(file, "--gpu-memory", 12, *k) for k in ([], ["train.recompute=true"])
+    )
+    assert [int(line["setup"].split()[3]) for line in (some, every)] == [2, 8]
+    assert not misses([some, every], 0.05)
+    assert every["traced_gib"] + 2 < some["traced_gib"] < 0.85 * 12
+
+
 @pytest.mark.slow
 def test_with_the_kernels_of_linear_attention(tmp_path):
     recipe = write_recipe(tmp_path, "hybrid", "qwen3_5_text", {})

@@ -72,6 +72,11 @@ def test_the_loss_and_every_gradient_equal_stock_code(kind, lora):
     check_against_stock(model, lora, torch.arange(3, 41).view(2, -1))
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_trained_experts_and_routers_get_stock_gradients(kind):
+    check_against_stock(model_of(kind), None, torch.arange(3, 41).view(2, -1))
+
+
 @pytest.mark.parametrize(
     ("kind", "norms", "mlps", "blocks"),
     [
