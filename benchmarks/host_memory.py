@@ -76,6 +76,7 @@ def main(model: str = MODEL, *overrides: str) -> None:
             f"train={{steps: 3, global_batch: {WORKERS}, warmup: 0, eval_every: 3, recompute: true}}",
             f"data.validation={scratch / 'few.jsonl'}",
             "data.test=null",
+            "model.check_end_of_turn=false",  # The twin's weights are random.
             "env.THP_MEM_ALLOC_ENABLE=1",  # Gathering on CPU is mostly page faults.
             *overrides,
         ]

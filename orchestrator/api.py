@@ -87,12 +87,23 @@ def inspect_data(config: "ConfigSource", overrides: Overrides = ()) -> dict[str,
 
 
 def evaluate(
-    run: str | PathLike[str], overrides: Overrides = (), *, verbose: bool = False
+    run: str | PathLike[str],
+    overrides: Overrides = (),
+    *,
+    endpoint: str | None = None,
+    served_model: str | None = None,
+    verbose: bool = False,
 ) -> dict[str, Any]:
-    """Blind-tests a run again, on `data.test` if that is overridden, and returns the scores."""
+    """Blind-tests a run again, on `data.test` if that is overridden, and returns the scores.
+
+    With `endpoint`, it tests that server against the run, and returns what served.json holds.
+    """
     with _running(verbose=verbose):
         from orchestrator.workflows.evaluate import evaluate_run
+        from orchestrator.workflows.evaluate_served import evaluate_served
 
+        if endpoint:
+            return evaluate_served(run, overrides, endpoint, served_model).document()
         return evaluate_run(run, overrides).document()
 
 

@@ -12,6 +12,8 @@ _IN_TRAIN_EXTRA = {
     "optuna",
     "pandas",
     "peft",
+    "rapidfuzz",
+    "sacrebleu",
     "safetensors",
     "tensorboardX",
     "tokenizers",

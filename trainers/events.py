@@ -63,6 +63,8 @@ class Answer:
     row: int
     tokens: list[int]
     cut_off: bool
+    loss: float = 0.0
+    """Summed over the labelled tokens of the row's references."""
 
 
 @dataclass(frozen=True)

@@ -192,11 +192,21 @@ def shared_part(job: TrainJob) -> TrainJob:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
 class AnswerJob:
     model: ModelSpec
     engine: EngineSpec
     adapter: Path | None
     prompts: Path
+    """A row has a sequence for each reference, whose loss is taken too; or the prompt alone."""
     stop_tokens: tuple[int, ...]
     max_new_tokens: int
     batch: int
@@ -205,6 +215,8 @@ class AnswerJob:
     """Prompts are read in chunks of this many tokens, over all rows."""
     larger_batches: tuple[tuple[int, int], ...] = ()
     """For prompts up to a length, another batch."""
+    sampling: Sampling = Sampling()
+    """A row's draws depend on the seed and on the `line` that the file gives it, and on nothing else."""
 
 
 @dataclass(frozen=True)

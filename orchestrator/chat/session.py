@@ -14,7 +14,7 @@ from orchestrator.runs.result import Result
 from orchestrator.templates.conversation import BadRow, Conversation
 from trainers.events import WorkerError
 from trainers.generation.streaming import Streamer
-from trainers.job import ModelSpec
+from trainers.job import ModelSpec, Sampling
 from trainers.out_of_memory import is_out_of_memory
 
 Show = Callable[[str, str], None]
@@ -27,7 +27,10 @@ UNFINISHED = "\ufffd"
 
 
 class Session:
-    def __init__(self, result: Result, *, with_base: bool, max_new_tokens: int) -> None:
+    def __init__(
+        self, result: Result, *, with_base: bool, max_new_tokens: int, sampling: Sampling
+    ) -> None:
+        self._sampling, self._asked = sampling, 0
         self.system: str | None = None
         self.history: list[dict[str, Any]] = []
         self._max_new_tokens = max_new_tokens
@@ -73,6 +76,7 @@ class Session:
             limit = min(limit, self._positions - len(prompt))
         with showing(self._sides) as show, _explained():
             answers = {side: self._stream(prompt, limit, side, show) for side in self._sides}
+        self._asked += 1  # So that the same question again gets other draws.
         for side, (_, ended) in answers.items():
             if not ended:
                 cause = "--max-new-tokens" if limit == self._max_new_tokens else "its last position"
@@ -87,7 +91,15 @@ class Session:
             show(side, self.template.decode(tokens).rstrip(UNFINISHED))
 
         stops = self.template.stop_tokens
-        ended = self._streamer.answer(prompt, stops, limit, on_token, tuned=side != BASE)
+        ended = self._streamer.answer(
+            prompt,
+            stops,
+            limit,
+            on_token,
+            tuned=side != BASE,
+            sampling=self._sampling,
+            key=self._asked,
+        )
         show(side, text := self.template.decode(tokens))
         return text, ended
 

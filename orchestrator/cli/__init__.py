@@ -32,6 +32,7 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "report": results.report,
         "eval": training.evaluate,
         "chat": results.chat,
+        "predict": results.predict,
         "export": results.export,
     },
 }
@@ -42,7 +43,7 @@ for panel, commands in _PANELS.items():
 
 @app.callback()
 def _before(context: typer.Context) -> None:
-    if context.invoked_subcommand in ("train", "sweep", "eval", "export"):
+    if context.invoked_subcommand in ("train", "sweep", "eval", "predict", "export"):
         # As under nohup. Ray's processes inherit it.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     elif context.invoked_subcommand == "chat" and isinstance(sys.stdout, Forgiving):

@@ -35,3 +35,12 @@ def pool_of(context: typer.Context) -> "NewPool":
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
+
+
+MaxNewTokens = Annotated[int, typer.Option(min=1, metavar="N", help="In an answer.")]
+Temperature = Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")]
+TopP = Annotated[
+    float, typer.Option(metavar="P", help="Draw from the likeliest tokens that add up to this.")
+]
+TopK = Annotated[int | None, typer.Option(metavar="K", help="Draw from this many tokens.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Decides the draws.")]

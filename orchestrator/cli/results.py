@@ -6,9 +6,22 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import AsJson, RunPath, print_json
+from orchestrator.cli.command import running
+from orchestrator.cli.options import (
+    AsJson,
+    MaxNewTokens,
+    Overrides,
+    RunPath,
+    Seed,
+    Temperature,
+    TopK,
+    TopP,
+    Verbose,
+    pool_of,
+    print_json,
+)
 from orchestrator.cli.terminal import showing
-from orchestrator.runs.names import TRAIN_TOKENS
+from orchestrator.runs.names import TRAIN_TOKENS, VALIDATION_TOKENS
 
 BaseOverrides = Annotated[
     list[str] | None,
@@ -25,36 +38,105 @@ def chat(
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="By default, the training data's own.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In an answer.")] = 512,
+    max_new_tokens: MaxNewTokens = 512,
+    temperature: Temperature = 0,
+    top_p: TopP = 1,
+    top_k: TopK = None,
+    seed: Seed = 0,
 ) -> None:
     """Talk to a run's result. When piped, each line is a prompt."""
     with showing(to_stderr=True) as terminal:
         from orchestrator.cli.chat import converse
+        from orchestrator.config.sampling import checked_sampling
         from orchestrator.runs.copies import local_run
         from orchestrator.workflows.chat import start_chat
 
+        sampling = checked_sampling(temperature, top_p, top_k, seed)
         path = local_run(run, *([TRAIN_TOKENS] if system is None else []))
         session = start_chat(
-            path, overrides or (), base, system, max_new_tokens, interactive=sys.stdin.isatty()
+            path,
+            overrides or (),
+            base,
+            system,
+            max_new_tokens,
+            interactive=sys.stdin.isatty(),
+            sampling=sampling,
         )
         converse(session, terminal)
+
+
+def predict(
+    context: typer.Context,
+    run: RunPath,
+    prompts: Annotated[str, typer.Argument(metavar="FILE", help="Rows as in data.test.")],
+    overrides: Overrides = None,
+    base: Annotated[bool, typer.Option("--base", help="Ask the base model instead.")] = False,
+    max_new_tokens: MaxNewTokens = 512,
+    temperature: Temperature = 0,
+    top_p: TopP = 1,
+    top_k: TopK = None,
+    seed: Seed = 0,
+    verbose: Verbose = False,
+) -> None:
+    """Answer a file of prompts on the cluster's workers, or go on with that."""
+    from orchestrator.config.sampling import checked_sampling
+
+    sampling = checked_sampling(temperature, top_p, top_k, seed)
+    with running(verbose=verbose):
+        from orchestrator.workflows.predict import predict_run
+
+        predict_run(
+            run,
+            prompts,
+            overrides or (),
+            sampling=sampling,
+            max_new_tokens=max_new_tokens,
+            base=base,
+            new_pool=pool_of(context),
+        )
 
 
 def export(
     run: RunPath,
     overrides: BaseOverrides = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge it into the base.")] = False,
-    to: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="By default, export/ or merged/ in the run.")
+    gguf: Annotated[
+        bool, typer.Option("--gguf", help="Merge it, for llama.cpp and Ollama.")
+    ] = False,
+    gguf_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Such as q8_0 or q4_k_m. By default f16.")
     ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="By default, export/, merged/ or gguf/ in the run."),
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the Hugging Face Hub.")
+    ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Let anyone see what is pushed.")
+    ] = False,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not load it to compare it with the run.")
+    ] = False,
 ) -> None:
     """Write the adapter, or a merged model, with tokenizer, template and model card."""
     with showing():
         from orchestrator.runs.copies import local_run, place_here
         from orchestrator.workflows.export import export_run
 
-        to = to or place_here(run, "merged" if merge else "export")
-        export_run(local_run(run), overrides or (), merge=merge, to=to)
+        form = gguf_type or ("f16" if gguf else None)
+        to = to or place_here(run, "gguf" if form else "merged" if merge else "export")
+        export_run(
+            local_run(run, VALIDATION_TOKENS),
+            overrides or (),
+            merge=merge,
+            to=to,
+            gguf=form,
+            push=push,
+            public=public,
+            check=not no_check,
+        )
 
 
 def runs(

@@ -17,6 +17,7 @@ from orchestrator.cli.options import (
     pool_of,
     print_json,
 )
+from orchestrator.errors import InputError
 
 
 def train(
@@ -82,14 +83,28 @@ def evaluate(
     run: RunPath,
     overrides: Overrides = None,
     test: Annotated[str | None, typer.Option("--data", help="Another test file.")] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Test an OpenAI-compatible server against the run."),
+    ] = None,
+    served_model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its name for the model, if it has several.")
+    ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Blind-test a run again: base against adapter."""
     chosen = [] if test is None else [f"data.test={json.dumps(test, ensure_ascii=False)}"]
+    if served_model and not endpoint:
+        raise InputError("--served-model names a server's model. Give --endpoint URL too.")
     with running(verbose=verbose, as_json=as_json):
         from orchestrator.workflows.evaluate import evaluate_run
+        from orchestrator.workflows.evaluate_served import evaluate_served
 
-        scores = evaluate_run(run, [*(overrides or ()), *chosen], pool_of(context))
+        given, pool = [*(overrides or ()), *chosen], pool_of(context)
+        served = evaluate_served(run, given, endpoint, served_model, pool) if endpoint else None
+        scores = served or evaluate_run(run, given, pool)
     if as_json:
         print_json(scores.document())
+    if served and not served.passed:
+        raise typer.Exit(1)

@@ -143,6 +143,9 @@ class DataSection(Section):
     validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
     """The share of training rows to hold out: at least 1 row, and about 1,000 at most. Rows that share a
     prompt stay together."""
+    test_fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    """The share of training rows to hold out for the blind test, in the same way. If `test` is given too,
+    they are still held out, and `test` is what is tested."""
     group_by: Name | None = None
     """The name of a field, such as `customer`. Rows with the same value in it are held out together."""
 

@@ -7,7 +7,7 @@ from orchestrator.config.values import Section
 def idle_key_warnings(config: Config) -> list[str]:
     data, sweep, tracking = config.data, config.sweep, config.tracking
     idle = []
-    if not data.test:
+    if not (data.test or data.test_fraction):
         idle.append((_changed("blind_test", config.blind_test), "there is no data.test"))
     if data.validation:
         idle.append((_changed("data", data, "validation_fraction"), "data.validation is given"))

@@ -248,6 +248,6 @@ def _explain(details: ErrorDetails, origins: dict[str, str]) -> str:
         return f"{where}: {key} is a section, with keys such as {example}."
     problem = re.sub(r"^(Input|Value error,|String|List|Tuple) |, unable.*", "", details["msg"])
     whole = isinstance(given, dict) or (key in SOURCE_KEYS and kind == "value_error")
-    secret = key.startswith("env") or URL_PASSWORD.search(str(given))
+    secret = key.startswith(("env", "blind_test.judge.url")) or URL_PASSWORD.search(str(given))
     shown = "" if secret or whole else f", not {str(given)[:80]!r}"
     return f"{where}: {key} {problem}{shown}."

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-from orchestrator.config.values import AutoCount, Count, Minutes, Number, Positive, Section, Whole
+from orchestrator.config.values import (
+    AutoCount,
+    Count,
+    Minutes,
+    Name,
+    Number,
+    Positive,
+    Section,
+    Whole,
+)
 from orchestrator.config.yaml_text import typed
 
 MOST_TRIALS = 1000
@@ -78,3 +87,8 @@ class SweepSection(Section):
     together: AutoCount = None
     """The most trials that [share a pass](sweeps.md#sharing-a-pass) over the base. The default is as many as
     fit and help, up to 8."""
+    rank_by: Name | None = None
+    """A [metric](sweeps.md#ranking-by-answers), such as `chrf`, `judge` or `scorer.score`, that chooses the
+    winner among the finalists. By default the validation loss does."""
+    finalists: Annotated[Count, Field(ge=2)] = 3
+    """How many of the trials that trained to their end `rank_by` compares, lowest validation loss first."""

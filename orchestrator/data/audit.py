@@ -15,6 +15,8 @@ from orchestrator.files import findings
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MOST_EXAMPLES = 5
+# Raise it when the same rows would give other leaks, so that no cache serves the old ones.
+LEAK_RULES = 2
 RowPairs = list[tuple[int, int]]
 
 
@@ -88,14 +90,19 @@ def repeats_among(
 
 def _leaks(held: Split, train: Split) -> list[RowPairs]:
     """The held rows whose prompt is in training; and of the others, those that nearly are."""
-    key = cache.key_of("leaks", cache.METADATA_VERSION, held.key, train.key)
+    key = cache.key_of("leaks", LEAK_RULES, cache.METADATA_VERSION, held.key, train.key)
     if (leaks := findings.recall(key)) is None:
-        prompts, wordings = metadata.read_columns(held.metadata, "prompt", "wording")
-        theirs = metadata.read_columns(train.metadata, "opening", "prompt", "wording")
+        prompts, wordings, answers = metadata.read_columns(
+            held.metadata, "prompt", "wording", "answer"
+        )
+        theirs = metadata.read_columns(train.metadata, "opening", "prompt", "wording", "answer")
         exact = _matches(prompts, theirs[0]) | _matches(prompts, theirs[1])
-        near = near_duplicates(
+        alike = near_duplicates(
             pa.concat_arrays(list(_words(held))), lambda: _words(train), train.counts.kept
-        ) | _matches(wordings, theirs[2])
+        )
+        # Prompts of one pattern are alike too, and differ in just what decides the answer.
+        near = {row: other for row, other in alike.items() if answers[row] in (0, theirs[3][other])}
+        near |= _matches(wordings, theirs[2])
         leaks = [sorted(exact.items()), sorted(p for p in near.items() if p[0] not in exact)]
         findings.remember(key, leaks)
     return list(leaks)

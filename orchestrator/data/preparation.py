@@ -10,6 +10,7 @@ from orchestrator.config.schema import Config
 from orchestrator.data.audit import Audit, audit
 from orchestrator.data.tokens.sampling import hold_out, mixed
 from orchestrator.data.tokens.splits import Split, prepare_split
+from orchestrator.errors import InputError
 from orchestrator.models.model import Model
 from orchestrator.templates.chat_template import FALLBACK_REMARKS
 from orchestrator.templates.checks import endless_answers, misread_arguments, template_warnings
@@ -58,9 +59,11 @@ def prepare_training(
     """The training and validation splits."""
     data = config.data
     train = _prepared("train", config, model)
+    if data.test_fraction:
+        train, _ = _without_test(train, config)
     if data.validation:
         validation = _prepared("validation", config, model)
-        if data.group_by:
+        if data.group_by and not data.test_fraction:
             events.warn("data.group_by is ignored, because data.validation is given.")
     else:
         train, validation = hold_out(
@@ -82,7 +85,19 @@ def prepare_training(
 
 
 def prepare_test(config: Config, model: Model) -> Split | None:
-    return _prepared("test", config, model) if config.data.test else None
+    if config.data.test:
+        return _prepared("test", config, model)
+    if not config.data.test_fraction:
+        return None
+    whole = prepare_split("train", config.data, model, other_sources("train", config))
+    if "text" in whole.counts.formats:
+        raise InputError("data.test_fraction: plain text asks nothing. Give prompts in data.test.")
+    return _without_test(whole, config)[1]
+
+
+def _without_test(train: Split, config: Config) -> tuple[Split, Split]:
+    data = config.data
+    return hold_out(train, data.test_fraction or 0, config.seed, data.group_by, name="test")
 
 
 def other_sources(name: str, config: Config) -> list[Path | Source]:

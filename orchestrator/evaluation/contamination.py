@@ -20,7 +20,7 @@ from orchestrator.templates.replies import final_text
 from trainers.batching.tokens import TokenFile, TokenSequence
 
 # Raise it when the same files would give other rows, so that no cache serves the old ones.
-RULES_VERSION = 2
+RULES_VERSION = 3
 # NFKD alone would make 22 of 2².
 RAISED_OR_LOWERED = re.compile("[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f]")
 SPACE = re.compile(r"[\s\u200b\u2060\ufeff]+")

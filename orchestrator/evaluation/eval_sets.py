@@ -1,27 +1,26 @@
 """The sets of prompts that base and adapter answer: the test itself, and the regression set."""
 
 import re
-from dataclasses import dataclass
-
-import numpy as np
+import tempfile
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data import cache
 from orchestrator.data.preparation import prepare_test
-from orchestrator.data.readers.records import place
-from orchestrator.data.schemas.conversations import conversation_of
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError
 from orchestrator.evaluation.contamination import RULES_VERSION, seen_rows
+from orchestrator.evaluation.examples import by_prompt, read_examples, write_tokens
 from orchestrator.evaluation.metrics import REGRESSION, TEST
 from orchestrator.evaluation.predictions import Example
+from orchestrator.evaluation.tasks import Task
 from orchestrator.files import findings
 from orchestrator.models.model import Model
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
 from orchestrator.runs.tokens import SeenTokens
-from orchestrator.templates.chat_template import ChatTemplate
-from trainers.batching.tokens import TokenFile
 
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
 # A base model gives even a one-word answer in a sentence or two.
@@ -38,21 +37,23 @@ class EvalSet:
     examples: list[Example]
     """Only those that training never saw."""
     max_new_tokens: int
+    seen_rows: int = 0
 
-    @property
-    def seen_rows(self) -> int:
-        return self.split.counts.kept - len(self.examples)
-
-    def prompts(self, examples: list[Example]) -> list[np.ndarray]:
-        file = TokenFile(self.split.tokens)
-        return [file.sequence(example.row).prompt() for example in examples]
+    @cached_property
+    def task(self) -> Task:
+        """The text between tool calls is free, and so are general prompts' answers."""
+        if self.title != TEST or any(example.calls_a_tool for example in self.examples):
+            return Task()
+        return Task.of([one.reference for one in self.examples if one.reference and not one.gold])
 
 
 def task_set(
-    config: Config, model: Model, test: Split, longest_trained: int, seen: SeenTokens
+    config: Config, model: Model, test: Split, longest_trained: int, seen: SeenTokens | None
 ) -> EvalSet:
-    limit = _max_new_tokens(config, max(longest_trained, test.counts.longest_answer))
-    return EvalSet(TEST, PREDICTIONS_FILE, test, _unseen_examples(test, model, seen), limit)
+    examples, left_out = _unseen_examples(test, model, seen)
+    lengths = (int(s.labelled.sum()) for example in examples for s in example.sequences)
+    limit = max_new_tokens(config, max(longest_trained, test.counts.longest_answer, *lengths))
+    return EvalSet(TEST, PREDICTIONS_FILE, test, examples, limit, left_out)
 
 
 def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | None:
@@ -66,34 +67,29 @@ def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | 
         except InputError as error:
             raise InputError(_reworded(str(error))) from None
         assert split is not None
-        examples = _unseen_examples(split, model, seen)
-    limit = _max_new_tokens(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
-    return EvalSet(REGRESSION, REGRESSION_FILE, split, examples, limit)
+        examples, left_out = _unseen_examples(split, model, seen)
+    examples = list(map(without_references, examples))
+    limit = max_new_tokens(config, max(SHORTEST_GENERAL_ANSWER, split.counts.longest_answer))
+    return EvalSet(REGRESSION, REGRESSION_FILE, split, examples, limit, left_out)
 
 
-def read_examples(test: Split, template: ChatTemplate) -> list[Example]:
-    tokens, examples = TokenFile(test.tokens), []
-    for row, (file, record) in enumerate(test.records(range(tokens.rows))):
-        value = record.value()
-        conversation = conversation_of(value, for_test=True, layout=file.layout)
-        reference = conversation.answer["content"] if conversation.answer else None
-        if conversation.answer and conversation.answer.get("tool_calls"):
-            sequence = tokens.sequence(row)
-            reference = template.decode(sequence.input_ids[sequence.labelled][:-1])
-        source = place(file.path, record.line, record.item)
-        raw = value if isinstance(value, dict) else {"messages": value}
-        examples.append(
-            Example(source, raw, conversation.prompt, reference, conversation.gold, row)
-        )
-    return examples
+def without_references(example: Example) -> Example:
+    """As far as the workers know, so that they take no loss."""
+    return replace(example, sequences=(example.sequences[0].head(len(example.prompt_tokens)),))
 
 
-def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Example]:
-    examples = read_examples(split, model.template)
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in seen]
+def _unseen_examples(
+    split: Split, model: Model, seen: SeenTokens | None
+) -> tuple[list[Example], int]:
+    """With the number of rows of which none is left."""
+    examples = by_prompt(read_examples(split, model.template, model.positions))
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in seen or ()]
     key = cache.key_of("seen", RULES_VERSION, split.key, stamps)
-    if (rows := findings.recall(key)) is None:
-        findings.remember(key, rows := seen_rows(split.tokens, seen, model.template))
+    if (rows := findings.recall(key) if seen else []) is None:
+        with tempfile.TemporaryDirectory() as folder:
+            firsts = [replace(example, sequences=example.sequences[:1]) for example in examples]
+            tokens = write_tokens(Path(folder, "test.arrow"), firsts)
+            findings.remember(key, rows := seen_rows(tokens, seen or (), model.template))
     if rows:
         named = ", ".join(examples[row].source for row in rows[:MOST_EXAMPLES])
         left = len(examples) - len(rows)
@@ -107,10 +103,11 @@ def _unseen_examples(split: Split, model: Model, seen: SeenTokens) -> list[Examp
             f"or validation rows ({named}{', ...' * (len(rows) > MOST_EXAMPLES)}). {outcome}"
         )
     left_out = set(rows)
-    return [example for example in examples if example.row not in left_out]
+    unseen = [example for place, example in enumerate(examples) if place not in left_out]
+    return unseen, len({one.row for one in examples} - {one.row for one in unseen})
 
 
-def _max_new_tokens(config: Config, longest: int) -> int:
+def max_new_tokens(config: Config, longest: int) -> int:
     return config.blind_test.max_new_tokens or int(longest * (1 + SPARE_SHARE)) + SPARE_TOKENS
 
 

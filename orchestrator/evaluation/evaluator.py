@@ -9,6 +9,7 @@ from orchestrator import events
 from orchestrator.config.schema import Config
 from orchestrator.data.tokens.splits import Split
 from orchestrator.evaluation.eval_sets import EvalSet, regression_set, task_set
+from orchestrator.evaluation.judge import Judgement
 from orchestrator.evaluation.memory import MemoryPlanner
 from orchestrator.evaluation.predictions import Prediction, ScoringContext, repeated_answers
 from orchestrator.evaluation.predictor import Predictor
@@ -19,10 +20,12 @@ from orchestrator.files.atomic import write_atomically
 from orchestrator.models.model import Model
 from orchestrator.planning.hardware import Hardware
 from orchestrator.pool.protocol import WorkerPool
-from orchestrator.runs.names import REGRESSION_FILE
+from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.names import JUDGE_FILE, REGRESSION_FILE
 from orchestrator.runs.parts import TrainingAnswers
 from orchestrator.runs.scores import Scores
 from orchestrator.runs.tokens import SeenTokens
+from orchestrator.templates.tool_calls import CallSyntax
 
 Predictions = dict[str, list[Prediction]]
 """Of one eval set, by side."""
@@ -34,27 +37,24 @@ class Evaluator:
     def __init__(
         self, config: Config, model: Model, test: Split, training: TrainingAnswers, seen: SeenTokens
     ) -> None:
-        self._planner, settings = MemoryPlanner(config, model), config.blind_test
-        common = training.common_fields
-        required = common if settings.required_fields is None else settings.required_fields
-        scorer = load_scorer(settings.scorer) if settings.scorer else None
-        self._context = ScoringContext(settings.fields, required, scorer, training_fields=common)
-        self._test = task_set(config, model, test, training.longest, seen)
+        self._planner, self._judge = MemoryPlanner(config, model), config.blind_test.judge
+        self.test = task_set(config, model, test, training.longest, seen)
+        self.context = scoring_context(config, model, self.test, training)
         self._regression = regression_set(config, model, seen)
-        self._eval_sets = [eval_set for eval_set in (self._test, self._regression) if eval_set]
-        self._unknown_keys = unknown_keys(self._test.examples, self._context, training.fields)
+        self._eval_sets = [eval_set for eval_set in (self.test, self._regression) if eval_set]
+        self._unknown_keys = unknown_keys(self.test.examples, self.context, training.fields)
 
     @property
     def unseen_rows(self) -> list[int]:
-        return [example.row for example in self._test.examples]
+        return sorted({example.row for example in self.test.examples})
 
     def check_memory(self, hardware: Hardware) -> None:
         for eval_set in self._eval_sets:
             self._planner.check(eval_set, hardware)
 
-    def evaluate(self, pool: WorkerPool, result: Path, staging: Path, folder: Path) -> Scores:
+    def evaluate(self, pool: WorkerPool, result: Path, run: RunFolder, folder: Path) -> Scores:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
-        predictor = Predictor(self._planner, pool, staging)
+        predictor = Predictor(self._planner, pool, run.staging)
         answers: dict[str, Predictions] = {eval_set.file: {} for eval_set in self._eval_sets}
         # One model answers everything before the other, so that each is loaded once.
         for side, weights in (("adapter", result), ("base", None)):
@@ -77,20 +77,41 @@ class Evaluator:
             limit = eval_set.max_new_tokens
             return compare(**rows, seen_rows=eval_set.seen_rows, max_new_tokens=limit, **details)
 
-        test = answers[self._test.file]
+        test = answers[self.test.file]
         unscored = never_given(self._unknown_keys, (p.text for side in SIDES for p in test[side]))
-        undecided = {side: sum(one.undecided for one in test[side]) for side in SIDES}
+        undecided = {
+            side: sum(replace(one, context=self.context).undecided for one in test[side])
+            for side in SIDES
+        }
         details = {"unscored_fields": unscored, "undecided": undecided, **predictor.setup}
-        scores = score(self._test, replace(self._context, unscored=unscored), **details)
+        if self._judge and self.test.examples:
+            judgement = Judgement(self._judge, run.path / JUDGE_FILE)
+            test["base"], test["adapter"], details["judge"] = judgement.compare(**test)
+        scores = score(self.test, replace(self.context, unscored=unscored), **details)
         _warn_of_cuts(scores)
         if (general := self._regression) is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
         else:
             # The user's rules and scorer describe the task, and not the general prompts.
-            context = ScoringContext(training_fields=self._context.training_fields)
+            context = ScoringContext(training_fields=self.context.training_fields)
             scores.regression = score(general, context, data=general.split.summary())
             scores.regression.worse = made_worse(scores.regression.gain)
         return scores
+
+
+def scoring_context(
+    config: Config, model: Model, test: EvalSet, training: TrainingAnswers
+) -> ScoringContext:
+    settings, common = config.blind_test, training.common_fields
+    has_tools = any(example.tools or example.calls_a_tool for example in test.examples)
+    return ScoringContext(
+        settings.fields,
+        common if settings.required_fields is None else settings.required_fields,
+        load_scorer(settings.scorer) if settings.scorer else None,
+        training_fields=common,
+        task=test.task,
+        syntax=CallSyntax.of(model.template) if has_tools else CallSyntax(),
+    )
 
 
 def _warn_of_cuts(scores: Scores) -> None:
@@ -121,6 +142,8 @@ def _write_predictions(path: Path, predictions: Predictions) -> None:
             "base": base.raw_text,
             "adapter": adapter.raw_text,
         }
+        if example.other_references:
+            line["references"] = example.references
         if base.scores:
             line["scores"] = {"base": base.scores, "adapter": adapter.scores}
         lines.append(json.dumps(line, ensure_ascii=False) + "\n")

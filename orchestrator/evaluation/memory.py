@@ -54,7 +54,8 @@ class MemoryPlanner:
         """As for training, it only warns within the estimate's error, and on CPU."""
         if not eval_set.examples:
             return
-        prompts, batch = eval_set.prompts(eval_set.examples), self.config.blind_test.batch
+        prompts = [example.prompt_tokens for example in eval_set.examples]
+        batch = self.config.blind_test.batch
         plan = self.plan(prompts, eval_set.max_new_tokens, hardware, batch, workers=workers)
         if plan.fits is not False:
             return

@@ -6,25 +6,89 @@ A function gives None for a row that it does not apply to.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 
+from orchestrator.data.words import split_words
+from orchestrator.evaluation.final_answers import given_value, stated_value
 from orchestrator.evaluation.predictions import Prediction
 from orchestrator.evaluation.user_scorer import call_scorer
 from orchestrator.runs.scores import Scores
 from orchestrator.templates.replies import is_json
 
 TEST, REGRESSION = "blind test", "regression set"
-LONGEST_SHORT_REFERENCE = 12
+LONGEST_SHORT_REFERENCE, REPEATED_WORDS = 12, 4
 
 
 def exact_match(answer: Prediction) -> bool | None:
     """It asks that nothing follows, and an answer that was cut off has not ended."""
-    if answer.reference is None:
+    if not answer.references:
         return None
-    return not answer.cut_off and answer.text == answer.reference
+    return not answer.cut_off and answer.text in answer.references
+
+
+def chrf(answer: Prediction) -> float | None:
+    if not (answer.is_free_text and answer.references):
+        return None
+    return chrf_of(answer.text, answer.references)
+
+
+def chrf_of(text: str, references: Sequence[str]) -> float:
+    from sacrebleu import sentence_chrf
+
+    return sentence_chrf(text, references).score / 100
+
+
+def rouge_l(answer: Prediction) -> float | None:
+    """The F1 score of the longest common subsequence of words, with the nearest reference."""
+    from rapidfuzz.distance import Indel
+
+    if not (answer.is_free_text and answer.references):
+        return None
+    references = map(split_words, answer.references)
+    return max(Indel.normalized_similarity(answer.words, words) for words in references)
+
+
+def length(answer: Prediction) -> int | None:
+    return len(answer.words) if answer.is_free_text else None
+
+
+def repetition(answer: Prediction) -> float | None:
+    if not answer.is_free_text:
+        return None
+    runs = list(zip(*(answer.words[start:] for start in range(REPEATED_WORDS)), strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0
+
+
+def accuracy(answer: Prediction) -> bool | None:
+    return answer.label and answer.label[0] == answer.label[1]
+
+
+def final_answer(answer: Prediction) -> bool | None:
+    """An answer that was cut off has come to none, whatever number it had reached."""
+    expected = set(map(stated_value, answer.references)) - {None}
+    if not (answer.context.task.has_values and expected):
+        return None
+    return not answer.cut_off and given_value(answer.text) in expected
+
+
+def tool_name(answer: Prediction) -> bool | None:
+    names = [sorted(call.name for call in calls) for calls in answer.acceptable_calls]
+    return sorted(call.name for call in answer.calls) in names if names else None
+
+
+def tool_call(answer: Prediction) -> bool | None:
+    """Several calls in one turn may come in any order."""
+    expected = list(map(Counter, answer.acceptable_calls))
+    return not answer.cut_off and Counter(answer.calls) in expected if expected else None
+
+
+def unwanted_call(answer: Prediction) -> bool | None:
+    example = answer.example
+    should_not = example.tools and example.references and not example.calls_a_tool
+    return bool(answer.calls) if should_not else None
 
 
 def valid_json(answer: Prediction) -> bool:
@@ -89,13 +153,26 @@ class Metric:
     is_rate: bool = True
     """Whether it lies from 0 to 1."""
 
+    is_neutral: bool = False
+    """Whether neither more nor less of it is better."""
+    decimals: int = 3
+    """If it is no rate."""
+
     @property
     def format(self) -> str:
-        return ".1%" if self.is_rate else ".3f"
+        return ".1%" if self.is_rate else f".{self.decimals}f"
 
 
 # In the order in which they are shown.
 METRICS = [
+    Metric("tool_name", tool_name, [TEST], priority=22),
+    Metric("tool_call", tool_call, [TEST], priority=21),
+    Metric("unwanted_call", unwanted_call, [TEST], lower_is_better=True),
+    Metric("accuracy", accuracy, [TEST], priority=23),
+    Metric("final_answer", final_answer, [TEST], priority=24),
+    Metric("judge", lambda answer: answer.judged, [TEST], priority=25),
+    Metric("chrf", chrf, [TEST], priority=26),
+    Metric("rouge_l", rouge_l, [TEST], priority=27),
     Metric("exact_match", exact_match, [TEST], priority=30),
     Metric("valid_json", valid_json, [TEST]),
     Metric("required_fields", required_fields, [TEST]),
@@ -107,8 +184,16 @@ METRICS = [
     Metric("training_format", training_format, [REGRESSION], lower_is_better=True),
     Metric("stock_answer", stock_answer, [REGRESSION], lower_is_better=True),
     Metric("empty", lambda answer: not answer.text, [REGRESSION], lower_is_better=True),
+    Metric("loss", lambda answer: answer.loss, [TEST], lower_is_better=True, is_rate=False),
+    Metric("length", length, [TEST], is_rate=False, is_neutral=True, decimals=1),
+    Metric("repetition", repetition, [TEST], lower_is_better=True),
     Metric("cut_off", lambda answer: answer.cut_off, [TEST, REGRESSION], lower_is_better=True),
 ]
+TOOL_METRICS = ("tool_call", "tool_name")
+
+
+def label_of(name: str) -> str:
+    return "judge (model-judged)" if name == "judge" else name
 
 
 @cache
@@ -121,7 +206,13 @@ def metric(name: str) -> Metric:
 def verdict_metrics(scores: Scores) -> list[str]:
     """Those that say whether an answer is right, the most telling first."""
     priorities = {name: p for name in scores.gain if (p := metric(name).priority) is not None}
-    return sorted(priorities, key=priorities.__getitem__)
+    names = sorted(priorities, key=priorities.__getitem__)
+    if "tool_call" in names:  # What is said between the calls cannot stand in for them.
+        return [name for name in names if name in TOOL_METRICS or name.startswith("scorer.")]
+    # A few JSON answers among free text must not decide for all.
+    return sorted(
+        names, key=lambda name: name in scores.few_rows and not name.startswith("scorer.")
+    )
 
 
 def main_metric(scores: Scores) -> str | None:
@@ -132,7 +223,11 @@ def main_metric(scores: Scores) -> str | None:
 
 
 def shown_metrics(scores: Scores) -> list[str]:
+    return shown_among(scores.base, scores.adapter)
+
+
+def shown_among(one: Mapping[str, float], other: Mapping[str, float]) -> list[str]:
     """Those that both sides have; but `valid_json` only where JSON is expected or given."""
-    names = [name for name in scores.adapter if name in scores.base]
-    gave_json = scores.base.get("valid_json") or scores.adapter.get("valid_json")
+    names = [name for name in other if name in one]
+    gave_json = one.get("valid_json") or other.get("valid_json")
     return [name for name in names if name != "valid_json" or gave_json or "all_fields" in names]

@@ -1,21 +1,27 @@
 """A test's example, and one model's answer to it, as the metrics read them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from orchestrator.config.blind_test_section import FieldRule
 from orchestrator.data.words import split_words
+from orchestrator.evaluation.tasks import NO_LABEL, Task
 from orchestrator.evaluation.user_scorer import Scorer
 from orchestrator.templates.replies import (
+    as_label,
     final_text,
     first_json_object,
+    is_json,
     is_thinking,
     json_object_of,
 )
+from orchestrator.templates.tool_calls import Call, CallSyntax
+from trainers.batching.tokens import TokenSequence
 
 MISSING, NOT_CONTAINED = "(missing)", "(not contained)"
 
@@ -28,13 +34,36 @@ class Example:
     reference: str | None
     gold: dict[str, Any] | None
     row: int = 0
-    """Its place among the rows of its split, from 0."""
+    """Its place among the rows of its split, from 0. The turns of a conversation share one."""
+    other_references: tuple[str, ...] = ()
+    tools: list[Any] | None = None
+    calls_a_tool: bool = False
+    """Whether the reference does."""
+    sequences: tuple[TokenSequence, ...] = ()
+    """The prompt's tokens with each reference's, which are labelled; or the prompt's alone."""
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return () if self.reference is None else (self.reference, *self.other_references)
+
+    @property
+    def prompt_tokens(self) -> np.ndarray:
+        return self.sequences[0].prompt()
+
+    @property
+    def labelled_tokens(self) -> int:
+        return sum(int(sequence.labelled.sum()) for sequence in self.sequences)
 
     @property
     def expected_fields(self) -> dict[str, Any]:
+        return self.acceptable_fields[0]
+
+    @property
+    def acceptable_fields(self) -> list[dict[str, Any]]:
         if self.gold is not None:
-            return self.gold
-        return json_object_of(self.reference or "") or {}
+            return [self.gold]
+        objects = () if self.calls_a_tool else map(json_object_of, self.references)
+        return [found for found in objects if found] or [{}]
 
 
 @dataclass(frozen=True)
@@ -50,6 +79,8 @@ class ScoringContext:
     """Those that every JSON training answer has."""
     repeated: Collection[str] = ()
     """The answers that this model gave to more than one prompt."""
+    task: Task = field(default_factory=Task)
+    syntax: CallSyntax = field(default_factory=CallSyntax)
 
     def answer_field(self, gold_key: str) -> str:
         rule = self.rules.get(gold_key)
@@ -65,21 +96,55 @@ class Prediction:
     cut_off: bool
     context: ScoringContext = field(default_factory=ScoringContext)
     scores: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None
+    """This model's, for each token of the references."""
+    judged: float | None = None
+    """Its share of the judge's two votes."""
+    had_room: bool = False
+    """Whether it was asked again, with many more tokens."""
 
     @cached_property
     def text(self) -> str:
-        """Without its reasoning, and without white space around it. So is `reference`."""
+        """Without its reasoning, and without white space around it. So are `references`."""
         return final_text(self.raw_text)
 
     @cached_property
-    def reference(self) -> str | None:
-        return self.example.reference and final_text(self.example.reference)
+    def references(self) -> list[str]:
+        return list(map(final_text, self.example.references))
+
+    @property
+    def is_free_text(self) -> bool:
+        """Whether that is what is asked for, as far as is known."""
+        task, example = self.context.task, self.example
+        structured = example.calls_a_tool or example.gold or any(map(is_json, self.references))
+        return not (structured or task.labels or task.has_values)
 
     @property
     def undecided(self) -> bool:
         """Whether it was cut off while it could still have become the expected answer."""
-        on_course = self.text and (self.reference or "").startswith(self.text.rstrip("\ufffd"))
-        return self.cut_off and bool(on_course or is_thinking(self.raw_text))
+        begun = self.text.rstrip("\ufffd")
+        on_course = begun and any(reference.startswith(begun) for reference in self.references)
+        working = self.context.task.has_values and not self.had_room
+        return self.cut_off and bool(on_course or working or is_thinking(self.raw_text))
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return self.context.syntax.calls_in(self.raw_text)
+
+    @cached_property
+    def acceptable_calls(self) -> list[list[Call]]:
+        """Those of each reference that makes any."""
+        references = self.example.references if self.example.calls_a_tool else ()
+        return [calls for calls in map(self.context.syntax.calls_in, references) if calls]
+
+    @cached_property
+    def label(self) -> tuple[str, str] | None:
+        """The expected class and the given one, if the task has classes."""
+        task = self.context.task
+        if not (task.labels and self.references) or self.example.calls_a_tool:
+            return None
+        given, expected = task.label_in(self.text), list(map(task.label_in, self.references))
+        return given if given in expected and given != NO_LABEL else expected[0], given
 
     @cached_property
     def words(self) -> list[str]:
@@ -87,7 +152,7 @@ class Prediction:
 
     @cached_property
     def reference_words(self) -> list[str]:
-        return split_words(self.reference or "")
+        return split_words(self.references[0] if self.references else "")
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -95,12 +160,16 @@ class Prediction:
 
     @cached_property
     def labels(self) -> dict[str, tuple[str, str]]:
-        """For each field that is scored, the expected label and the given one."""
-        return {
-            key: (_label(value), self._given_label(key, value))
-            for key, value in self.example.expected_fields.items()
-            if key not in self.context.unscored
-        }
+        """For each field that is scored, the expected label and the given one: by the nearest reference."""
+        each = (
+            {
+                key: (as_label(value), self._given_label(key, value))
+                for key, value in expected.items()
+                if key not in self.context.unscored
+            }
+            for expected in self.example.acceptable_fields
+        )
+        return min(each, key=lambda labels: sum(a != b for a, b in labels.values()))
 
     def _given_label(self, key: str, expected: Any) -> str:
         if (name := self.context.answer_field(key)) not in self.fields:
@@ -108,8 +177,8 @@ class Prediction:
         if (rule := self.context.rules.get(key)) and rule.contained_in:
             parts = _texts(self.fields[name])
             found = all(any(needle in part for part in parts) for needle in _texts(expected))
-            return _label(expected) if found else NOT_CONTAINED
-        return _label(self.fields[name])
+            return as_label(expected) if found else NOT_CONTAINED
+        return as_label(self.fields[name])
 
 
 def repeated_answers(predictions: Iterable[Prediction]) -> set[str]:
@@ -119,15 +188,6 @@ def repeated_answers(predictions: Iterable[Prediction]) -> set[str]:
     return {answer for answer, prompts in prompts_by_answer.items() if len(prompts) > 1}
 
 
-def _label(value: Any) -> str:
-    """As JSON, so that true is not 1 and "1" is not 1; but 1.0 is."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return json.dumps(
-        value.strip() if isinstance(value, str) else value, sort_keys=True, ensure_ascii=False
-    )
-
-
 def _texts(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
-    return [item if isinstance(item, str) else _label(item) for item in items]
+    return [item if isinstance(item, str) else as_label(item) for item in items]

@@ -1,36 +1,48 @@
 """Has the pool answer an eval set's examples, with the base or with what training made of it."""
 
+import math
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator import events
-from orchestrator.evaluation.eval_sets import EvalSet
+from orchestrator.evaluation.eval_sets import EvalSet, without_references
+from orchestrator.evaluation.examples import write_tokens
 from orchestrator.evaluation.memory import MemoryPlanner
 from orchestrator.evaluation.predictions import Example, Prediction
+from orchestrator.evaluation.tasks import NO_LABEL
 from orchestrator.planning.generation.plan import GenerationPlan, Limits, after_running_out, wider
 from orchestrator.planning.layout import Layout
 from orchestrator.pool.protocol import WorkerPool
 from orchestrator.templates.dialect import OPEN_THINKING
 from orchestrator.templates.reasoning import THINK
-from orchestrator.templates.replies import is_thinking
+from orchestrator.templates.replies import final_text, is_thinking
 from trainers.events import Answer, Answered, Event, OutOfMemory
-from trainers.job import AnswerJob, ModelSpec
+from trainers.job import AnswerJob, ModelSpec, Sampling
 
 # A base may think where the data's answers do not, and their length would then decide the test.
 THINKING_TOKENS = 2048
+# Likewise it may work its way to a number, or talk its way to a label.
+WORKING_TOKENS, TALKING_TOKENS = 512, 64
 LAST_TOKENS = 16
 
 
 class Predictor:
     """It keeps one layout while that fits, so that a base is loaded once."""
 
-    def __init__(self, planner: MemoryPlanner, pool: WorkerPool, staging: Path) -> None:
+    def __init__(
+        self,
+        planner: MemoryPlanner,
+        pool: WorkerPool,
+        staging: Path,
+        sampling: Sampling | None = None,
+    ) -> None:
+        self._sampling = sampling or Sampling()
         self.config, self.model, self.pool = planner.config, planner.model, pool
         self._planner, self._staging, self._limits = planner, staging, Limits()
         self._layout = Layout(self.config.blind_test.workers or self.config.parallel.workers)
@@ -39,32 +51,48 @@ class Predictor:
 
     def predict(self, eval_set: EvalSet, weights: Path | None) -> list[Prediction]:
         """`weights` is the run's adapter or model; None asks the base."""
+        found = self.answer(eval_set, weights)
+        room = {place: _room_wanted(one, eval_set) for place, one in enumerate(found)}
+        for more in sorted(set(room.values()) - {0}):
+            if not self.config.blind_test.max_new_tokens:
+                places = [place for place, wanted in room.items() if wanted == more]
+                examples = [without_references(found[place].example) for place in places]
+                again = self._with_more_tokens(replace(eval_set, examples=examples), more, weights)
+                for place, one in zip(places, again, strict=False):
+                    changes: dict[str, Any] = {"raw_text": one.raw_text, "cut_off": one.cut_off}
+                    found[place] = replace(found[place], **changes, had_room=True)
+        return found
+
+    def answer(
+        self,
+        eval_set: EvalSet,
+        weights: Path | None,
+        on_answers: Callable[[list[Prediction]], None] = lambda _: None,
+    ) -> list[Prediction]:
+        """Within the set's limit. `on_answers` gets each batch as it comes."""
         if not eval_set.examples:
             return []
         if self.setup["engine"] is None and (known := self.pool.survey()):
             self._planner.check(eval_set, known)
         self.pool.start(self._layout)
         self._planner.check(eval_set, self.pool.hardware, len(self.pool.workers))
-        settings, limit = self.config.blind_test, eval_set.max_new_tokens
-        found = self._generate(eval_set, eval_set.examples, weights, limit, settings.batch)
-        thinking = [p.example for p in found.values() if p.cut_off and is_thinking(p.raw_text)]
-        if thinking and not settings.max_new_tokens:
-            found |= self._with_more_tokens(eval_set, thinking, weights)
-        return list(found.values())
+        return self._generate(eval_set, weights, self.config.blind_test.batch, on_answers)
 
     def _with_more_tokens(
-        self, eval_set: EvalSet, examples: list[Example], weights: Path | None
-    ) -> dict[int, Prediction]:
+        self, eval_set: EvalSet, added: int, weights: Path | None
+    ) -> list[Prediction]:
         """Nothing, where no more fit. Those answers then count as undecided, which is said."""
-        prompts, limit = eval_set.prompts(examples), eval_set.max_new_tokens
-        longest, more = max(map(len, prompts)), limit + THINKING_TOKENS
+        prompts, limit = [one.prompt_tokens for one in eval_set.examples], eval_set.max_new_tokens
+        longest, more = max(map(len, prompts)), limit + added
         if (more := min(more, (self.model.positions or longest + more) - longest)) <= limit:
-            return {}
+            return []
         if batch := self.config.blind_test.batch:  # Fewer at once, to take no more memory.
             batch = max(1, batch * (longest + limit) // (longest + more))
         if self._plan(prompts, more, batch).fits is False and self.pool.hardware.on_gpu:
-            return {}
-        return self._generate(eval_set, examples, weights, more, batch)
+            return []
+        return self._generate(
+            replace(eval_set, max_new_tokens=more), weights, batch, lambda _: None
+        )
 
     def _plan(
         self, prompts: list[np.ndarray], new_tokens: int, batch: int | None
@@ -75,36 +103,44 @@ class Predictor:
     def _generate(
         self,
         eval_set: EvalSet,
-        examples: list[Example],
         weights: Path | None,
-        new_tokens: int,
         batch: int | None,
-    ) -> dict[int, Prediction]:
-        """By row, in their order. What was answered before memory ran out is not asked again."""
+        on_answers: Callable[[list[Prediction]], None],
+    ) -> list[Prediction]:
+        """What was answered before memory ran out is not asked again."""
         found: dict[int, Prediction] = {}
-        label = f"{eval_set.title}, {'tuned' if weights else 'base'} model"
+        examples, label = (
+            eval_set.examples,
+            f"{eval_set.title}, {'tuned' if weights else 'base'} model",
+        )
         with events.progress(label, len(examples)) as advance:
 
-            def collect(asked: list[Example], prompts: list[np.ndarray], event: Event) -> None:
+            def collect(places: list[int], event: Event) -> None:
                 if isinstance(event, Answered):
-                    for answer in event.answers:
-                        example, text = asked[answer.row], self._text(prompts[answer.row], answer)
-                        found[example.row] = Prediction(example, text, answer.cut_off)
+                    asked = [(places[answer.row], answer) for answer in event.answers]
+                    new = {place: self._prediction(examples[place], one) for place, one in asked}
+                    found.update(new)
+                    on_answers(list(new.values()))
                     advance(len(found), "")
 
-            while left := [example for example in examples if example.row not in found]:
+            while places := [place for place in range(len(examples)) if place not in found]:
                 self.pool.start(self._layout)
-                plan = self._plan(prompts := eval_set.prompts(left), new_tokens, batch)
+                left = [examples[place] for place in places]
+                plan = self._plan(
+                    [one.prompt_tokens for one in left], eval_set.max_new_tokens, batch
+                )
                 self._limits = replace(self._limits, stages=plan.stages)
-                job = self._job(plan, self._staged(eval_set, left), weights)
+                # Nodes keep their copies by name, so each file has its own.
+                file = write_tokens(self._staging / f"prompts-{uuid.uuid4().hex[:12]}.arrow", left)
+                job = self._job(plan, file, weights)
                 try:
-                    self.pool.run(job, partial(collect, left, prompts))
+                    self.pool.run(job, partial(collect, places))
                 except OutOfMemory as error:
                     self._choose_again(plan, error)
                     continue
                 if self.setup["engine"] is None:
                     self.setup = {"engine": job.engine.name, **plan.summary()}
-        return {example.row: found[example.row] for example in examples}
+        return [found[place] for place in range(len(examples))]
 
     def _choose_again(self, plan: GenerationPlan, error: OutOfMemory) -> None:
         loading = error.doing == "loading the model"
@@ -134,7 +170,14 @@ class Predictor:
             batch=plan.batch,
             prefill_tokens=plan.load.prefill_tokens,
             larger_batches=plan.larger_batches,
+            sampling=self._sampling,
         )
+
+    def _prediction(self, example: Example, answer: Answer) -> Prediction:
+        count = example.labelled_tokens
+        loss = answer.loss / count if count and math.isfinite(answer.loss) else None
+        text = self._text(example.prompt_tokens, answer)
+        return Prediction(example, text, answer.cut_off, loss=loss)
 
     def _text(self, prompt: np.ndarray, answer: Answer) -> str:
         """Reasoning that the prompt opened, and that never ended, must not pass for an answer."""
@@ -144,11 +187,15 @@ class Predictor:
         unended = opened and answer.cut_off and is_thinking(THINK + text)
         return opened[0] + text if opened and unended else text
 
-    def _staged(self, eval_set: EvalSet, examples: list[Example]) -> Path:
-        """A token file of these rows alone. Nodes keep their copies by name, so each has its own."""
-        table = pa.ipc.open_file(pa.memory_map(str(eval_set.split.tokens))).read_all()
-        path = self._staging / f"prompts-{uuid.uuid4().hex[:12]}.arrow"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with pa.ipc.new_file(str(path), table.schema) as file:
-            file.write_table(table.take([example.row for example in examples]))
-        return path
+
+def _room_wanted(answer: Prediction, eval_set: EvalSet) -> int:
+    """How many more tokens an answer that was cut off should get, for a fair comparison."""
+    task = eval_set.task
+    if not answer.cut_off:
+        return 0
+    if is_thinking(answer.raw_text):
+        return THINKING_TOKENS
+    if task.has_values:
+        return WORKING_TOKENS
+    unnamed = task.labels and task.label_in(final_text(answer.raw_text)) == NO_LABEL
+    return TALKING_TOKENS if unnamed else 0

@@ -36,6 +36,29 @@ def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> Gain:
     return Gain(gain=gain, low=float(low), high=float(high))
 
 
+def grouped_gain(
+    base: Sequence[float], adapter: Sequence[float], weights: Sequence[float], groups: Sequence[int]
+) -> Gain:
+    """The weighted mean gain, where the scores of one group are no separate evidence."""
+    from scipy.stats import t
+
+    alone, members = paired_gain(base, adapter), np.unique(groups, return_inverse=True)[1]
+    sizes = np.bincount(members, weights)
+    if len(sizes) == len(base) and len(set(weights)) == 1:
+        return alone
+    sums = np.bincount(members, np.subtract(adapter, base, dtype=float) * weights)
+    gain, count = float(sums.sum() / sizes.sum()), len(sizes)
+    if count == 1:
+        return Gain(gain=gain, low=-abs(gain), high=abs(gain))
+    error = math.sqrt(count / (count - 1) * np.square(sums - gain * sizes).sum()) / sizes.sum()
+    margin = float(t.ppf(0.975, count - 1) * error)
+    # Never narrower than if they were separate.
+    low, high = max(margin, alone.gain - alone.low), max(margin, alone.high - alone.gain)
+    if {*base, *adapter} <= {0, 1}:
+        return Gain(gain=gain, low=max(-1.0, gain - low), high=min(1.0, gain + high))
+    return Gain(gain=gain, low=gain - low, high=gain + high)
+
+
 def _agresti_min(differences: np.ndarray) -> tuple[float, float]:
     """For rows won and lost. A bootstrap would claim certainty from three rows won of three."""
     rows = len(differences) + 2

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from orchestrator.config.schema import Config
-from orchestrator.evaluation.metrics import metric
+from orchestrator.evaluation.metrics import label_of, metric
 from orchestrator.export.serving import Written
 from orchestrator.runs.record import Record
 from orchestrator.runs.scores import Scores
@@ -48,11 +48,14 @@ for name, weights in base.named_parameters():
 EDITED = "These files were changed after training, so the run's loss and scores are not theirs."
 
 
-def model_card(record: Record, written: Written, *, whole: bool, edited: bool = False) -> str:
+def model_card(
+    record: Record, scores: Scores | None, written: Written, *, whole: bool, edited: bool = False
+) -> str:
+    """`scores` are those of the latest test."""
     config, base, best = record.config, record.model, None if edited else record.best
     lora, on_hub = config.lora, not (is_uri(base.path) or Path(base.path).is_absolute())
     front: dict[str, object] = {
-        "library_name": "transformers" if whole else "peft",
+        "library_name": "gguf" if written.is_gguf else "transformers" if whole else "peft",
         "pipeline_tag": "text-generation",
         "tags": ["raysft", "sft", *(["lora"] if lora else [])],
     }
@@ -78,16 +81,19 @@ def model_card(record: Record, written: Written, *, whole: bool, edited: bool = 
     if best:
         facts["These weights"] = f"step {best.step:,}, validation loss {best.val_loss:.4f}"
     facts["Software"] = _text(", ".join(" ".join(pair) for pair in record.versions.items()))
+    loading = [
+        f"```python\n{LOAD_MODEL if whole else _load_adapter(written, config)}\n```",
+        "Use the chat template in this folder: it is the one that was trained.",
+    ]
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_text(record.name)}",
         f"{kind} {name}. The base's licence applies.",
         "## Use",
-        f"```python\n{LOAD_MODEL if whole else _load_adapter(written, config)}\n```",
-        "Use the chat template in this folder: it is the one that was trained.",
+        *([] if written.is_gguf else loading),
         *written.notes,
         *(f"```sh\n{command}\n```" for command in written.commands("FOLDER", "BASE")),
-        *([EDITED] if edited else _results(record)),
+        *([EDITED] if edited else _results(record, scores)),
         "## Training",
         "\n".join(f"- {key}: {value}" for key, value in facts.items()),
     ]
@@ -102,8 +108,8 @@ def _load_adapter(written: Written, config: Config) -> str:
     return LOAD_NF4 + LOAD_ADAPTER.format(options=options, **parts)
 
 
-def _results(record: Record) -> list[str]:
-    if not (scores := record.blind_test):
+def _results(record: Record, scores: Scores | None) -> list[str]:
+    if not scores:
         return ["## Blind test", "None was taken, and a lower loss is not proof."]
     what = "prompts" if scores.seen_rows is None else "unseen prompts"
     all_seen = f"No verdict: training or validation saw all {scores.seen_rows or 0:,} prompts."
@@ -124,7 +130,7 @@ def _table(scores: Scores, what: str) -> str:
         style = metric(name).format
         base, tuned = (format(side[name], style) for side in (scores.base, scores.adapter))
         interval = f"{gain.low:+{style}} to {gain.high:+{style}}"
-        lines.append(f"| {_text(name)} | {base} | {tuned} | {interval} |")
+        lines.append(f"| {_text(label_of(name))} | {base} | {tuned} | {interval} |")
     return "\n".join(lines)
 
 

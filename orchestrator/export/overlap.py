@@ -15,7 +15,8 @@ from orchestrator.runs.result import Result
 from trainers.job import ModelSpec
 
 RUN_PARTS = (
-    "adapter", "model", "checkpoints", "tokenizer", "tokens", "trials", "evals", ".staging",
+    "adapter", "model", "checkpoints", "tokenizer", "tokens", "trials", "evals", "predictions",
+    ".staging",
 )  # fmt: skip
 
 

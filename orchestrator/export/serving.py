@@ -19,6 +19,11 @@ class Written:
     """The transformers class whose names an adapter's tensors have."""
     nf4_experts: bool = False
     """Whether the adapter was trained on fused experts in NF4."""
+    is_gguf: bool = False
+    rounded: bool = False
+    """Whether its weights were rounded to 16 bits."""
+    checked: str = ""
+    """How it was compared with the run."""
     commands: Callable[[str, str], list[str]] = lambda folder, base: []
     """Those that serve it. There are none if only a merged export is sure to be served rightly."""
 

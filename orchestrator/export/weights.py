@@ -153,7 +153,8 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
             "trained and tested on. Do not quantize them to NF4 again."
         )
     float32, own_code = merge.dtype == torch.float32, result.config.model.trust_remote_code
-    return Written(notes, commands=partial(model_commands, float32=float32, own_code=own_code))
+    commands = partial(model_commands, float32=float32, own_code=own_code)
+    return Written(notes, rounded=not float32, commands=commands)
 
 
 def _prompts_differ_from_base(result: Result, model: Model | None) -> bool:

@@ -11,21 +11,21 @@ from jinja2 import Environment, PackageLoader
 
 from orchestrator.config.keys import flattened
 from orchestrator.errors import InputError
-from orchestrator.evaluation.metrics import metric, shown_metrics
+from orchestrator.evaluation.metrics import label_of, metric, shown_metrics
 from orchestrator.evaluation.scoring import direction
 from orchestrator.planning.layout import Layout
 from orchestrator.reporting import formatting, ranking, verdict
 from orchestrator.reporting.canvas import PALETTE, drawing
 from orchestrator.reporting.curves import Series, compared_charts, loss_chart, small_charts
 from orchestrator.reporting.reading import Run, Sweep
-from orchestrator.reporting.samples import worse_answers, wrong_answers
+from orchestrator.reporting.samples import answers_to_read, worse_answers
 from orchestrator.reporting.sweep_charts import colour_of, sweep_charts
 from orchestrator.runs.record import Record, RecordedAttempt
 from orchestrator.wording import amount, engine_name
 
 FILTERS = (
     formatting.change, formatting.clipped, formatting.counted, formatting.loss, formatting.score,
-    formatting.setting, verdict.is_blind, amount, direction, metric, shown_metrics,
+    formatting.setting, verdict.is_blind, amount, direction, label_of, metric, shown_metrics,
 )  # fmt: skip
 TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -88,7 +88,7 @@ def _comparison_page(runs: Sequence[Run], share: bool) -> str:
 
 def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
     record = run.record
-    scores = record.blind_test
+    scores = run.latest_test
     regression, shown = scores and scores.regression, [] if share else run.predictions
     return {
         "run": run,
@@ -98,7 +98,8 @@ def _about(run: Run, share: bool, *, small: bool = True) -> dict[str, Any]:
         "duration": _duration(record.attempts),
         "loss_chart": loss_chart(run),
         "small_charts": small_charts(run) if small else {},
-        "wrong": scores and shown and wrong_answers(shown, scores),
+        "latest": scores,
+        "selections": answers_to_read(shown, scores) if scores and shown else [],
         "worse": regression and run.regression and worse_answers(run.regression),
         "nodes": _rank_map(record),
         "settings": flattened(record.config.stored),

@@ -24,6 +24,8 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
         others = [t for t in ranked(trials, best) if t.can_win and t.best_step][1:]
         if others:
             reason += f" Next was trial {others[0].number}, with {loss(others[0].best_val_loss)}."
+        if best.score is not None:
+            reason += " It won among the finalists by its answers, as sweep.rank_by asks."
         if ties := document.ties_in_words():
             reason += f" {ties}"
         question = "Which trial won?" if sweep.winner else "Which trial leads?"
@@ -49,7 +51,7 @@ def ranked(trials: list[Trial], best: Trial | None) -> list[Trial]:
 
 
 def _tested(runs: Sequence[Run]) -> list[tuple[Run, Scores]]:
-    return [(run, scores) for run in runs if (scores := run.record.blind_test) and is_blind(scores)]
+    return [(run, scores) for run in runs if (scores := run.latest_test) and is_blind(scores)]
 
 
 def common_metric(runs: Sequence[Run]) -> str | None:
@@ -92,7 +94,7 @@ def _lowest_loss(runs: Sequence[Run]) -> Finding:
 
 
 def _test_rows(run: Run, scores: Scores) -> object:
-    test = run.record.data.test
+    test = scores.data or run.record.data.test
     # Runs that were trained on other rows leave other rows of one test out.
     left = tuple(line.row for line in run.predictions) if scores.seen_rows else ()
     return test and (test.file_hashes, test.kept), scores.rows, left, tuple(scores.unscored_fields)

@@ -15,9 +15,10 @@ from orchestrator.errors import InputError
 from orchestrator.runs.documents import Part
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.hiding import record_to_show, sweep_to_show
+from orchestrator.runs.latest_test import latest_of, read_evals
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE, SWEEP_FILE
 from orchestrator.runs.record import Metrics, Record
-from orchestrator.runs.scores import EvalScores, Scores
+from orchestrator.runs.scores import Scores
 from orchestrator.runs.sweep import SweepRecord
 
 Curve = tuple[list[int], list[float]]
@@ -36,6 +37,7 @@ class Line(Part):
     row: int | None = None
     prompt: list[Turn]
     reference: Any
+    references: list[str] = Field(default_factory=list)
     gold: Any
     base: str
     adapter: str
@@ -52,10 +54,15 @@ class Run:
     metrics: Metrics
     predictions: list[Line] = field(default_factory=list)
     regression: list[Line] = field(default_factory=list)
+    """These two are of the latest test."""
     evals: dict[str, Scores] = field(default_factory=dict)
     """The scores that `raysft eval` gave this adapter, by name, the newest last."""
     earlier_evals: int = 0
     """How many more it gave to other weights, such as an earlier best step."""
+
+    @property
+    def latest_test(self) -> Scores | None:
+        return latest_of(self.record, self.evals.values())
 
     def curve(self, name: str) -> Curve:
         lines = [
@@ -108,13 +115,12 @@ def _read_run(path: Path, *, answers: bool = True) -> Run | None:
     label = f"{trial.sweep} trial {trial.number}" if (trial := record.trial) else record.name
     run = Run(label, record, folder.read_metrics())
     if answers:
-        run.predictions = list(_predictions(path / PREDICTIONS_FILE))
-        run.regression = list(_predictions(path / REGRESSION_FILE))
-        for file in sorted(path.glob("evals/*/scores.json"), key=lambda file: file.stat().st_mtime):
-            if (scores := EvalScores.read(file)) and scores.is_of(record.best, file.parent.name):
-                run.evals[file.parent.name] = scores
-            else:
-                run.earlier_evals += 1
+        evals = read_evals(path, record)
+        run.evals, run.earlier_evals = dict(evals.current), evals.others
+        latest = run.latest_test
+        home = next((path / "evals" / n for n, one in run.evals.items() if one is latest), path)
+        run.predictions = list(read_predictions(home / PREDICTIONS_FILE))
+        run.regression = list(read_predictions(home / REGRESSION_FILE))
         for tested in filter(None, [record.blind_test, *run.evals.values()]):
             if leaked := record.leaked_rows(tested):
                 tested.leaked_rows = leaked
@@ -131,7 +137,7 @@ def _read_sweep(path: Path) -> Sweep | None:
     return Sweep(sweep_to_show(sweep), trials, winner)
 
 
-def _predictions(file: Path) -> Iterator[Line]:
+def read_predictions(file: Path) -> Iterator[Line]:
     """A line that is damaged, or that a kill cut short, is left out."""
     with suppress(FileNotFoundError), file.open(encoding="utf-8", errors="replace") as lines:
         for line in lines:

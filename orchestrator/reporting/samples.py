@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from orchestrator.evaluation.metrics import main_metric, metric
+from orchestrator.evaluation.metrics import label_of, main_metric, metric
 from orchestrator.evaluation.scoring import SIDES, harm
 from orchestrator.reporting.formatting import clipped, counted, score
 from orchestrator.reporting.reading import Line
@@ -14,6 +14,7 @@ from orchestrator.reporting.verdict import Tone
 from orchestrator.runs.scores import Scores
 
 MOST_SAMPLES, MOST_RIGHT, MOST_TURNS, MOST_CHARACTERS = 30, 3, 8, 2000
+MOST_REFERENCES = 2
 Tags = list[tuple[Tone, str]]
 Tagger = Callable[[Line, str], Tags]
 
@@ -34,6 +35,19 @@ class Selection:
     samples: list[Sample]
 
 
+def answers_to_read(lines: list[Line], scores: Scores) -> list[Selection]:
+    """Where scores have degrees, the best answers stand before the worst."""
+    name = main_metric(scores) or ""
+    scored = [line for line in lines if name in line.scores_of("adapter")]
+    if all(line.scores_of("adapter")[name] in (0, 1) for line in scored):
+        return [wrong_answers(lines, scores)]
+    scored.sort(key=lambda line: line.scores_of("adapter")[name])
+    best = min(MOST_RIGHT, len(scored) // 2)
+    select, caption = partial(_select, partial(_grade, name)), f"By {label_of(name)}."
+    worst = select("Lowest-scoring answers", caption, scored[: len(scored) - best])
+    return [*[select("Highest-scoring answers", caption, scored[::-1][:best])] * bool(best), worst]
+
+
 def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     """Those that the base had right come first."""
     name = main_metric(scores) or ""
@@ -41,9 +55,6 @@ def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     select = partial(_select, partial(_grade, name))
     if not scored:
         return select("Answers", "Nothing scores these rows.", lines)
-    if any(line.scores_of("adapter")[name] not in (0, 1) for line in scored):
-        scored.sort(key=lambda line: line.scores_of("adapter")[name])
-        return select("Lowest-scoring answers", f"By {name}.", scored)
     wrong = [line for line in scored if not line.scores_of("adapter")[name]]
     if not wrong:
         scored.sort(key=lambda line: line.scores_of("base").get(name, 0))
@@ -102,6 +113,10 @@ def _sample(line: Line, tagger: Tagger) -> Sample:
     if earlier := len(line.prompt) - len(turns):
         turns.insert(0, ("", f"[{counted(earlier, 'earlier turn')} left out]"))
     expected = line.reference if line.gold is None else line.gold
+    if others := len(line.references[MOST_REFERENCES:]):
+        expected = "\n\n".join([*line.references[:MOST_REFERENCES], f"[and {others:,} more]"])
+    elif line.references:
+        expected = "\n\n".join(line.references)
     return Sample(
         source=line.source.rpartition("/")[2],
         turns=turns,

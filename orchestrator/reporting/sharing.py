@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from orchestrator.config.keys import assign, flattened
 from orchestrator.config.values import HUB_ID
 from orchestrator.reporting.reading import Run, Sweep
+from orchestrator.runs.parts import RecordedSplit
 from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.runs.scores import Scores
 from orchestrator.runs.sweep import Trial
@@ -36,9 +37,9 @@ ATTEMPT_FACTS = (
 )  # fmt: skip
 SCORE_FACTS = (
     "rows", "seen_rows", "leaked_rows", "undecided", "unscored_fields", "base", "adapter", "gain",
-    "max_new_tokens",
+    "max_new_tokens", "turns", "few_rows", "over_other_references",
 )  # fmt: skip
-TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss", "rung_losses")
+TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss", "rung_losses", "score")
 
 
 def shared(subjects: Sequence[Run | Sweep]) -> list[Run | Sweep]:
@@ -52,9 +53,16 @@ def _only(part: Kept, names: Sequence[str], **others: Any) -> Kept:
     return type(part).model_construct(**kept, **others)
 
 
+def _split(split: RecordedSplit) -> RecordedSplit:
+    return _only(split, DATA_FACTS, files=[_only(file, ("sha256",)) for file in split.files])
+
+
 def _scores(scores: Scores) -> Scores:
     """Confusions go too: their labels are pieces of the data and of the answers."""
-    return _only(scores, SCORE_FACTS, regression=scores.regression and _scores(scores.regression))
+    data = scores.data and _split(scores.data)
+    judge = scores.judge and scores.judge.model_copy(update={"model": LEFT_OUT})
+    regression = scores.regression and _scores(scores.regression)
+    return _only(scores, SCORE_FACTS, regression=regression, data=data, judge=judge)
 
 
 class _Mask:
@@ -87,10 +95,7 @@ class _Mask:
 
     def run(self, run: Run) -> Run:
         record, error = run.record, run.record.error
-        splits = {
-            name: _only(split, DATA_FACTS, files=[_only(f, ("sha256",)) for f in split.files])
-            for name, split in record.data.splits.items()
-        }
+        splits = {name: _split(split) for name, split in record.data.splits.items()}
         kept = _only(
             record,
             KEPT_WHOLE,

@@ -2,10 +2,12 @@
 
 import statistics
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from orchestrator.evaluation.metrics import main_metric
+from orchestrator.evaluation.metrics import label_of, main_metric
 from orchestrator.evaluation.scoring import direction, harm, made_worse
 from orchestrator.reporting.formatting import counted, gain_with_interval, loss, score
 from orchestrator.reporting.reading import Run
@@ -15,6 +17,9 @@ Tone = Literal["good", "warn", "bad", "plain"]
 # A validation loss has moved when it changes by this share, and has risen only beyond the floor.
 NOTABLE_SHARE, RISE_FLOOR = 0.02, 0.005
 MOST_NAMED = 3
+GAIN_QUESTION = "Is the gain outside the noise?"
+# Shares of the answers that were cut off, and a ratio of lengths, that the verdict names.
+OFTEN, NEARLY_ALWAYS, NOTABLE_RATIO = 0.1, 0.9, 1.5
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,9 @@ class Finding:
 
 def findings(run: Run) -> list[Finding]:
     found = [_learned(run), _overfitted(run), blind_finding(run)]
-    if (scores := latest_scores(run)) and (regression := scores.regression) and regression.rows:
+    if (scores := run.latest_test) and (regression := scores.regression) and regression.rows:
         found.append(_regressed(regression))
     return found
-
-
-def latest_scores(run: Run) -> Scores | None:
-    """The run's own test, or else the latest eval; but first one that can give a verdict."""
-    tests = [one for one in (run.record.blind_test, *reversed(run.evals.values())) if one]
-    return next(filter(is_blind, tests), tests[0] if tests else None)
 
 
 def is_blind(scores: Scores | None) -> bool:
@@ -99,38 +98,60 @@ def _train_loss(run: Run, after: int, until: int) -> float:
 
 
 def blind_finding(run: Run) -> Finding:
-    question = "Is the gain outside the noise?"
-    if (scores := latest_scores(run)) is None:
+    if (scores := run.latest_test) is None:
         if run.record.data.test:
             reason = "The run has a test set, but has not finished the test."
         else:
             reason = "A lower loss is not proof. Give data.test, or use raysft eval."
-        return Finding(question, "warn", "No blind test", reason)
+        return Finding(GAIN_QUESTION, "warn", "No blind test", reason)
+    return finding_of(scores, later=scores is not run.record.blind_test)
+
+
+def finding_of(scores: Scores, *, later: bool = False) -> Finding:
+    finding = partial(Finding, GAIN_QUESTION)
     if not is_blind(scores):
-        return Finding(question, "warn", "No verdict", _why_not_blind(scores))
+        return finding("warn", "No verdict", _why_not_blind(scores))
     if (metric := main_metric(scores)) is None:
-        reason = "The test rows hold no answers or gold, and there is no scorer. Read the answers."
-        return Finding(question, "warn", "Not scored", reason)
+        reason = (
+            "No measure applies: the test rows hold no answers or gold. Read the answers, or give "
+            "blind_test.judge or blind_test.scorer."
+        )
+        return finding("warn", "It cannot tell", reason)
     gain = scores.gain[metric]
     # The first release did not look for the test's prompts among the validation rows.
     rows = counted(scores.rows, "test row" if scores.seen_rows is None else "unseen row")
     reason = f"{_movement(scores, metric)} on {rows}: {gain_with_interval(gain, metric)}."
-    if scores is not run.record.blind_test:
-        reason += " From the latest raysft eval."
-    if seen := scores.seen_rows:
-        reason += f" Left out: {counted(seen, 'row')} whose prompt training had seen."
-    if unscored := scores.unscored_fields:
-        reason += f" Not scored: {', '.join(unscored[:MOST_NAMED])}."
-    if worse := [name for name in made_worse(scores.gain) if name != metric]:
-        reason += f" Worse: {', '.join(worse[:MOST_NAMED])}."
-    tone = direction(gain, metric)
+    reason = " ".join(
+        [reason, *["From the latest raysft eval."] * later, *_remarks(scores, metric)]
+    )
+    tone, control = direction(gain, metric), scores.over_other_references
     if _limit_decides(scores, metric):
         reason += " Too many answers were cut off unfinished. Raise blind_test.max_new_tokens."
-        return Finding(question, "warn", "No verdict", reason)
+        return finding("warn", "No verdict", reason)
     if tone == "plain":
         answer = "No, it is within the noise" if gain.gain > 0 else "There is no gain"
-        return Finding(question, "warn", answer, reason)
-    return Finding(question, tone, "Yes" if tone == "good" else "It is worse than the base", reason)
+        return finding("warn", answer, reason)
+    if tone == "good" and metric == "chrf" and control and control.low <= 0:
+        reason += " But the answers fit other prompts' references as well as their own."
+        return finding("warn", "Only in style", reason)
+    return finding(tone, "Yes" if tone == "good" else "It is worse than the base", reason)
+
+
+def _remarks(scores: Scores, metric: str) -> Iterator[str]:
+    if seen := scores.seen_rows:
+        yield f"Left out: {counted(seen, 'row')} whose prompt training had seen."
+    if unscored := scores.unscored_fields:
+        yield f"Not scored: {', '.join(unscored[:MOST_NAMED])}."
+    if scores.judge and (unjudged := scores.judge.in_words()):
+        yield unjudged
+    if worse := [name for name in made_worse(scores.gain) if name != metric]:
+        yield f"Worse: {', '.join(worse[:MOST_NAMED])}."
+    if (cut := scores.base.get("cut_off", 0)) >= OFTEN:
+        did = "hardly ever stops: it was" if cut >= NEARLY_ALWAYS else "was"
+        yield f"The base {did} cut off at the token limit in {cut:.0%} of its answers."
+    before, after = (side.get("length", 0) for side in (scores.base, scores.adapter))
+    if max(before, after) > NOTABLE_RATIO * max(1, min(before, after)):
+        yield f"Answers went from {before:.0f} to {after:.0f} words."
 
 
 def _why_not_blind(scores: Scores) -> str:
@@ -148,7 +169,8 @@ def _why_not_blind(scores: Scores) -> str:
 def _limit_decides(scores: Scores, metric: str) -> bool:
     """Whether the verdict could be another, had the answers that were cut off turned out right."""
     gain, undecided = scores.gain[metric], scores.undecided
-    base, adapter = undecided.base / scores.rows, undecided.adapter / scores.rows
+    answers = scores.turns or scores.rows
+    base, adapter = undecided.base / answers, undecided.adapter / answers
     if gain.low > 0:
         return base >= gain.low
     return bool(adapter > (-gain.high if gain.high < 0 else -gain.low))
@@ -156,7 +178,7 @@ def _limit_decides(scores: Scores, metric: str) -> bool:
 
 def _movement(scores: Scores, metric: str) -> str:
     before, after = (score(side[metric], metric) for side in (scores.base, scores.adapter))
-    return f"{metric} went from {before} to {after}"
+    return f"{label_of(metric)} went from {before} to {after}"
 
 
 def _regressed(scores: Scores) -> Finding:

@@ -14,7 +14,7 @@ from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord
 from trainers.storage.stores import Entry, Store, cached_copy, is_uri
 
-RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease)")
+RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease|evals/[^/]+/scores\.json)")
 ONLY_FOR_RESUMING = re.compile(
     r"(trials/\d+/)?(checkpoints|tokens)/|trials/\d+/(adapter|model|tokenizer)/"
 )

@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.events import Warned
 from orchestrator.runs.record import Record
 from orchestrator.runs.scores import Scores
+from orchestrator.runs.served import ServedScores
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,8 @@ class RunFinished:
     record: Record
     result: str
     """The folder or URI of its adapter or model."""
+
+
+@dataclass(frozen=True)
+class TestedServed:
+    scores: ServedScores

@@ -41,10 +41,31 @@ class Undecided(Part):
     adapter: int
 
 
+class Judging(Part):
+    """The counts after `scored` are of prompts that have no score, by the first cause."""
+
+    model: str
+    scored: int
+    rate_limited: int = 0
+    timed_out: int = 0
+    unreadable: int = 0
+    failed: int = 0
+
+    def in_words(self) -> str | None:
+        counts = {
+            name: n for name, n in vars(self).items() if name not in ("model", "scored") and n
+        }
+        causes = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in counts.items())
+        return (
+            f"The judge scored {self.scored:,} prompts. Not scored: {causes}." if causes else None
+        )
+
+
 class Scores(Part):
     """Of the test, or of its regression set."""
 
     rows: int
+    """Rows that share a prompt count once, and so do a conversation's turns."""
     base: dict[str, float]
     adapter: dict[str, float]
     gain: dict[str, Gain]
@@ -56,6 +77,13 @@ class Scores(Part):
     unscored_fields: list[str] = Field(default_factory=list)
     undecided: Undecided = Undecided(base=0, adapter=0)
     worse: list[str] = Field(default_factory=list)
+    turns: int | None = None
+    """The answers that were scored, if a row has several."""
+    few_rows: list[str] = Field(default_factory=list)
+    """Metrics that apply to less than half of the answers that have a reference."""
+    over_other_references: Gain | None = None
+    """How much higher the adapter's chrF is with a prompt's own references than with another's."""
+    judge: Judging | None = None
     max_new_tokens: int | None = None
     data: RecordedSplit | None = None
     regression: "Scores | None" = None
@@ -78,6 +106,8 @@ class EvalScores(Scores, Document):
     """The weights that were tested; null if they had been edited."""
     settings: dict[str, Any]
     predictions: str
+    taken: float | None = None
+    """In seconds since 1970. The first release noted none."""
 
     def is_of(self, best: Best | None, folder: str) -> bool:
         """`folder` is the name of the one that holds the file."""

@@ -27,6 +27,8 @@ class Trial(Part):
     rung_steps: list[int] = Field(default_factory=list)
     """The step of each of those. It is 0, or absent, for one that the first release noted."""
     error: str | None
+    score: float | None = None
+    """A finalist's, by `sweep.rank_by`."""
 
     @classmethod
     def new(cls, number: int, params: dict[str, Any]) -> Self:

@@ -120,7 +120,9 @@ def _read_mark(folder: Path) -> Hashes:
 def _parts(root: Path, within: Path = Path()) -> Iterator[Path]:
     """What is replaced as one: an adapter, an export, one evaluation, a loose file."""
     for entry in sorted((root / within).iterdir()):
-        if entry.is_dir() and (entry.name in ("evals", "trials") or within.name == "trials"):
+        if entry.is_dir() and (
+            entry.name in ("evals", "predictions", "trials") or within.name == "trials"
+        ):
             yield from _parts(root, within / entry.name)
         else:
             yield within / entry.name

@@ -42,6 +42,8 @@ class Conversation:
     """By their indices, the assistant turns of which only a part is trained. `text` has index 0."""
     unused: frozenset[str] = field(default=frozenset(), compare=False)
     """The keys inside its turns and their parts that nothing has read."""
+    other_references: tuple[str, ...] = ()
+    """In a test row, the answers that are as right as the last turn."""
 
     @property
     def answer(self) -> Message | None:

@@ -73,7 +73,7 @@ class Dialect:
 
     def spelled(self, messages: list[Message]) -> list[Message]:
         turns = [self._spelled(message, number) for number, message in enumerate(messages, 1)]
-        return _with_call_ids(turns) if self.call_ids else turns
+        return with_call_ids(turns) if self.call_ids else turns
 
     def _spelled(self, message: Message, number: int) -> Message:
         if message["role"] != "assistant":
@@ -136,7 +136,7 @@ def _call_dialect(own: Renderer) -> Dialect:
     return Dialect(frozenset({"calls"}))
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
+def with_call_ids(messages: list[Message]) -> list[Message]:
     """A result that names no call answers the first call that is still open."""
 
     def valid(given: Any) -> str:

@@ -1,6 +1,7 @@
 """Reads what a model wrote: its answer after any thinking, and the JSON in it."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 MOST_TRIES = 20
@@ -52,12 +53,23 @@ def is_json(answer: str) -> bool:
 
 def first_json_object(answer: str) -> dict[str, Any] | None:
     """Also from a code fence or amid prose, so that a base model isn't failed for manners alone."""
-    text, start = final_text(answer), -1
-    for _ in range(MOST_TRIES):
-        if (start := text.find("{", start + 1)) < 0:
-            break
+    return next(json_objects(final_text(answer)), None)
+
+
+def json_objects(text: str) -> Iterator[dict[str, Any]]:
+    """The outermost ones, in order."""
+    start, failures = 0, 0
+    while failures < MOST_TRIES and (start := text.find("{", start)) >= 0:
         try:
-            return dict(_DECODER.raw_decode(text, start)[0])
+            found, start = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError):
-            continue
-    return None
+            start, failures = start + 1, failures + 1
+        else:
+            yield found
+
+
+def as_label(value: Any) -> str:
+    """As JSON, so that true is not 1 and "1" is not 1; but 1.0 is."""
+    text = json.dumps(value.strip() if isinstance(value, str) else value)
+    exact = json.loads(text, parse_float=lambda n: int(f) if (f := float(n)).is_integer() else f)
+    return json.dumps(exact, sort_keys=True, ensure_ascii=False)

@@ -113,7 +113,7 @@ class Attempt:
         if self.evaluator:
             self._stage, folder = "blind_test", self.folder
             result = result_of(folder, self.record)
-            scores = self.evaluator.evaluate(pool, result, folder.staging, folder.path)
+            scores = self.evaluator.evaluate(pool, result, folder, folder.path)
             self.record.note_blind_test(scores)
         return "finished"
 

@@ -49,6 +49,7 @@ def small_config(
         "data.train": _sample(data.train, scratch),
         "data.validation": _sample(data.validation, scratch),
         "data.test": test,
+        "data.test_fraction": None,
         "data.group_by": None,
         "tracking": {},
         "sweep": None,
@@ -63,6 +64,7 @@ def small_config(
         # They were checked above, and so few training rows may lack their fields.
         "blind_test.fields": {},
         "blind_test.scorer": config.blind_test.scorer if unseen else None,
+        "blind_test.judge": None,
         "blind_test.workers": min(parallel["workers"], 2),
     }
     small = load(config, overrides)

@@ -89,4 +89,6 @@ def _has_more_to_do(stored: SweepRecord, state: SweepState) -> bool:
             "Raise the limit to extend it."
         )
     cut_short = state.undrawn or any(trial.status == "out_of_time" for trial in stored.trials)
-    return has_time and bool(cut_short or extended)
+    settings, before = state.space.settings, Space(stored.config).settings
+    reranked = (settings.rank_by, settings.finalists) != (before.rank_by, before.finalists)
+    return reranked or (has_time and bool(cut_short or extended))

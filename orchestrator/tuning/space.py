@@ -17,7 +17,16 @@ Params = dict[str, Any]
 DEFAULT_TRIALS, FEWEST_BLIND_DRAWS, DIGITS = 12, 3, 3
 # A value within this share of a range's end is at its edge.
 EDGE = 0.1
-UNSWEPT = ("name", "output", "sweep", "tracking", "blind_test", "data.test", "data.validation")
+UNSWEPT = (
+    "name",
+    "output",
+    "sweep",
+    "tracking",
+    "blind_test",
+    "data.test",
+    "data.test_fraction",
+    "data.validation",
+)
 
 # Where the default search begins.
 FIRST_RATES, FIRST_FULL_RATES, GENEROUS_RANK = [1e-4, 3e-4, 1e-3, 3e-3], [1e-5, 3e-5, 1e-4], 32

@@ -59,6 +59,8 @@ class SweepState:
         self._unknown_fields = (stored.model_extra if stored else None) or {}
         self._started = time.monotonic() - (stored.seconds if stored else 0)
         for place, trial in enumerate(self.trials):
+            if trial.score is not None:  # The finalists may be others by the end.
+                trial.score = None
             if not self.folder_of(trial).path.exists():
                 # Its losses stand for no weights, and nothing tells what data they were taken on.
                 self.trials[place] = Trial.new(trial.number, trial.params)
@@ -72,7 +74,9 @@ class SweepState:
 
     @property
     def best(self) -> Trial | None:
-        return next((trial for trial in ranked(self.trials) if trial.can_win), None)
+        able = [trial for trial in ranked(self.trials) if trial.can_win]
+        finalists = [trial for trial in able if trial.score is not None]
+        return max(finalists or able[:1], key=lambda trial: trial.score or 0, default=None)
 
     @property
     def undrawn(self) -> int:

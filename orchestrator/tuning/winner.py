@@ -76,7 +76,7 @@ def deliver_winner(trial: Trial, inputs: Inputs, state: SweepState, groups: Work
         def blind_test() -> Scores:
             result = home.result(full=record.full)
             with groups.borrow(inputs) as pool:
-                return evaluator.evaluate(pool, result, home.staging, home.path)
+                return evaluator.evaluate(pool, result, home, home.path)
 
         try:
             scores = Retries(config.parallel.retries).run(

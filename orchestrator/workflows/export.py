@@ -8,11 +8,11 @@ from orchestrator import events
 from orchestrator.config.loading import parse_overrides
 from orchestrator.errors import InputError
 from orchestrator.export.card import model_card
-from orchestrator.export.config_files import set_template_defaults
 from orchestrator.export.destination import check_destination, drafting
 from orchestrator.export.overlap import refuse_overlap
 from orchestrator.export.serving import Written
 from orchestrator.models.model import Model
+from orchestrator.runs.latest_test import latest_test
 from orchestrator.runs.result import Result, open_result
 from trainers.storage.stores import is_uri
 
@@ -20,30 +20,47 @@ CHANGEABLE = ("model.path", "model.dtype")
 
 
 def export_run(
-    path: Path, overrides: Sequence[str], *, merge: bool = False, to: Path | None = None
+    path: Path,
+    overrides: Sequence[str],
+    *,
+    merge: bool = False,
+    to: Path | None = None,
+    gguf: str | None = None,
+    push: str | None = None,
+    public: bool = False,
+    check: bool = True,
 ) -> None:
+    """`gguf` is that file's type."""
+    if public and not push:
+        raise InputError("--public applies to what is pushed. Give --push OWNER/NAME too.")
     result = open_result(path, overrides, "export", CHANGEABLE)
-    whole = merge or result.full
+    whole = merge or result.full or bool(gguf)
     dtype = _asked_dtype(result, overrides, whole=whole)
-    default = result.folder.path / ("merged" if merge and not result.full else "export")
-    target = default if to is None else to.expanduser().absolute()
+    default = "gguf" if gguf else "merged" if merge and not result.full else "export"
+    target = result.folder.path / default if to is None else to.expanduser().absolute()
     base = _base(result, needed=whole)
     _check_target(target, result, base)
     result.warn_if_unfinished()
-    from orchestrator.export.weights import write_adapter, write_model
 
+    from orchestrator.export.gguf import LlamaCpp
+    from orchestrator.export.hub import check_push, push_folder
+    from orchestrator.export.writing import write_export
+
+    llama_cpp = LlamaCpp.find(gguf) if gguf else None
+    if push:
+        check_push(push, public=public)
     record, kind = result.record, "model" if whole else "adapter"
     best = record.best.document() if record.best and not result.edited else None
     with drafting(target, {"name": record.name, "kind": kind, "best": best}) as draft:
-        written = (
-            write_model(result, base, draft, dtype)
-            if base and whole
-            else write_adapter(result, base, draft)
+        written = write_export(
+            result, base, draft, dtype if whole else None, llama_cpp, check=check
         )
-        set_template_defaults(draft, result.config.model.template_args)
-        card = model_card(record, written, whole=whole, edited=result.edited)
+        scores = latest_test(result.folder.path, record)
+        card = model_card(record, scores, written, whole=whole, edited=result.edited)
         (draft / "README.md").write_text(card, encoding="utf-8")
     _announce(written, kind, target, result.config.model.path)
+    if push:
+        events.say(f"Pushed: {push_folder(target, push, public=public)}", "strong")
 
 
 def _asked_dtype(result: Result, overrides: Sequence[str], *, whole: bool) -> str:
@@ -79,7 +96,7 @@ def _check_target(target: Path, result: Result, base: Model | None) -> None:
 
 
 def _announce(written: Written, kind: str, target: Path, base: str) -> None:
-    for note in written.notes:
+    for note in [*written.notes, written.checked]:
         events.say(note)
     events.say(f"Exported the {kind}, with tokenizer and card: {target}", "strong")
     if commands := written.commands(str(target), "BASE" if is_uri(base) else base):

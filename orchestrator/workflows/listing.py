@@ -8,8 +8,10 @@ from typing import Any
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.evaluation.metrics import main_metric
+from orchestrator.runs.latest_test import latest_test
 from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
 from orchestrator.runs.record import Record
+from orchestrator.runs.scores import Scores
 from orchestrator.runs.sweep import SweepRecord
 
 FIELDS = (
@@ -53,6 +55,7 @@ def _is_run(folder: Path) -> bool:
 def _describe(folder: Path) -> dict[str, Any]:
     found: dict[str, Any] = {"status": "unreadable"}
     if record := Record.read(folder / RECORD_FILE):
+        scores = latest_test(folder, record)
         found = {
             "status": record.status,
             "started": record.attempts[0].started.isoformat() if record.attempts else None,
@@ -60,8 +63,8 @@ def _describe(folder: Path) -> dict[str, Any]:
             "last_step": record.last_step,
             "planned_steps": record.schedule.steps,
             "best": record.best and record.best.document(),
-            "blind_score": _headline(record),
-            "seen_rows": record.blind_test and record.blind_test.seen_rows,
+            "blind_score": _headline(record, scores),
+            "seen_rows": scores and scores.seen_rows,
         }
     if sweep := SweepRecord.read(folder / SWEEP_FILE):
         found |= {"status": sweep.status, "trial_count": len(sweep.trials)}
@@ -73,8 +76,8 @@ def _describe(folder: Path) -> dict[str, Any]:
     return found
 
 
-def _headline(record: Record) -> dict[str, Any] | None:
-    if not (scores := record.blind_test) or (name := main_metric(scores)) is None:
+def _headline(record: Record, scores: Scores | None) -> dict[str, Any] | None:
+    if not scores or (name := main_metric(scores)) is None:
         return None
     found = {"metric": name, "base": scores.base[name], "adapter": scores.adapter[name]}
     return found | ({"leaked_rows": leaked} if (leaked := record.leaked_rows(scores)) else {})

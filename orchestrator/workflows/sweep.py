@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.evaluation.judge import check_judge
 from orchestrator.planning.hardware import Hardware
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
@@ -20,6 +21,7 @@ from orchestrator.tracking import check_tracking, tracked
 from orchestrator.training.inputs import Inputs
 from orchestrator.tuning import checks
 from orchestrator.tuning.events import SweepFinished, SweepStarted
+from orchestrator.tuning.finalists import check_ranking, rank_finalists
 from orchestrator.tuning.groups import SweepPool, WorkerGroups
 from orchestrator.tuning.passes import Passes
 from orchestrator.tuning.referee import Referee
@@ -42,6 +44,7 @@ def run_sweep(
 ) -> SweepRecord:
     with events.gathering_warnings() as warnings, ExitStack() as held:
         check_tracking(config := space.config)
+        check_judge(config.blind_test.judge)
         for warning in idle_key_warnings(config):
             events.warn(warning)
         space.config = config = config.model_copy(update={"output": lasting_output(config)})
@@ -64,6 +67,7 @@ def run_sweep(
         checked = checks.check_trials(state, trials)
         if not stored or len(state.trials) > len(stored.trials):
             checks.refuse_unlike_losses(space, checked)
+        check_ranking(state.space.settings.rank_by, checked[0])
         (referee := Referee(state, trials)).review()
         events.emit(SweepStarted(state))
         checks.warn_of_idle_settings(state, checked[0])
@@ -76,6 +80,7 @@ def run_sweep(
                     inputs.model.download_weights()
                 if state.runnable:
                     run_trials(state, trials, referee, passes)
+                rank_finalists(state, trials, groups)
                 best = choose_winner(state)
                 note_ties(best, state, trials, groups)
                 winner = deliver_winner(

@@ -9,6 +9,7 @@ from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.evaluation.judge import check_judge
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
 from orchestrator.pool.protocol import NewPool
@@ -85,6 +86,7 @@ def _check_command(config: Config, folder: RunFolder) -> None:
         events.warn("`train` ignores the `sweep` section; `raysft sweep` runs it.")
     for warning in idle_key_warnings(config):
         events.warn(warning)
+    check_judge(config.blind_test.judge)
 
 
 def _keep_finished(finished: Record, attempt: Attempt) -> None:

@@ -66,7 +66,7 @@ def scored_answers(answers):
     lines, rows = [], {"base": [], "adapter": []}
     for row, (prompt, expected, *given) in enumerate(answers, 1):
         turns = [{"role": "user", "content": prompt}]
-        example = Example(f"test.jsonl:{row}", {}, turns, expected, None)
+        example = Example(f"test.jsonl:{row}", {}, turns, expected, None, row)
         line = {"source": example.source, "prompt": turns, "reference": expected, "gold": None}
         line["scores"] = {}
         for side, answer in zip(rows, given, strict=True):

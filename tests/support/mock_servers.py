@@ -1,5 +1,6 @@
-"""Stand-ins, on loopback, for a cloud's metadata server and for the model hub."""
+"""Stand-ins, on loopback, for a cloud's metadata server, the model hub and a served model."""
 
+import base64
 import hashlib
 import json
 import threading
@@ -9,7 +10,10 @@ from urllib.parse import urlsplit
 
 
 class MockServer:
-    """`answer(method, path, headers)` gives a status, a body and perhaps headers."""
+    """`answer(method, path, headers)` gives a status, a body and perhaps headers.
+
+    The request's body is the payload of its headers.
+    """
 
     def __enter__(self):
         mock, self.requests, self.closed = self, [], threading.Event()
@@ -17,6 +21,7 @@ class MockServer:
         class Handler(BaseHTTPRequestHandler):
             def respond(self):
                 mock.requests.append((self.command, self.path))
+                self.headers.set_payload(self.rfile.read(int(self.headers["Content-Length"] or 0)))
                 status, body, *extra = mock.answer(self.command, self.path, self.headers)
                 body = body.encode() if isinstance(body, str) else body
                 with suppress(OSError):  # The client may have been killed.
@@ -26,7 +31,7 @@ class MockServer:
                     self.end_headers()
                     self.wfile.write(b"" if self.command == "HEAD" else body)
 
-            do_GET = do_PUT = do_HEAD = respond
+            do_GET = do_PUT = do_POST = do_HEAD = respond
 
             def log_message(self, *_):
                 pass
@@ -100,3 +105,57 @@ class Hub(MockServer):
 
 def _digest(body):
     return hashlib.sha1(body).hexdigest()
+
+
+class ChatModel(MockServer):
+    """An OpenAI-compatible server. `reply(body)` gives a text, a choice with its usage, or a status."""
+
+    def __init__(self, reply, models=("only",)):
+        self._reply, self._models, self.bodies, self.keys = reply, models, [], set()
+
+    def answer(self, method, path, headers):
+        self.keys.add(headers["Authorization"])
+        if (method, path) == ("GET", "/v1/models"):
+            return 200, json.dumps({"data": [{"id": name} for name in self._models]})
+        self.bodies.append(body := json.loads(headers.get_payload(decode=True)))
+        if isinstance(reply := self._reply(body), int):
+            return reply, f"Refused {headers['Authorization']}", {"Retry-After": 0}
+        choice = {"message": {"content": reply}} if isinstance(reply, str) else reply
+        return 200, json.dumps({"choices": [choice], "usage": choice.get("usage")})
+
+
+class WritableHub(MockServer):
+    """Holds one repository, as far as a push needs it."""
+
+    def __init__(self, private=None):
+        self.private, self.files = private, {}
+
+    def answer(self, method, path, headers):
+        path, body = urlsplit(path).path, headers.get_payload(decode=True)
+        if headers["Authorization"] != "Bearer may-write":
+            return 401, ""
+        if path == "/api/repos/create":
+            self.private = (
+                json.loads(body).get("visibility") == "private"
+                if self.private is None
+                else self.private
+            )
+            return 200, json.dumps({"url": f"{self.url}/me/tuned"})
+        if path.endswith(("whoami-v2", "validate-yaml")):
+            return 200, json.dumps({"name": "me"})
+        if self.private is None:
+            return 404, "", {"X-Error-Code": "RepoNotFound"}
+        if "/preupload/" in path:
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, json.dumps({"files": [f | modes for f in json.loads(body)["files"]]})
+        if "/commit/" in path:
+            for entry in map(json.loads, body.splitlines()):
+                if entry["key"] == "file":
+                    self.files[entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+                elif entry["key"] == "deletedFile":
+                    del self.files[entry["value"]["path"]]
+            return 200, json.dumps({"commitUrl": f"{self.url}/me/tuned/commit/a", "commitOid": "a"})
+        if "/tree/" in path:
+            listed = [{"type": "file", "path": name, "size": 1, "oid": "a"} for name in self.files]
+            return 200, json.dumps(listed)
+        return 200, json.dumps({"id": "me/tuned", "private": self.private, "sha": "a"})

@@ -21,8 +21,10 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
     ranks, ranks_per_copy = engine.ranks, len(job.engine.stages) or 1
     copies, (copy, stage) = ranks.size // ranks_per_copy, divmod(ranks.rank, ranks_per_copy)
     file = TokenFile(job.prompts)
-    prompts = [file.sequence(row).prompt() for row in range(file.rows)]
-    decoder = Decoder(engine.model, engine.dtype, ranks.device, job.prefill_tokens)
+    prompts = [file.sequence(file.sequences_of(row)[0]).prompt() for row in range(file.rows)]
+    decoder = Decoder(
+        engine.model, engine.dtype, ranks.device, job.prefill_tokens, sampling=job.sampling
+    )
     if isinstance(engine, PipelineEngine) and engine.link:
         decoder = replace(decoder, from_head=engine.link.from_last)
     batches = list(batches_of(list(map(len, prompts)), job, copies, decoder.text_config))
@@ -40,8 +42,13 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
                 job.stop_tokens,
                 job.max_new_tokens,
                 prefix=prefix.cache_for(len(rows)),
+                keys=[file.origin(row)[1] for row in rows],
             )
-            answers = [_answer(row, out, job) for row, out in zip(rows, outputs, strict=True)]
+            for row, tokens in zip(rows, outputs, strict=True):
+                references = (file.sequence(n) for n in file.sequences_of(row) if file.lengths[n])
+                loss = sum(decoder.loss(one, prefix.cache_for(1)) for one in references)
+                ended = tokens[-1] in job.stop_tokens
+                answers.append(Answer(row, tokens[:-1] if ended else tokens, not ended, loss))
         shares = ranks.gather(answers if stage == 0 else [])
         report(Answered([answer for share in shares for answer in share]))
     return Outcome("completed", peak_memory_bytes=max(ranks.gather(peak_bytes(ranks.device))))
@@ -65,8 +72,3 @@ def batches_of(
                 rows = []
         rows.append(row)
     yield rows
-
-
-def _answer(row: int, tokens: list[int], job: AnswerJob) -> Answer:
-    ended = tokens[-1] in job.stop_tokens
-    return Answer(row, tokens[:-1] if ended else tokens, cut_off=not ended)

@@ -1,5 +1,6 @@
-"""Greedy decoding of a batch, such that each row gets the answer that it would get alone."""
+"""Decoding of a batch, such that each row gets the answer that it would get alone."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import (
     GenerationConfig,
@@ -15,11 +17,14 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from trainers.batching.tokens import TokenSequence
 from trainers.generation.decoding_rules import chunk_width, takes_chunks, takes_padding
-from trainers.job import PREFILL_TOKENS
+from trainers.generation.sampling import next_tokens
+from trainers.job import PREFILL_TOKENS, Sampling
 
 # Not cuDNN's, which plans anew for each length, and corrupts answers on some GPUs (pytorch#193893).
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SCORED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Decoder:
     prefill_tokens: int = PREFILL_TOKENS
     from_head: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     """In a pipeline, gives every rank the value of the one that has the logits."""
+    sampling: Sampling = Sampling()  # noqa: RUF009
 
     @property
     def text_config(self) -> Any:
@@ -71,15 +77,21 @@ class Decoder:
         *,
         prefix: Any = None,
         on_tokens: Callable[[list[int]], None] | None = None,
+        keys: Sequence[int] = (),
     ) -> list[list[int]]:
-        """Each answer, with the stop token if it came to one. `prefix` is a cache for every row."""
+        """Each answer, with the stop token if it came to one. `prefix` is a cache for every row.
+
+        Rows with the same key make the same draws.
+        """
         start = 0 if prefix is None else prefix.get_seq_length()
         tokens, mask, ends = self._laid_out(prompts, start, stop_tokens[0])
         stops, begins = (torch.tensor(x, device=self.device) for x in (stop_tokens, ends))
         width = min(ends)
 
         def choose(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            chosen, column = self.from_head(scores.argmax(1)), so_far.shape[1]
+            column, named = so_far.shape[1], keys or range(len(ends))
+            draws = [(key, max(0, column - end)) for key, end in zip(named, ends, strict=True)]
+            chosen = self.from_head(next_tokens(scores, self.sampling, draws))
             if column < max(ends):
                 chosen = torch.where(column < begins, tokens[:, column], chosen)
             return scores.zero_().scatter_(1, chosen[:, None], 1)
@@ -113,6 +125,35 @@ class Decoder:
             _up_to_stop(row[end : end + max_new_tokens], stop_tokens)
             for row, end in zip(outputs.tolist(), ends, strict=True)
         ]
+
+    def loss(self, sequence: TokenSequence, prefix: Any = None) -> float:
+        """Summed over its labelled tokens, which are its last."""
+        if not (count := int(sequence.labelled.sum())):
+            return 0.0
+        tokens = torch.tensor(sequence.input_ids[None], dtype=torch.long, device=self.device)
+        mask, end, total = torch.ones_like(tokens), len(sequence) - 1, 0.0
+        first, width, cache = 0 if prefix is None else prefix.get_seq_length(), end, prefix
+        keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        with self.running():
+            if takes_chunks(self.text_config, len(sequence)):
+                read = max(first, min(end - count, end - SCORED_AT_ONCE))
+                cache = self.read(tokens[:, :read], mask[:, :read], cache, first)
+                first, width = read, SCORED_AT_ONCE
+            for start in range(first, end, width):
+                stop = min(start + width, end)
+                scored = stop - max(start, end - count)
+                output = self.model(
+                    input_ids=tokens[:, start:stop],
+                    attention_mask=mask[:, :stop],
+                    use_cache=True,
+                    **({} if cache is None else {"past_key_values": cache}),
+                    **({"logits_to_keep": scored} if keeps_logits else {}),
+                )
+                cache, logits = getattr(output, "past_key_values", None), output.logits[0, -scored:]
+                targets = tokens[0, stop - scored + 1 : stop + 1]
+                own = F.cross_entropy(logits.float(), targets, reduction="sum")
+                total += float(self.from_head(own))
+        return total
 
     def _laid_out(
         self, prompts: Sequence[np.ndarray], prefix: int, filler: int

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from trainers.generation.decoding import Decoder
 from trainers.generation.stored_adapter import StoredAdapter
-from trainers.job import ModelSpec
+from trainers.job import ModelSpec, Sampling
 from trainers.modeling.adapter import Adapter
 from trainers.modeling.loading import compute_dtype, load_model
 from trainers.modeling.module_map import is_within
@@ -20,7 +20,7 @@ from trainers.modeling.partial_model import load_layers
 
 
 class Streamer:
-    """Decodes as the blind test does: greedily, whatever the model's own settings say."""
+    """Decodes as the blind test does, whatever the model's own settings say."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Streamer:
         assert base is not None
         self._stored = StoredAdapter(tuned)
         self._base = self._load(base, self._stored.spec.saved_modules if base.quantize else ())
-        self._model(tuned=True)
+        self.model(tuned=True)
 
     def answer(
         self,
@@ -55,6 +55,8 @@ class Streamer:
         on_token: Callable[[int], None],
         *,
         tuned: bool,
+        sampling: Sampling = Sampling(),  # noqa: B008
+        key: int = 0,
     ) -> bool:
         """Gives whether the answer came to its end. The stop token is not passed on."""
 
@@ -62,9 +64,11 @@ class Streamer:
             if tokens[0] not in stop_tokens:
                 on_token(tokens[0])
 
-        decoder = Decoder(self._model(tuned=tuned), self._dtype, self._devices[-1])
+        decoder = Decoder(
+            self.model(tuned=tuned), self._dtype, self._devices[-1], sampling=sampling
+        )
         [answer] = decoder.decode(
-            [np.array(prompt)], stop_tokens, max_new_tokens, on_tokens=on_tokens
+            [np.array(prompt)], stop_tokens, max_new_tokens, on_tokens=on_tokens, keys=[key]
         )
         return answer[-1] in stop_tokens
 
@@ -92,7 +96,7 @@ class Streamer:
         devices = (d for layer, d in self._layer_devices.items() if is_within(name, [layer]))
         return next(devices, self._devices[-1])
 
-    def _model(self, *, tuned: bool) -> PreTrainedModel:
+    def model(self, *, tuned: bool) -> PreTrainedModel:
         if self._whole is not None:
             return self._whole if tuned else self._base
         if tuned and self._adapter is None:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from orchestrator.cli.terminal import Terminal
-from orchestrator.evaluation.metrics import metric
+from orchestrator.evaluation.metrics import label_of, metric
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "red", "killed": "red"}
 
@@ -28,7 +28,7 @@ def _cells(run: dict[str, Any]) -> tuple[object, ...]:
     score = f"no verdict, {run['seen_rows']:,} rows seen" if run["seen_rows"] else ""
     if blind := run["blind_score"]:
         style = metric(blind["metric"]).format
-        score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {blind['metric']}"
+        score = f"{blind['base']:{style}} to {blind['adapter']:{style}} {label_of(blind['metric'])}"
         if leaked := blind.get("leaked_rows"):
             score += f", with {leaked:,} trained rows"
     return run["name"], status, Path(run["model"] or "").name, steps, loss, score

@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 
-from orchestrator.cli.display.blind_test import show_blind_test
+from orchestrator.cli.display.blind_test import show_blind_test, show_served
 from orchestrator.cli.terminal import Terminal
-from orchestrator.runs.events import RunFinished, RunStarted, Tested, Validated, WorkersReady
+from orchestrator.runs.events import (
+    RunFinished,
+    RunStarted,
+    Tested,
+    TestedServed,
+    Validated,
+    WorkersReady,
+)
 from orchestrator.runs.record import Record
 from orchestrator.wording import amount, engine_name, recompute_in_words
 
@@ -26,6 +33,8 @@ class RunView:
                 self.terminal.say(line)
             case Tested(scores):
                 show_blind_test(scores, self.terminal)
+            case TestedServed(served):
+                show_served(served, self.terminal)
             case RunFinished(record, result):
                 _show_result(record, result, self.terminal)
 
@@ -80,7 +89,7 @@ def _show_result(record: Record, result: str, terminal: Terminal) -> None:
             )
     else:
         terminal.say(
-            "No blind test: a lower loss is not proof. Give data.test, or use `raysft eval`."
+            "No blind test: a lower loss is not proof. Give data.test or data.test_fraction, or use `raysft eval`."
         )
     best = record.best
     assert best is not None

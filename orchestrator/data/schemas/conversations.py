@@ -14,6 +14,8 @@ from orchestrator.data.values import as_text, by_plain_name, is_blank, quoted, u
 from orchestrator.templates.conversation import BadRow, Conversation, Mask, Message
 from orchestrator.templates.reasoning import check_finished, split_thought
 
+REFERENCE_NAMES = ("references", "answers")
+
 
 class BareList(list[Any]):
     """A row that is nothing but a list."""
@@ -24,6 +26,9 @@ def conversation_of(
 ) -> Conversation:
     fields = without(fields_of(record), layout.ignored)
     parts = recognise(fields, layout, for_test=for_test)
+    listed_name, references = _references(fields, parts) if for_test else ("", [])
+    if references:
+        fields, parts = fields | {listed_name: references[0]}, parts | {"response": listed_name}
     if "text" in parts:
         if for_test:
             raise BadRow("plain text asks nothing; a test row needs a prompt")
@@ -53,7 +58,16 @@ def conversation_of(
     tools, parts, unused = row.toolbox.tools, parts | flags, frozenset(row.unused)
     if for_test:
         _check_answers(messages, [len(turns) - 1] if turns[-1].answers else [])
-        return Conversation(messages, tools, _gold(fields.get("gold")), parts=parts, unused=unused)
+        unfit = (n for n, turn in enumerate(turns) if turn.answers and not _is_a_reference(turn))
+        return Conversation(
+            messages,
+            tools,
+            _gold(fields.get("gold")),
+            frozenset(unfit),
+            parts=parts,
+            unused=unused,
+            other_references=tuple(references[1:]),
+        )
 
     if not answers:
         raise BadRow("has no assistant turn, so there is nothing to learn")
@@ -69,6 +83,15 @@ def conversation_of(
         masks={index: mask for index in trained if (mask := turns[index].mask)},
         unused=unused,
     )
+
+
+def _references(fields: dict[str, Any], parts: dict[str, str]) -> tuple[str, list[str]]:
+    """A test row's field that lists right answers, and those."""
+    for name in [parts["response"]] if "response" in parts else REFERENCE_NAMES:
+        listed = fields.get(name)
+        if isinstance(listed, list) and not any(isinstance(one, dict | list) for one in listed):
+            return name, [as_text(one, quoted(name)) for one in listed if not is_blank(one)]
+    return "", []
 
 
 def fields_of(record: Any) -> dict[str, Any]:

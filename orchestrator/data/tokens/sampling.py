@@ -24,20 +24,26 @@ HOLD_OUT_STREAM, MIX_STREAM = 2**32 - 1, 2**32 - 2
 
 
 def hold_out(
-    whole: Split, fraction: float, seed: int, group_by: str | None, *, by_prompt: bool = True
+    whole: Split,
+    fraction: float,
+    seed: int,
+    group_by: str | None,
+    *,
+    by_prompt: bool = True,
+    name: str = "validation",
 ) -> tuple[Split, Split]:
-    """Training and validation rows. Bad, dropped and truncated rows stay in training's counts."""
+    """Training rows, and those for the split `name`. Bad, dropped and truncated rows stay in training's counts."""
     rows = whole.counts.kept
     if rows < 2:
         raise InputError(
-            "data.train: one row is too few to hold any out. Add rows, or give data.validation."
+            f"data.train: one row is too few to hold any out. Add rows, or give data.{name}."
         )
     wanted = min(max(1, round(rows * fraction)), MOST_HELD_OUT, rows - 1)
     groups = metadata.read_columns(whole.metadata, "group")[0] if group_by else np.arange(rows)
     if (groups == groups[0]).all():
         raise InputError(
             f"data.group_by: all rows have the same {group_by}, so none can be held out. "
-            "Name another field, or give data.validation."
+            f"Name another field, or give data.{name}."
         )
     if by_prompt:
         held = held_prompts(groups, *metadata.read_lists(whole.metadata, "openings"), wanted, seed)
@@ -47,14 +53,14 @@ def hold_out(
         shared = f"prompts are shared across all values of {group_by}"
         cause = shared if group_by else "all rows have the same prompt"
         raise InputError(
-            f"data.train: {cause}, so no row can be held out unseen. Give data.validation."
+            f"data.train: {cause}, so no row can be held out unseen. Give data.{name}."
         )
     count = int(held.sum())
     remaining = replace(whole.counts, rows=whole.counts.rows - count)
     choice = wanted, seed, by_prompt, cache.METADATA_VERSION
     train = _selected(whole, ~held, remaining, "train", *choice)
     validation = _selected(whole, held, Counts(rows=count), "validation", *choice)
-    return train, replace(validation, name="validation", held_out=True)
+    return train, replace(validation, name=name, held_out=True)
 
 
 def held_prompts(

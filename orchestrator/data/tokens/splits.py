@@ -92,7 +92,8 @@ class Split:
 def prepare_split(name: str, data: DataSection, model: Model, others: list[Path | Source]) -> Split:
     """`others` are the sources of the other splits."""
     files = find_files(name, data.with_defaults(getattr(data, name)), data.with_defaults(others))
-    group_by = data.group_by if name == "train" and not data.validation else None
+    holds_out = name == "train" and (data.test_fraction or not data.validation)
+    group_by = data.group_by if holds_out else None
     layouts = [file.layout for file in files]
     tokenizer = RowTokenizer(
         model.template, data, layouts, name == "test", model.positions, group_by

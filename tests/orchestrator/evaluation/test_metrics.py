@@ -30,7 +30,8 @@ def example(reference=None, gold=None):
 
 def reply(text, reference=None, prompt="a", gold=None):
     turns = [{"role": "user", "content": prompt}]
-    return Prediction(Example("general.jsonl:1", {}, turns, reference, gold), text, False)
+    asked = Example("general.jsonl:1", {}, turns, reference, gold, hash(prompt))
+    return Prediction(asked, text, False)
 
 
 def score_general(replies, task=(), fields=()):
@@ -86,7 +87,8 @@ def test_one_line_adds_a_metric_to_the_verdict_the_terminal_the_card_and_the_tra
     assert blind_finding(run).reason.startswith("letters went from 2.000 to 3.000")
     show_blind_test(run.record.blind_test, terminal)
     assert re.search(r"letters +2\.000 +3\.000 +\+1\.000", capsys.readouterr().out)
-    assert "| letters | 2.000 | 3.000 |" in model_card(run.record, Written(), whole=False)
+    card = model_card(run.record, run.latest_test, Written(), whole=False)
+    assert "| letters | 2.000 | 3.000 |" in card
     (feed := Feed(folder)).look()
     assert feed.summary()[1]["blind_test/gain/letters"] == 1
 

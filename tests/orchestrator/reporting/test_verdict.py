@@ -42,7 +42,7 @@ def test_curves(make_run, validation, train, learned, overfitted, words):
         ([GAINED] * 2 + [LOST] + [KEPT] * 20, "warn", "No, it is within the noise"),
         ([MISSED] * 20, "warn", "There is no gain"),
         ([LOST] * 20, "bad", "It is worse than the base"),
-        ([("open", None, "a", "b")], "warn", "Not scored"),
+        ([("open", None, "a", "b")], "warn", "It cannot tell"),
         (None, "warn", "No blind test"),
     ],
 )
