@@ -61,6 +61,6 @@ class BlindTestSection(Section):
     """Your own scoring function, as `file.py:function` or `module:function`. It gets the answer and the
     test row."""
     judge: Judge | None = None
-    """A model that [compares the two answers](blind-test.md#a-judge) to each prompt."""
+    """A model that [compares the two answers](metrics.md#a-judge) to each prompt."""
     regression: UnweightedSources | None = None
     """General prompts that show what training made worse. It takes any form that `data.test` takes."""

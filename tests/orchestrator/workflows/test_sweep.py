@@ -450,3 +450,23 @@ def test_megatron_trials_get_fresh_workers(nodes, make_config):
     winner = Run(config.output / "run")
     assert winner.steps_with("loss") == list(range(1, 10))
     assert_delivered(summary, winner)
+
+
+def test_a_scorer_chooses_among_the_finalists_without_seeing_the_test(
+    sweep_on_gloo, make_config, data_files, tmp_path
+):
+    keys = [*SCHEDULE, "sweep={prune: false, space: {train.lr: [1e-4, 2e-2]}, rank_by: chrf}"]
+    keys += [f"data.test={data_files['test']}", "blind_test.max_new_tokens=6"]
+    with pytest.raises(InputError, match=r"no score named tool_call. They give .*chrf"):
+        sweep_on_gloo(make_config(*keys, "sweep.rank_by=tool_call"))
+    assert sweep_on_gloo.starts == 0
+
+    # It prefers whoever is asked last, which is the trial with the higher loss.
+    (scorer := tmp_path / "later.py").write_text(
+        "import time\ndef score(answer, row):\n    return time.monotonic()\n"
+    )
+    config = make_config(*keys, "sweep.rank_by=scorer.score", f"blind_test.scorer={scorer}:score")
+    summary = sweep_on_gloo(config)
+    lower, higher = sorted(summary["trials"], key=lambda trial: trial["best_val_loss"])
+    assert lower["score"] < higher["score"] and summary["best"] == higher
+    assert_delivered(summary, Run(config.output / "run"))
