@@ -22,7 +22,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORKERS = 2
 ENGINES = {
-    "ZeRO-3": ["parallel.engine=deepspeed", "parallel.zero=3"],
     "FSDP2": ["parallel.engine=fsdp"],
     "FSDP2, ep 2": ["parallel.engine=fsdp", "parallel.ep=2"],
     "NF4 but for experts": ["model.quantize=nf4", "model.quantize_experts=false"],

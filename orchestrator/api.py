@@ -81,9 +81,10 @@ def inspect_data(config: "ConfigSource", overrides: Overrides = ()) -> dict[str,
     config = load_config(config, overrides)
     with _running():
         from orchestrator.data.preparation import inspected
-        from orchestrator.models.model import open_model
+        from orchestrator.training.starting import open_start
 
-        return inspected(config, open_model(config)).summary()
+        opened = open_start(config)
+        return inspected(opened.config, opened.model).summary()
 
 
 def evaluate(

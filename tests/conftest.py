@@ -102,6 +102,15 @@ def data_files(tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def pair_data(tmp_path_factory):
+    """The overrides that give a config preference pairs."""
+    from tests.support.pairs import write_pairs
+
+    folder, sizes = tmp_path_factory.mktemp("pairs"), {"train": 17, "validation": 7}
+    return [f"data.{name}={write_pairs(folder / f'{name}.jsonl', n)}" for name, n in sizes.items()]
+
+
 @pytest.fixture
 def make_config(tmp_path, tiny_model, data_files):
     """Six steps of 4 on 17 rows: step 5 holds one row, and step 6 opens the second epoch."""

@@ -1,5 +1,7 @@
 """What the workers tell the driver, in order, from rank 0."""
 
+import json
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +55,20 @@ class RowLosses(Event):
 
 
 @dataclass(frozen=True)
+class Referenced(Event):
+    """Some sequences' log-probabilities under the weights that training starts from."""
+
+    split: str
+    sequences: list[int]
+    log_probs: list[float]
+
+    def line(self, key: str) -> bytes:
+        """As the run stores it, after a checksum. `key` is the job's `reference_key`."""
+        fields = {"key": key} | {name: v for name, v in vars(self).items() if name != "member"}
+        return b"\n%d %b" % (zlib.crc32(text := json.dumps(fields).encode()), text)
+
+
+@dataclass(frozen=True)
 class Saved(Event):
     step: int
     folder: Path
@@ -63,8 +79,8 @@ class Answer:
     row: int
     tokens: list[int]
     cut_off: bool
-    loss: float = 0.0
-    """Summed over the labelled tokens of the row's references."""
+    losses: tuple[float, ...] = ()
+    """For each of the row's sequences that has labelled tokens, the sum over them."""
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,12 @@ class TrainJob:
     """So many of the last layers are not recomputed, unless the job shares a pass."""
     train_router: bool = False
     router_balance: float | None = None
+    start: Path | None = None
+    """An adapter of `lora`'s shape, whose values training starts from."""
+    reference: Path | None = None
+    """The `Referenced` lines that the run has stored."""
+    reference_key: str = ""
+    """Of all that decides them: the tokens, the base and the starting adapter."""
     from_checkpoint: Path | None = None
     until_step: int | None = None
     base_validation: dict[str, Any] | None = None
@@ -168,7 +174,7 @@ class SharedJob:
 def shared_part(job: TrainJob) -> TrainJob:
     """The job without what each member of a `SharedJob` may have for itself.
 
-    That includes the token files' paths, but the tokens in them must be the same.
+    That includes the paths of the tokens and of the starting adapter, but not what they hold.
     """
     return replace(
         job,
@@ -182,6 +188,8 @@ def shared_part(job: TrainJob) -> TrainJob:
         kept_layers=0,
         patience=None,
         save_seconds=None,
+        start=None,
+        reference=None,
         from_checkpoint=None,
         until_step=None,
         base_validation=None,

@@ -94,7 +94,7 @@ class Loop:
         return [replace(outcome, peak_memory_bytes=peak) for outcome in outcomes if outcome]
 
     def _begin(self, fresh: list[_Member]) -> None:
-        """An untrained adapter changes nothing, so step 0 is validated once for all."""
+        """All members start as the same function, so step 0 is validated once for all."""
         known = next(filter(None, (member.job.base_validation for member in fresh)), None)
         for member in fresh:
             if known:

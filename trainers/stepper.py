@@ -58,7 +58,7 @@ class Tally:
             self.sums += sums.detach()
             self.rows += predictions.micro_batch.rows
         for row, part in predictions.parts() if self.row_losses.numel() else ():
-            self.row_losses[:, row] += self._objective.evaluate(part)[..., 0]
+            self.row_losses[:, row] += self._objective.row_loss(self._objective.evaluate(part))
         return sums
 
 
@@ -72,11 +72,14 @@ class Trained(Protocol):
     def save(self) -> Callable[[], Path]:
         """Gives the rest of the saving, which may run beside the next steps."""
 
+    def restore(self, folder: Path) -> None:
+        """From a checkpoint, before any step."""
+
 
 class Stepper(Protocol):
     """A model that is ready to train one job, or the members of a shared one.
 
-    Each starts from its checkpoint, if it has one. Every method is a collective.
+    Each has the weights that training starts from, until it is restored. Every method is a collective.
     """
 
     ranks: Ranks

@@ -33,6 +33,7 @@ from trainers.loop import Loop
 from trainers.megatron.training import megatron_stepper
 from trainers.modeling.adapter import read_spec
 from trainers.modeling.loading import compute_dtype
+from trainers.reference import Reference
 from trainers.sharing.stepper import SharedStepper
 from trainers.step_timer import StepTimer
 from trainers.stepper import Stepper
@@ -46,6 +47,7 @@ class Worker:
         self._ranks, self._monitor = ranks, monitor
         self._base: Base | None = None
         self._loaded: object = None
+        self._reference = Reference()
         self.downloading: ModelSpec | None = None
         """For the thread that watches this one."""
 
@@ -73,6 +75,12 @@ class Worker:
                 return outcome
             stepper = self._stepper_for(job, report, timer)
             jobs = job.members if isinstance(job, SharedJob) else (job,)
+            if stepper.objective.needs_reference:
+                with explained("validating"):
+                    self._reference.provide(jobs, stepper, report)
+            for own, trained in zip(jobs, stepper.members, strict=True):
+                if own.from_checkpoint:
+                    trained.restore(own.from_checkpoint)
             outcomes = Loop(jobs, stepper, report).run(pause_asked)
             stepper.close()
         return (

@@ -1,4 +1,4 @@
-"""Writes the triage task's three files. The codes, services and reports are all invented.
+"""Writes the triage task's files. The codes, services and reports are all invented.
 
 Each split has symptom wordings and sentence frames of its own, so a test prompt shares no
 phrasing with a training prompt: only what the words mean carries over.
@@ -10,6 +10,7 @@ import random
 from pathlib import Path
 
 SYSTEM = "Triage the fault."
+PAID_SERVICES = ("billing", "checkout", "ledger")
 ROWS_PER_FAULT = {"train": 64, "validation": 6, "test": 12}
 SERVICES = ["billing", "search", "checkout", "mailer", "ledger", "catalog", "gateway", "reports"]
 FRAMES = {
@@ -149,7 +150,23 @@ def rows_of(split: str) -> list[dict]:
     return rows
 
 
+def pair_of(row: dict) -> dict:
+    """The second stage's rule: the payments team takes every fault of the services that handle money."""
+    *prompt, usual = row["messages"]
+    rerouted = usual | {"content": json.dumps(json.loads(usual["content"]) | {"team": "payments"})}
+    paid = any(service in prompt[-1]["content"] for service in PAID_SERVICES)
+    chosen, rejected = (rerouted, usual) if paid else (usual, rerouted)
+    return {"prompt": prompt, "chosen": [chosen], "rejected": [rejected]}
+
+
+def write(name: str, rows: list[dict]) -> None:
+    Path(__file__).with_name(f"{name}.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in rows)
+    )
+
+
 if __name__ == "__main__":
     for name in FRAMES:
-        lines = "".join(json.dumps(row) + "\n" for row in rows_of(name))
-        Path(__file__).with_name(f"{name}.jsonl").write_text(lines)
+        write(name, rows_of(name))
+    write("pairs", list(map(pair_of, rows_of("train")[:160])))
+    write("pairs-test", list(map(pair_of, rows_of("test"))))

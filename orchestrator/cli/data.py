@@ -19,9 +19,10 @@ def data(
     with running(as_json=as_json) as terminal:
         from orchestrator.cli.display.data import show_data
         from orchestrator.data.preparation import inspected
-        from orchestrator.models.model import open_model
+        from orchestrator.training.starting import open_start
 
-        prepared = inspected(loaded, model := open_model(loaded))
+        opened = open_start(loaded)
+        prepared = inspected(opened.config, model := opened.model)
     if as_json:
         print_json(prepared.summary())
     else:

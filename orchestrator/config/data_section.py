@@ -41,6 +41,10 @@ class Columns(Section):
     """Text that is added after the prompt, on a new line."""
     response: Name | None = None
     """The answer."""
+    chosen: Name | None = None
+    """For DPO and ORPO, the better answer."""
+    rejected: Name | None = None
+    """For DPO and ORPO, the worse answer."""
     system: Name | None = None
     """The system prompt."""
     history: Name | None = None

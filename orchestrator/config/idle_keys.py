@@ -9,6 +9,8 @@ def idle_key_warnings(config: Config) -> list[str]:
     idle = []
     if not (data.test or data.test_fraction):
         idle.append((_changed("blind_test", config.blind_test), "there is no data.test"))
+    if not config.paired:
+        idle.append((_changed("train", config.train, "beta"), "train.objective is sft"))
     if data.validation:
         idle.append((_changed("data", data, "validation_fraction"), "data.validation is given"))
     if not tracking.swanlab:

@@ -23,13 +23,14 @@ from orchestrator.config.keys import (
     nearest_key,
 )
 from orchestrator.config.rules import ENGINE_KEYS, settled
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import INHERITED_KEYS, Config
 from orchestrator.config.values import HUB_ID
 from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_json, read_small_text
 from trainers.storage.stores import is_uri
 
-URI_KEYS = ("output", "model.path", *SOURCE_KEYS)
+ADAPTER_CONFIG = "adapter_config.json"
+URI_KEYS = ("output", "model.path", "model.adapter", *SOURCE_KEYS)
 FILE_KEYS = ("output", *SOURCE_KEYS)
 TEMPLATE_SUFFIXES = (".jinja", ".j2")
 # What pydantic adds to the place of an error.
@@ -50,7 +51,7 @@ def load(
 ) -> Config:
     origins: dict[str, str] = {}
     if isinstance(source, Config | Mapping):
-        tree = _plain(source.model_dump(mode="json") if isinstance(source, Config) else source)
+        tree = _tree_of(source) if isinstance(source, Config) else _plain(source)
         folder, origins[""] = Path.cwd(), "config"
     else:
         path = Path(source)
@@ -79,6 +80,7 @@ def load(
         origins[key] = COMMAND_LINE
         if key in RIVALS and value is not None and origins.get(RIVALS[key]) != COMMAND_LINE:
             assign(tree, RIVALS[key], None)
+    _name_the_base(tree)
     try:
         return settled(Config.model_validate(tree))
     except ValidationError as error:
@@ -86,6 +88,26 @@ def load(
         raise InputError("\n".join(dict.fromkeys(problems))) from None
     except Conflict as conflict:
         raise InputError(f"{_origin(conflict.key, origins)}: {conflict.key}: {conflict}") from None
+
+
+def _tree_of(config: Config) -> dict[str, Any]:
+    """Without the defaults that follow from other keys, which an override may change."""
+    tree = config.model_dump(mode="json")
+    for key in config.unset([*INHERITED_KEYS, "train.lr"]):
+        section, _, name = key.partition(".")
+        del tree[section][name]
+    return tree
+
+
+def _name_the_base(tree: dict[str, Any]) -> None:
+    """From the starting adapter; or, since that may be gone by now, from the run's own."""
+    adapter = lookup(tree, "model.adapter")
+    if isinstance(adapter, str) and lookup(tree, "model.path") is None:
+        own = f"{tree.get('output')}/{tree.get('name', 'run')}/start"
+        files = (Path(folder, ADAPTER_CONFIG) for folder in (f"{adapter}/adapter", adapter, own))
+        settings = next(map(read_small_json, filter(os.path.isfile, files)), None)
+        if isinstance(settings, dict) and (base := settings.get("base_model_name_or_path")):
+            assign(tree, "model.path", _anchored("model.path", base, Path.cwd()))
 
 
 def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
@@ -179,10 +201,13 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         # Anything else is the name of one of ms-swift's templates.
         if "/" in template or template.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(local):  # noqa: PTH113
             assign(tree, "model.template", local)
-    if isinstance(model := lookup(tree, "model.path"), str):
-        local = anchored("model.path", model)
-        if os.path.isdir(local) or not HUB_ID.fullmatch(model):  # noqa: PTH112
-            assign(tree, "model.path", local)
+    for key in ("model.path", "model.adapter"):
+        if isinstance(model := lookup(tree, key), str):
+            local = anchored(key, model)
+            if key == "model.path" and _is_full_fine_tune(local):
+                local += "/model"
+            if os.path.isdir(local) or not HUB_ID.fullmatch(model):  # noqa: PTH112
+                assign(tree, key, local)
     if isinstance(scorer := lookup(tree, "blind_test.scorer"), str) and ".py:" in scorer:
         assign(tree, "blind_test.scorer", anchored("blind_test.scorer", scorer))
     if isinstance(file := lookup(tree, "parallel.deepspeed"), str):
@@ -190,6 +215,10 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         assign(tree, "parallel.deepspeed", content)
     if isinstance(space := lookup(tree, "sweep.space"), dict):
         _anchor_swept(space, "", folder)
+
+
+def _is_full_fine_tune(folder: str) -> bool:
+    return all(os.path.exists(f"{folder}/{name}") for name in ("record.json", "model"))  # noqa: PTH110
 
 
 def _anchor_swept(space: dict[str, Any], prefix: str, folder: Path) -> None:

@@ -9,6 +9,8 @@ from orchestrator.config.schema import DEFAULT_EPOCHS, Config, ParallelSection
 from trainers.megatron.arguments import RESERVED
 
 DEFAULT_ZERO = 2
+# For LoRA, and for a full fine-tune.
+PREFERENCE_RATES = {"dpo": (1e-5, 1e-6), "orpo": (5e-5, 8e-6)}
 ENGINE_KEYS = {
     ("deepspeed",): ("zero", "offload_optimizer", "offload_parameters", "nvme_path", "deepspeed"),
     ("fsdp",): ("hybrid",),
@@ -38,6 +40,9 @@ def settled(config: Config) -> Config:
     train, parallel = config.train, config.parallel
     if train.steps is None and train.epochs is None:
         train = train.model_copy(update={"epochs": float(DEFAULT_EPOCHS)})
+    if config.paired and config.unset(["train.lr"]):
+        train = train.model_copy(update={"lr": PREFERENCE_RATES[train.objective][not config.lora]})
+        train.model_fields_set.discard("lr")  # So that it follows an override of the objective.
     if parallel.engine == "deepspeed":
         parallel = adopt_deepspeed_json(config)
         parallel = parallel.model_copy(update={"zero": parallel.zero or DEFAULT_ZERO})
@@ -61,6 +66,12 @@ def _check_training(config: Config) -> None:
         raise Conflict("train.warmup", "give a share below 1, or a whole number of steps.")
     if train.router_balance is not None and not train.router:
         raise Conflict("train.router_balance", "has no effect unless train.router is true.")
+    if config.model.adapter and config.lora is None:
+        raise Conflict(
+            "model.adapter",
+            "needs a `lora` section. To train all weights from there, merge it with "
+            "`raysft export RUN --merge`, and name the result in model.path.",
+        )
     for name in RESERVED_TEMPLATE_ARGS & set(config.model.template_args):
         raise Conflict(f"model.template_args.{name}", "is set by raysft itself; remove it.")
     for name, rule in config.blind_test.fields.items():

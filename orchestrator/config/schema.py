@@ -4,6 +4,7 @@ The sections that have checks of their own are in the `*_section` modules.
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,11 @@ from orchestrator.config.yaml_text import typed
 from trainers.storage.stores import is_uri
 
 DEFAULT_EPOCHS = 3
+# Unless they are given, these come from `model.adapter`.
+INHERITED_KEYS = (
+    "lora.rank", "lora.alpha", "lora.rslora", "lora.targets", "lora.modules_to_save", "train.router",
+    "model.revision", "model.template_args", "model.quantize", "model.quantize_experts",
+)  # fmt: skip
 
 
 def _spelled_out(parallel: Any) -> Any:
@@ -64,7 +70,11 @@ def _variable_name(name: str) -> str:
 
 class ModelSection(Section):
     path: Name
-    """The base model: a Hugging Face Hub id, a folder, or an `s3://` or `gs://` URI."""
+    """The base model: a Hugging Face Hub id, a folder, or an `s3://` or `gs://` URI. The folder of a full
+    fine-tune's run stands for its result. With a folder in `adapter`, the default is that adapter's base."""
+    adapter: Name | None = None
+    """The LoRA adapter that [training starts from](stages.md): a run, a sweep, an export or any PEFT
+    adapter, as a folder, a URI or a Hub id. It decides the rank, the targets and the chat template."""
     revision: str | None = None
     """A Hub branch, tag or commit. The commit is recorded, and a resumed run uses the same one."""
     template: str | None = None
@@ -102,8 +112,15 @@ class LoraSection(Section):
 
 
 class TrainSection(Section):
+    objective: Literal["sft", "dpo", "orpo"] = "sft"
+    """`sft` learns the answers. `dpo` and `orpo` learn to [prefer](preferences.md) the chosen answer of a pair to
+    the rejected one."""
+    beta: Positive = 0.1
+    """For DPO, a higher value keeps the model closer to where it started. For ORPO, it is the weight of the
+    preference beside the loss on the chosen answer."""
     steps: Count | None = None
-    """The number of optimizer steps. Give either this or `epochs`."""
+    """The number of optimizer steps. Give either this or `epochs`. With a constant learning rate, raising it
+    makes a finished run [go on](stages.md#training-longer)."""
     epochs: Annotated[Positive, Field(le=10**6)] | None = None
     """The number of passes over the data. It is 3 if neither this nor `steps` is given."""
     global_batch: Count = 8
@@ -115,7 +132,7 @@ class TrainSection(Section):
     """Use gradient checkpointing. By default it is on only when memory is short, and in no more layers than
     that takes."""
     lr: Annotated[Number, Field(ge=0)] = 1e-4
-    """The peak learning rate."""
+    """The peak learning rate. DPO and ORPO have [lower defaults](preferences.md#the-objectives)."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after the warm-up."""
     warmup: Annotated[Number, Field(ge=0, lt=2**32)] = 0.05
@@ -224,6 +241,18 @@ class Config(Section):
     ] = {}
     """Environment variables that are set in the workers before the process group starts. Only [harmless
     values](runs.md#secrets) are recorded."""
+
+    @property
+    def paired(self) -> bool:
+        """Whether each row is a chosen and a rejected answer."""
+        return self.train.objective != "sft"
+
+    def unset(self, keys: Iterable[str]) -> list[str]:
+        """Those of these keys, each in a section that is there, which were not given."""
+        sections = ((key, getattr(self, key.partition(".")[0])) for key in keys)
+        return [
+            k for k, part in sections if part and k.partition(".")[2] not in part.model_fields_set
+        ]
 
     def recorded(self) -> dict[str, Any]:
         """As JSON, without secrets."""

@@ -12,9 +12,11 @@ from orchestrator.data.similarity import near_duplicates
 from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.splits import Split
 from orchestrator.files import findings
+from trainers.batching.tokens import TokenFile
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 MOST_EXAMPLES = 5
+LENGTH_SHARE, CHANCE_DEVIATIONS = 2 / 3, 2.6
 # Raise it when the same rows would give other leaks, so that no cache serves the old ones.
 LEAK_RULES = 2
 RowPairs = list[tuple[int, int]]
@@ -34,6 +36,39 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class PairFindings:
+    equal: int
+    """Pairs whose answers have the same tokens."""
+    equal_examples: list[str]
+    chosen_longer: int
+    chosen_shorter: int
+
+    @classmethod
+    def of(cls, split: Split, originals: np.ndarray) -> "PairFindings":
+        """`originals` are the rows that are no repeats."""
+        file = TokenFile(split.tokens)
+        gaps = np.subtract(*file.labelled_counts.reshape(-1, 2)[originals].T)
+        equal = [
+            row
+            for row in originals[gaps == 0].tolist()
+            if np.array_equal(
+                file.sequence(2 * row).input_ids, file.sequence(2 * row + 1).input_ids
+            )
+        ]
+        places = split.places(equal[:MOST_EXAMPLES])
+        return cls(len(equal), places, int((gaps > 0).sum()), int((gaps < 0).sum()))
+
+    @property
+    def prefers_a_length(self) -> bool:
+        """Clearly, and beyond chance."""
+        lead, pairs = (
+            abs(self.chosen_longer - self.chosen_shorter),
+            self.chosen_longer + self.chosen_shorter,
+        )
+        return bool(lead > max((2 * LENGTH_SHARE - 1) * pairs, CHANCE_DEVIATIONS * pairs**0.5))
+
+
+@dataclass(frozen=True)
 class Audit:
     lengths: dict[str, int]
     """Percentiles of the rows' tokens, before `max_length` cuts or drops any."""
@@ -44,6 +79,7 @@ class Audit:
     """Prompts with more than one answer."""
     exact_leaks: Finding | None
     near_leaks: Finding | None
+    pairs: PairFindings | None = None
 
     def summary(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -58,6 +94,8 @@ def audit(split: Split, train: Split) -> Audit:
     every = np.concatenate([lengths[~repeats], lost])
     duplicates, conflicts = repeats_among(np.flatnonzero(~repeats), prompts, answers)
     leaks = [None, None] if split is train else _leaks(split, train)
+    exact, near = (None if pairs is None else Finding.of(pairs, split, train) for pairs in leaks)
+    all_pairs = split.counts.paired and split.name != "test"
     return Audit(
         {
             name: int(np.percentile(every, p, method="inverted_cdf"))
@@ -66,7 +104,9 @@ def audit(split: Split, train: Split) -> Audit:
         split.counts.lost_labels,
         Finding.of(duplicates, split, split),
         Finding.of(conflicts, split, split),
-        *(None if pairs is None else Finding.of(pairs, split, train) for pairs in leaks),
+        exact,
+        near,
+        pairs=PairFindings.of(split, np.flatnonzero(~repeats)) if all_pairs else None,
     )
 
 

@@ -39,6 +39,8 @@ class Counts:
     """What the user should know, with the number of rows that each is about."""
     dropped_lengths: dict[str, int] = field(default_factory=dict)
     """How many dropped rows had each length."""
+    paired: bool = False
+    """Whether its rows were read as preference pairs."""
     problems: list[tuple[int, int, int, str]] = field(default_factory=list)
     """File index, line, item and cause of each bad row, up to a limit."""
     notes: list[tuple[int, str]] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.config.schema import Config
-from orchestrator.data.audit import Audit, audit
+from orchestrator.data.audit import Audit, PairFindings, audit
 from orchestrator.data.tokens.sampling import hold_out, mixed
 from orchestrator.data.tokens.splits import Split, prepare_split
 from orchestrator.errors import InputError
@@ -50,6 +50,7 @@ def prepare_data(config: Config, model: Model, *, by_prompt: bool = True) -> Pre
     audits = {split.name: audit(split, train) for split in splits}
     for split in splits:
         _warn_of_leaks(split, audits[split.name])
+    _warn_of_pairs(train, audits["train"].pairs)
     return PreparedData(train, validation, test, audits)
 
 
@@ -89,7 +90,9 @@ def prepare_test(config: Config, model: Model) -> Split | None:
         return _prepared("test", config, model)
     if not config.data.test_fraction:
         return None
-    whole = prepare_split("train", config.data, model, other_sources("train", config))
+    whole = prepare_split(
+        "train", config.data, model, other_sources("train", config), paired=config.paired
+    )
     if "text" in whole.counts.formats:
         raise InputError("data.test_fraction: plain text asks nothing. Give prompts in data.test.")
     return _without_test(whole, config)[1]
@@ -137,7 +140,9 @@ def _has_conversations(split: Split) -> bool:
 
 
 def _prepared(name: str, config: Config, model: Model) -> Split:
-    split = prepare_split(name, config.data, model, other_sources(name, config))
+    split = prepare_split(
+        name, config.data, model, other_sources(name, config), paired=config.paired
+    )
     _report(split, config, model)
     return split
 
@@ -176,6 +181,21 @@ def _report(split: Split, config: Config, model: Model) -> None:
     for remark, number in counts.remarks.items():
         saved = remark in FALLBACK_REMARKS.values() and split.name != "test"
         warn(number, remark + " The template saved with the run does the same." * saved)
+
+
+def _warn_of_pairs(train: Split, pairs: PairFindings | None) -> None:
+    if pairs and pairs.equal:
+        events.warn(
+            f"train: {pairs.equal:,} of {train.counts.kept:,} pairs have the same tokens in both "
+            f"answers, as {pairs.equal_examples[0]} has. They teach no preference."
+        )
+    if pairs and pairs.prefers_a_length:
+        share = pairs.chosen_longer / (pairs.chosen_longer + pairs.chosen_shorter)
+        events.warn(
+            f"train: the chosen answer is the {'longer' if share > 0.5 else 'shorter'} one in "
+            f"{max(share, 1 - share):.0%} of the pairs, so the model may learn mere length. Watch "
+            "`length` in the blind test."
+        )
 
 
 def _warn_of_leaks(split: Split, found: Audit) -> None:

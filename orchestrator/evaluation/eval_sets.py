@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,6 @@ from orchestrator.evaluation.tasks import Task
 from orchestrator.files import findings
 from orchestrator.models.model import Model
 from orchestrator.runs.names import PREDICTIONS_FILE, REGRESSION_FILE
-from orchestrator.runs.tokens import SeenTokens
 
 SPARE_SHARE, SPARE_TOKENS = 0.25, 16
 # A base model gives even a one-word answer in a sentence or two.
@@ -48,7 +48,7 @@ class EvalSet:
 
 
 def task_set(
-    config: Config, model: Model, test: Split, longest_trained: int, seen: SeenTokens | None
+    config: Config, model: Model, test: Split, longest_trained: int, seen: Sequence[Path] | None
 ) -> EvalSet:
     examples, left_out = _unseen_examples(test, model, seen)
     lengths = (int(s.labelled.sum()) for example in examples for s in example.sequences)
@@ -56,7 +56,7 @@ def task_set(
     return EvalSet(TEST, PREDICTIONS_FILE, test, examples, limit, left_out)
 
 
-def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | None:
+def regression_set(config: Config, model: Model, seen: Sequence[Path]) -> EvalSet | None:
     """It is prepared as if it were `data.test`, and what that has to say is reworded."""
     if not config.blind_test.regression:
         return None
@@ -75,11 +75,12 @@ def regression_set(config: Config, model: Model, seen: SeenTokens) -> EvalSet | 
 
 def without_references(example: Example) -> Example:
     """As far as the workers know, so that they take no loss."""
-    return replace(example, sequences=(example.sequences[0].head(len(example.prompt_tokens)),))
+    prompt = example.sequences[0].head(len(example.prompt_tokens))
+    return replace(example, sequences=(prompt,), rejected=None)
 
 
 def _unseen_examples(
-    split: Split, model: Model, seen: SeenTokens | None
+    split: Split, model: Model, seen: Sequence[Path] | None
 ) -> tuple[list[Example], int]:
     """With the number of rows of which none is left."""
     examples = by_prompt(read_examples(split, model.template, model.positions))
@@ -87,7 +88,7 @@ def _unseen_examples(
     key = cache.key_of("seen", RULES_VERSION, split.key, stamps)
     if (rows := findings.recall(key) if seen else []) is None:
         with tempfile.TemporaryDirectory() as folder:
-            firsts = [replace(example, sequences=example.sequences[:1]) for example in examples]
+            firsts = [replace(one, sequences=one.sequences[:1], rejected=None) for one in examples]
             tokens = write_tokens(Path(folder, "test.arrow"), firsts)
             findings.remember(key, rows := seen_rows(tokens, seen or (), model.template))
     if rows:

@@ -1,6 +1,7 @@
 """Prepares the blind test, has base and adapter answer it, and writes down the scores."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from orchestrator.data.tokens.splits import Split
 from orchestrator.evaluation.eval_sets import EvalSet, regression_set, task_set
 from orchestrator.evaluation.judge import Judgement
 from orchestrator.evaluation.memory import MemoryPlanner
+from orchestrator.evaluation.pairs import with_rankings
 from orchestrator.evaluation.predictions import Prediction, ScoringContext, repeated_answers
 from orchestrator.evaluation.predictor import Predictor
 from orchestrator.evaluation.scoring import SIDES, compare, made_worse, score_row
@@ -24,19 +26,25 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.names import JUDGE_FILE, REGRESSION_FILE
 from orchestrator.runs.parts import TrainingAnswers
 from orchestrator.runs.scores import Scores
-from orchestrator.runs.tokens import SeenTokens
 from orchestrator.templates.tool_calls import CallSyntax
 
 Predictions = dict[str, list[Prediction]]
 """Of one eval set, by side."""
+START = "start"
 
 
 class Evaluator:
     """Making one checks all that can be checked without a worker."""
 
     def __init__(
-        self, config: Config, model: Model, test: Split, training: TrainingAnswers, seen: SeenTokens
+        self,
+        config: Config,
+        model: Model,
+        test: Split,
+        training: TrainingAnswers,
+        seen: Sequence[Path],
     ) -> None:
+        self._config = config
         self._planner, self._judge = MemoryPlanner(config, model), config.blind_test.judge
         self.test = task_set(config, model, test, training.longest, seen)
         self.context = scoring_context(config, model, self.test, training)
@@ -56,6 +64,9 @@ class Evaluator:
         """`result` is the run's adapter or model. Predictions are written into `folder`."""
         predictor = Predictor(self._planner, pool, run.staging)
         answers: dict[str, Predictions] = {eval_set.file: {} for eval_set in self._eval_sets}
+        test = answers[self.test.file]
+        if self._config.model.adapter:
+            test[START] = predictor.predict(self.test, run.start)
         # One model answers everything before the other, so that each is loaded once.
         for side, weights in (("adapter", result), ("base", None)):
             for eval_set in self._eval_sets:
@@ -63,6 +74,11 @@ class Evaluator:
         for file, predictions in answers.items():  # A scorer that fails must not cost the answers.
             _write_predictions(folder / file, predictions)
 
+        reference = test.get(START, test["base"])
+        for side, own in test.items():
+            test[side] = with_rankings(
+                own, reference if side == "adapter" else own, self._config.train.objective
+            )
         repeated = {
             side: repeated_answers(one for each in answers.values() for one in each[side])
             for side in SIDES
@@ -73,21 +89,20 @@ class Evaluator:
             for side in SIDES:
                 own = replace(context, repeated=repeated[side])
                 rows[side] = [score_row(one, own, eval_set.title) for one in asked[side]]
-            _write_predictions(folder / eval_set.file, rows)
+            _write_predictions(folder / eval_set.file, asked | rows)
             limit = eval_set.max_new_tokens
             return compare(**rows, seen_rows=eval_set.seen_rows, max_new_tokens=limit, **details)
 
-        test = answers[self.test.file]
         unscored = never_given(self._unknown_keys, (p.text for side in SIDES for p in test[side]))
-        undecided = {
-            side: sum(replace(one, context=self.context).undecided for one in test[side])
-            for side in SIDES
-        }
-        details = {"unscored_fields": unscored, "undecided": undecided, **predictor.setup}
-        if self._judge and self.test.examples:
-            judgement = Judgement(self._judge, run.path / JUDGE_FILE)
-            test["base"], test["adapter"], details["judge"] = judgement.compare(**test)
-        scores = score(self.test, replace(self.context, unscored=unscored), **details)
+        context = replace(self.context, unscored=unscored)
+        test["base"], test["adapter"], details = self._judged(test["base"], test["adapter"], run)
+        scores = score(self.test, context, unscored_fields=unscored, **details, **predictor.setup)
+        if test.get(START):
+            *sides, details = self._judged(test[START], test["adapter"], run)
+            before, after = (
+                [score_row(one, context, self.test.title) for one in side] for side in sides
+            )
+            scores.start = compare(before, after, seen_rows=self.test.seen_rows, **details)
         _warn_of_cuts(scores)
         if (general := self._regression) is None:
             (folder / REGRESSION_FILE).unlink(missing_ok=True)  # An earlier attempt's.
@@ -97,6 +112,20 @@ class Evaluator:
             scores.regression = score(general, context, data=general.split.summary())
             scores.regression.worse = made_worse(scores.regression.gain)
         return scores
+
+    def _judged(
+        self, before: list[Prediction], after: list[Prediction], run: RunFolder
+    ) -> tuple[list[Prediction], list[Prediction], dict[str, Any]]:
+        """Both with any judge's votes, and what their scores should say of that and of cut answers."""
+        cut = (
+            sum(replace(one, context=self.context).undecided for one in own)
+            for own in (before, after)
+        )
+        details: dict[str, Any] = {"undecided": dict(zip(SIDES, cut, strict=True))}
+        if self._judge and after:
+            judgement = Judgement(self._judge, run.path / JUDGE_FILE)
+            before, after, details["judge"] = judgement.compare(before, after)
+        return before, after, details
 
 
 def scoring_context(
@@ -130,7 +159,9 @@ def _warn_of_cuts(scores: Scores) -> None:
 
 def _write_predictions(path: Path, predictions: Predictions) -> None:
     lines = []
-    for base, adapter in zip(predictions["base"], predictions["adapter"], strict=True):
+    for place, (base, adapter) in enumerate(
+        zip(predictions["base"], predictions["adapter"], strict=True)
+    ):
         example = base.example
         line: dict[str, Any] = {
             "source": example.source,
@@ -142,6 +173,8 @@ def _write_predictions(path: Path, predictions: Predictions) -> None:
             "base": base.raw_text,
             "adapter": adapter.raw_text,
         }
+        if START in predictions:
+            line[START] = predictions[START][place].raw_text
         if example.other_references:
             line["references"] = example.references
         if base.scores:

@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from orchestrator.data.readers.records import place
 from orchestrator.data.schemas.conversations import conversation_of
+from orchestrator.data.schemas.pairs import Pair, holds_pair, pair_of
 from orchestrator.data.tokens.splits import Split
+from orchestrator.data.tokens.tokenization import pair_sequence
 from orchestrator.data.tokens.writer import token_batch
 from orchestrator.errors import InputError
 from orchestrator.evaluation.predictions import Example
@@ -29,6 +31,13 @@ def read_examples(
         value, source = record.value(), place(file.path, record.line, record.item)
         raw = value if isinstance(value, dict) else {"messages": value}
         try:
+            if split.counts.paired and holds_pair(value, file.layout):
+                pair = pair_of(value, file.layout)
+                example = Example(
+                    source, raw, pair.asked.prompt, None, None, row, tools=pair.chosen.tools
+                )
+                examples.append(_with_pair(example, pair, template, positions))
+                continue
             whole = conversation_of(value, for_test=True, layout=file.layout)
             for part in [*(_earlier_turns(whole) if every_turn else ()), whole]:
                 example = Example(source, raw, part.prompt, None, part.gold, row, tools=part.tools)
@@ -66,22 +75,43 @@ def _with_references(
     )
 
 
+def _with_pair(
+    example: Example, pair: Pair, template: ChatTemplate, positions: int | None
+) -> Example:
+    """Its two sides are scored as they would be trained."""
+    whole = (pair_sequence(template, side) for side in (pair.chosen, pair.rejected))
+    chosen, rejected = (sequence.head(positions or len(sequence)) for sequence in whole)
+    example = _with_references(example, pair.asked, template, positions)
+    return (
+        replace(example, sequences=(chosen,), rejected=rejected)
+        if rejected.labelled.any()
+        else example
+    )
+
+
 def by_prompt(examples: Iterable[Example]) -> list[Example]:
-    """Those that share a prompt become one, with all their references."""
+    """Those that share a prompt become one, with all their references. Pairs only share their row."""
     groups: dict[object, list[Example]] = {}
     for example in examples:
-        kind = example.calls_a_tool, example.reference is None, repr(example.gold)
+        kind = (
+            example.calls_a_tool,
+            example.reference is None,
+            repr(example.gold),
+            bool(example.rejected),
+        )
         groups.setdefault((example.prompt_tokens.tobytes(), kind), []).append(example)
-    return [_joined(group) for group in groups.values()]
+    return [one for group in groups.values() for one in _joined(group)]
 
 
-def _joined(group: list[Example]) -> Example:
+def _joined(group: list[Example]) -> list[Example]:
+    if group[0].rejected:
+        return [replace(one, row=group[0].row) for one in group]
     pairs = (zip(one.references, one.sequences, strict=False) for one in group)
     if not (sequences := {text: sequence for own in pairs for text, sequence in own}):
-        return group[0]
+        return group[:1]
     first, *others = sequences
     changes = {"other_references": tuple(others), "sequences": tuple(sequences.values())}
-    return replace(group[0], reference=first, **changes)  # type: ignore[arg-type]
+    return [replace(group[0], reference=first, **changes)]  # type: ignore[arg-type]
 
 
 def write_tokens(path: Path, examples: Sequence[Example]) -> Path:
@@ -89,7 +119,10 @@ def write_tokens(path: Path, examples: Sequence[Example]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with pa.ipc.new_file(str(path), SCHEMA) as file:
         for first in range(0, len(examples), ROWS_AT_ONCE):
-            some = list(enumerate(examples[first : first + ROWS_AT_ONCE], first))
-            origins = [(number, 0, one.row) for number, one in some for _ in one.sequences]
-            file.write_batch(token_batch([s for _, one in some for s in one.sequences], origins))
+            some = [
+                (sequence, (number, 0, one.row))
+                for number, one in enumerate(examples[first : first + ROWS_AT_ONCE], first)
+                for sequence in filter(None, (*one.sequences, one.rejected))
+            ]
+            file.write_batch(token_batch([s for s, _ in some], [origin for _, origin in some]))
     return path

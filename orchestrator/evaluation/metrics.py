@@ -19,6 +19,7 @@ from orchestrator.runs.scores import Scores
 from orchestrator.templates.replies import is_json
 
 TEST, REGRESSION = "blind test", "regression set"
+PAIR_METRIC = "reward_accuracy"
 LONGEST_SHORT_REFERENCE, REPEATED_WORDS = 12, 4
 
 
@@ -171,8 +172,9 @@ METRICS = [
     Metric("accuracy", accuracy, [TEST], priority=23),
     Metric("final_answer", final_answer, [TEST], priority=24),
     Metric("judge", lambda answer: answer.judged, [TEST], priority=25),
-    Metric("chrf", chrf, [TEST], priority=26),
-    Metric("rouge_l", rouge_l, [TEST], priority=27),
+    Metric(PAIR_METRIC, lambda answer: answer.ranked_right, [TEST], priority=26),
+    Metric("chrf", chrf, [TEST], priority=27),
+    Metric("rouge_l", rouge_l, [TEST], priority=28),
     Metric("exact_match", exact_match, [TEST], priority=30),
     Metric("valid_json", valid_json, [TEST]),
     Metric("required_fields", required_fields, [TEST]),
@@ -215,9 +217,9 @@ def verdict_metrics(scores: Scores) -> list[str]:
     )
 
 
-def main_metric(scores: Scores) -> str | None:
+def main_metric(scores: Scores, but: str = "") -> str | None:
     """The first that either side ever meets. It is never chosen by the size of its gain."""
-    names = verdict_metrics(scores)
+    names = [name for name in verdict_metrics(scores) if name != but]
     met = (name for name in names if scores.base[name] or scores.adapter[name])
     return next(met, names[0] if names else None)
 

@@ -41,6 +41,8 @@ class Example:
     """Whether the reference does."""
     sequences: tuple[TokenSequence, ...] = ()
     """The prompt's tokens with each reference's, which are labelled; or the prompt's alone."""
+    rejected: TokenSequence | None = None
+    """In a preference pair, the worse answer's."""
 
     @property
     def references(self) -> tuple[str, ...]:
@@ -100,6 +102,10 @@ class Prediction:
     """This model's, for each token of the references."""
     judged: float | None = None
     """Its share of the judge's two votes."""
+    log_probs: tuple[float, float] | None = None
+    """This model's, of a pair's chosen and rejected answers."""
+    ranked_right: float | None = None
+    """Whether its reward for the chosen one is the higher. A tie is 0.5."""
     had_room: bool = False
     """Whether it was asked again, with many more tokens."""
 

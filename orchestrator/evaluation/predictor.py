@@ -30,6 +30,7 @@ THINKING_TOKENS = 2048
 # Likewise it may work its way to a number, or talk its way to a label.
 WORKING_TOKENS, TALKING_TOKENS = 512, 64
 LAST_TOKENS = 16
+WHOSE: dict[object, str] = {None: "base", "start": "starting"}
 
 
 class Predictor:
@@ -111,7 +112,7 @@ class Predictor:
         found: dict[int, Prediction] = {}
         examples, label = (
             eval_set.examples,
-            f"{eval_set.title}, {'tuned' if weights else 'base'} model",
+            f"{eval_set.title}, {WHOSE.get(weights and weights.name, 'tuned')} model",
         )
         with events.progress(label, len(examples)) as advance:
 
@@ -174,10 +175,12 @@ class Predictor:
         )
 
     def _prediction(self, example: Example, answer: Answer) -> Prediction:
-        count = example.labelled_tokens
-        loss = answer.loss / count if count and math.isfinite(answer.loss) else None
+        count, losses = example.labelled_tokens, answer.losses
+        finite = count and math.isfinite(sum(losses))
+        loss = sum(losses[: len(example.sequences)]) / count if finite else None
+        log_probs = (-losses[0], -losses[1]) if finite and example.rejected else None
         text = self._text(example.prompt_tokens, answer)
-        return Prediction(example, text, answer.cut_off, loss=loss)
+        return Prediction(example, text, answer.cut_off, loss=loss, log_probs=log_probs)
 
     def _text(self, prompt: np.ndarray, answer: Answer) -> str:
         """Reasoning that the prompt opened, and that never ended, must not pass for an answer."""

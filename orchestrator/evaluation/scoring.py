@@ -94,7 +94,9 @@ def made_worse(gains: Mapping[str, Gain]) -> list[str]:
 
 
 def _names(rows: Sequence[Prediction]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.scores))
+    """In the order of `METRICS`, whichever row has them first."""
+    names = dict.fromkeys(name for row in rows for name in row.scores)
+    return sorted(names, key=lambda name: [m.name for m in METRICS].index(metric(name).name))
 
 
 def means_of(rows: Sequence[Prediction]) -> dict[str, float]:

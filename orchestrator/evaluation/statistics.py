@@ -30,7 +30,8 @@ def paired_gain(base: Sequence[float], adapter: Sequence[float]) -> Gain:
     if {*base, *adapter} <= {0, 1}:
         low, high = _agresti_min(differences)
     elif np.allclose(differences, gain, atol=0):  # All rows are won, or lost, by the same amount.
-        low, high = (abs(gain) * end for end in _agresti_min(differences))
+        size = 0.5 if {*base, *adapter} == {0.5} else abs(gain)  # Votes that all tie.
+        low, high = (size * end for end in _agresti_min(differences))
     else:
         low, high = _bootstrap(differences)
     return Gain(gain=gain, low=float(low), high=float(high))

@@ -8,6 +8,7 @@ import yaml
 from orchestrator.config.schema import Config
 from orchestrator.evaluation.metrics import label_of, metric
 from orchestrator.export.serving import Written
+from orchestrator.runs.parts import Ancestor
 from orchestrator.runs.record import Record
 from orchestrator.runs.scores import Scores
 from orchestrator.wording import printable
@@ -57,7 +58,7 @@ def model_card(
     front: dict[str, object] = {
         "library_name": "gguf" if written.is_gguf else "transformers" if whole else "peft",
         "pipeline_tag": "text-generation",
-        "tags": ["raysft", "sft", *(["lora"] if lora else [])],
+        "tags": ["raysft", config.train.objective, *(["lora"] if lora else [])],
     }
     if on_hub:
         front["base_model"] = base.path
@@ -73,6 +74,10 @@ def model_card(
         "Steps": f"{record.last_step:,} of {config.train.global_batch} rows, "
         f"at a peak learning rate of {config.train.lr:g}",
     }
+    if config.paired:
+        facts["Objective"] = f"{config.train.objective.upper()}, beta {config.train.beta:g}"
+    if record.lineage:
+        facts["Earlier stages"] = ", then ".join(map(_stage, record.lineage))
     if lora:
         scaling = " (rsLoRA)" if lora.rslora else ""
         facts["LoRA"] = (
@@ -100,6 +105,13 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
+def _stage(stage: Ancestor) -> str:
+    known = (
+        stage.objective and stage.best and f" ({stage.objective.upper()}, step {stage.best.step:,})"
+    )
+    return _text(stage.name) + (known or "")
+
+
 def _load_adapter(written: Written, config: Config) -> str:
     parts = {"loader": written.loader, "experts": ROUND_EXPERTS * written.nf4_experts}
     if not config.model.quantize:
@@ -116,14 +128,19 @@ def _results(record: Record, scores: Scores | None) -> list[str]:
     parts = ["## Blind test", _table(scores, what) if scores.rows else all_seen]
     if leaked := record.leaked_rows(scores):
         parts.append(f"{leaked:,} of these prompts were trained on, so the scores are too high.")
+    if scores.start:
+        parts += [
+            "## Against the adapter that training started from",
+            _table(scores.start, what, "Start"),
+        ]
     if (regression := scores.regression) and regression.rows:
         parts += ["## Regression set", _table(regression, "general prompts")]
     return parts
 
 
-def _table(scores: Scores, what: str) -> str:
+def _table(scores: Scores, what: str, before: str = "Base") -> str:
     lines = [
-        f"| {scores.rows:,} {what} | Base | Tuned | 95% interval of the gain |",
+        f"| {scores.rows:,} {what} | {before} | Tuned | 95% interval of the gain |",
         "| --- | ---: | ---: | ---: |",
     ]
     for name, gain in list(scores.gain.items())[:MOST_METRICS]:

@@ -16,7 +16,7 @@ from trainers.job import ModelSpec
 
 RUN_PARTS = (
     "adapter", "model", "checkpoints", "tokenizer", "tokens", "trials", "evals", "predictions",
-    ".staging",
+    "start", ".staging",
 )  # fmt: skip
 
 

@@ -30,9 +30,16 @@ LAUNCHERS: dict[str, Launcher] = {
     "accelerate": "accelerate",
     "deepspeed": "deepspeed",
 }
-SUPERVISED = {"sft", "train", "launcher"}
+TRAINING = {"sft", "rlhf", "train", "launcher"}
 ONLY_MENTION = {"echo", "printf", "pip", "pip3", "grep", "pgrep", "pkill", "which", "git"}
-TAKE_LISTS = {"dataset", "val_dataset", "target_modules", "modules_to_save"}
+TAKE_LISTS = {
+    "dataset",
+    "val_dataset",
+    "target_modules",
+    "modules_to_save",
+    "adapters",
+    "ref_adapters",
+}
 FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 

@@ -11,7 +11,8 @@ from orchestrator.importers.files import local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
 
-ONLY_SFT = "raysft imports supervised fine-tuning only"
+ONLY_TUNING = "raysft imports supervised fine-tuning, DPO and ORPO only"
+USUAL_BETA = 0.1
 TEXT_ONLY = "raysft trains on text only"
 PREQUANTIZED = re.compile(r"\b(gptq|awq|bnb-4bit)\b", re.IGNORECASE)
 WORKER_VARIABLES = re.compile(
@@ -43,6 +44,46 @@ def trains_lora(job: Job, settings: Settings, key: str, default: str) -> bool:
     if method == "full":
         job.put("lora", None)
     return method == "lora"
+
+
+def carry_adapter(job: Job, key: str) -> bool:
+    """Whether training starts from one, which then decides the `lora` keys."""
+    settings = job.settings
+    if not (names := settings.names(key)):
+        return False
+    if len(names) > 1 or settings.flag("create_new_adapter") or job.config.get("lora", {}) is None:
+        raise settings.refusal(
+            key,
+            "is merged into the base by this job, and raysft trains on with one adapter. Merge it "
+            "first, and name the result as the model",
+        )
+    path = local(settings, key, names[0])
+    on_disk = looks_like_a_path(path) or job.paths.find(path)
+    job.put("model.adapter", job.paths.expect(settings, key, path) if on_disk else path)
+    return True
+
+
+def carry_objective(job: Job, objective: str, beta: str) -> None:
+    job.put("train.objective", objective)
+    job.put("train.beta", job.settings.number(beta, USUAL_BETA))
+
+
+def carry_preference_loss(job: Job) -> None:
+    """By LLaMA-Factory's keys."""
+    if (loss := job.settings.choice("pref_loss", "sigmoid")) not in ("sigmoid", "orpo"):
+        raise job.settings.refusal("pref_loss", f"is {loss[:24]}; {ONLY_TUNING}")
+    carry_objective(job, "dpo" if loss == "sigmoid" else "orpo", "pref_beta")
+
+
+def remark_on_reference(job: Job, key: str) -> None:
+    """With LoRA, the other tools take the bare base for DPO's reference unless told otherwise."""
+    settings, start = job.settings, job.get("model.adapter")
+    if job.get("train.objective") != "dpo" or not start:
+        return
+    if [str(job.paths.find(name) or name) for name in settings.names(key)] != [start]:
+        settings.notes.lost.append(
+            "DPO's reference is the adapter that training starts from, and not the base without it."
+        )
 
 
 def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> None:

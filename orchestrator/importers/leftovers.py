@@ -57,9 +57,11 @@ REASONS = {
         "raise train.global_batch to match"
     ),
     r"(default_)?system": "raysft adds no system prompt; put it in the rows",
-    r"adapters|adapter_name_or_path|resume_from_checkpoint|mcore_(model|adapter)|load": (
-        "raysft starts from model.path, and resumes only its own runs"
+    r"resume_from_checkpoint|mcore_(model|adapter)|load": (
+        "raysft resumes only its own runs; model.adapter starts from a PEFT adapter's weights"
     ),
+    r"(mcore_)?ref_(model|adapter)\w*": "DPO's reference is the model that training starts from",
+    r"rpo_alpha|pref_ftx|pref_bco_weight|(dpo_)?label_smoothing|ld_alpha": "raysft's DPO loss is the plain one",
     r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "the rate falls to 0 at the last step",
     r"use_(galore|apollo|badam|adam_mini|muon)|optimizer|optim_config|lora(plus|p)_lr_ratio": (
         "raysft trains with plain AdamW, at one rate"

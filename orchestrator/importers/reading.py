@@ -10,13 +10,13 @@ from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_text
 from orchestrator.importers.commands import (
     FLAG,
-    SUPERVISED,
+    TRAINING,
     Invocation,
     invocation_in,
     read_flags,
     value_of,
 )
-from orchestrator.importers.common import ONLY_SFT
+from orchestrator.importers.common import ONLY_TUNING
 from orchestrator.importers.files import SearchPath
 from orchestrator.importers.job import Job, Tool
 from orchestrator.importers.settings import Notes, Settings
@@ -91,7 +91,7 @@ def _from_script(text: str, source: str, file: Path | None) -> Job:
                 f"{source}:{first.line}: whatever `{first.text}` sets: it is not run."
             )
         elif found := invocation_in(command.words):
-            if job is None and found.action in SUPERVISED:
+            if job is None and found.action in TRAINING:
                 environment = script.environment(command) | found.assigned
                 job = _job(
                     found, environment, Settings(source, notes), SearchPath(file, script.folder)
@@ -104,11 +104,8 @@ def _from_script(text: str, source: str, file: Path | None) -> Job:
             else:
                 others.append(found)
     if job is None and others:
-        other = next((o for o in others if o.action in ("rlhf", "pt")), others[0])
-        kinds = Settings(source, notes)
-        read_flags(other.arguments, kinds, source)
-        kind = f" ({kinds.text('rlhf_type')[:20]})" if kinds.is_known("rlhf_type") else ""
-        raise InputError(f"{source}:{other.line}: runs `{other.name}`{kind}; {ONLY_SFT}.")
+        other = next((o for o in others if o.action == "pt"), others[0])
+        raise InputError(f"{source}:{other.line}: runs `{other.name}`; {ONLY_TUNING}.")
     if job is None:
         raise InputError(
             f"{source}: holds no `llamafactory-cli train`, `swift sft` or `megatron sft` command."
@@ -132,6 +129,8 @@ def _job(
         _add_file(settings, paths.require(named, "the config", named.text("the config")))
         words = _past_overrides(words[1:], settings)
     read_flags(words, settings, source)
+    if found.action == "rlhf" and "rlhf_type" not in settings:
+        settings.add("rlhf_type", "dpo", f"{source}:{found.line}")
     environment = settings.section("ENV", prefix="")
     for name, word in variables.items():
         environment.add(name, value_of(word), f"{source}:{word.line}")

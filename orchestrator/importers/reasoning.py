@@ -10,6 +10,7 @@ from orchestrator.data.layout import Layout
 from orchestrator.data.readers.formats import read_records
 from orchestrator.data.readers.sources import source_paths
 from orchestrator.data.schemas.conversations import conversation_of
+from orchestrator.data.schemas.pairs import holds_pair, pair_of
 from orchestrator.errors import InputError
 from orchestrator.importers.job import Job
 from orchestrator.templates.conversation import BadRow, Message
@@ -40,7 +41,13 @@ def _found_in(source: Source) -> bool:
         if not MAY_REASON.search(str(record.content)):
             continue
         with suppress(BadRow):
-            turns = conversation_of(record.value(), for_test=False, layout=layout).messages
+            row = record.value()
+            sides = (
+                pair_of(row, layout)[:2]
+                if holds_pair(row, layout)
+                else [conversation_of(row, for_test=False, layout=layout)]
+            )
+            turns = (turn for side in sides for turn in side.messages)
             if any(_reasons(turn) for turn in turns if turn["role"] == "assistant"):
                 return True
     return False

@@ -41,7 +41,9 @@ class Model:
         path = self.spec.folder / "config.json"
         adapter = (self.spec.folder / "adapter_config.json").exists()
         if not path.is_file():
-            hint = "It holds an adapter; name its base" if adapter else "Name a transformers model"
+            hint = "Name a transformers model"
+            if adapter or (self.spec.folder / "adapter").is_dir():
+                hint = "It holds an adapter; name its base, and this in model.adapter"
             raise InputError(f"model.path: {self.section.path} has no config.json. {hint}.")
         if adapter:
             raise InputError(
@@ -141,7 +143,7 @@ class Model:
         spec = self.spec
         if spec.origin and not all(path.exists() for path in model_files.weight_files(spec.folder)):
             events.say(f"Downloading {spec.origin} ...")
-            folder = _download(spec.origin, spec.revision, weights=True)
+            folder = download(spec.origin, spec.revision)
             if not all(path.exists() for path in model_files.weight_files(folder)):
                 raise InputError(
                     f"model.path: no safetensors weights of {spec.origin} could be had."
@@ -153,9 +155,9 @@ def open_model(config: Config, commit: str | None = None) -> Model:
     section, hub_id, revision = config.model, None, None
     folder, uri = Path(section.path), section.path if is_uri(section.path) else None
     if uri:
-        folder = _download(uri, None, weights=False)
+        folder = download(uri, weights=False)
     elif not folder.is_absolute():
-        folder = _download(section.path, commit or section.revision, weights=False)
+        folder = download(section.path, commit or section.revision, weights=False)
         hub_id, revision = section.path, folder.name
     elif not os.path.isdir(folder):  # noqa: PTH112 (it also takes a name that is too long)
         raise InputError(
@@ -176,14 +178,16 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: cannot be read: {first_line(error)}") from None
 
 
-def _download(origin: str, revision: str | None, *, weights: bool) -> Path:
-    """`origin` is a hub id or a URI."""
+def download(
+    origin: str, revision: str | None = None, *, weights: bool = True, key: str = "model.path"
+) -> Path:
+    """`origin` is a hub id or a URI, which `key` names."""
     try:
         if is_uri(origin):
             return model_files.copy_from_store(origin, weights=weights)
         return model_files.download(origin, revision, weights=weights)
     except (StoreDown, StoreRefused) as error:
-        raise InputError(f"model.path: {error}") from None
+        raise InputError(f"{key}: {error}") from None
     except hub_errors.GatedRepoError:
         problem = "is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
     except hub_errors.RevisionNotFoundError:
@@ -203,4 +207,4 @@ def _download(origin: str, revision: str | None, *, weights: bool) -> Path:
         else:
             events.warn(f"The hub cannot be reached; using the cached copy of {origin}.")
             return folder
-    raise InputError(f"model.path: {origin} {problem}.")
+    raise InputError(f"{key}: {origin} {problem}.")

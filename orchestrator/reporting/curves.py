@@ -22,6 +22,15 @@ from orchestrator.reporting.reading import Run
 
 MOST_DOTS, OVERLAID_POINTS = 40, 120
 
+# These have a validation curve too. An objective has only some of them.
+VALIDATED = {
+    "Token accuracy": "token_accuracy",
+    "Pairs ranked right": "reward_accuracy",
+    "Reward margin": "reward_margin",
+    "Reward of the chosen": "reward_chosen",
+    "Reward of the rejected": "reward_rejected",
+}
+
 
 @dataclass(frozen=True)
 class Series:
@@ -60,7 +69,7 @@ def small_charts(run: Run) -> dict[str, Markup]:
     timed = [line for line in run.metrics if line.get("step_seconds")]
     speeds = [line["tokens"] / line["step_seconds"] for line in timed]
     curves = {
-        "Token accuracy": run.curve("token_accuracy"),
+        **{title: run.curve(name) for title, name in VALIDATED.items()},
         "Learning rate": run.curve("lr"),
         "Gradient norm": run.curve("grad_norm"),
         "Tokens a second": ([line["step"] for line in timed], speeds),
@@ -71,9 +80,10 @@ def small_charts(run: Run) -> dict[str, Markup]:
             continue
         chart = Chart(SMALL)
         chart.axes.plot(*thinned(curve, 200), color=BLUE, linewidth=1.1)
-        if title == "Token accuracy":
-            chart.axes.plot(*run.curve("val_token_accuracy"), color=ORANGE, linewidth=1.6)
-            chart.axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if name := VALIDATED.get(title):
+            chart.axes.plot(*run.curve(f"val_{name}"), color=ORANGE, linewidth=1.6)
+            if name.endswith("accuracy"):
+                chart.axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             chart.axes.set_ylim(0, 1.08 * chart.axes.dataLim.ymax or 1)
         charts[title] = chart.svg(f"{title} by step")

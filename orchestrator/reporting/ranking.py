@@ -20,10 +20,10 @@ def sweep_findings(sweep: Sweep) -> list[Finding]:
     trials = document.trials
     if best:
         params = ", ".join(f"{key} {setting(value)}" for key, value in best.params.items())
-        reason = f"{params}. Validation loss {loss(best.best_val_loss)}."
+        reason = f"{params}. {best.measure.capitalize()} {loss(best.loss)}."
         others = [t for t in ranked(trials, best) if t.can_win and t.best_step][1:]
         if others:
-            reason += f" Next was trial {others[0].number}, with {loss(others[0].best_val_loss)}."
+            reason += f" Next was trial {others[0].number}, with {loss(others[0].loss)}."
         if best.score is not None:
             reason += " It won among the finalists by its answers, as sweep.rank_by asks."
         if ties := document.ties_in_words():
@@ -85,6 +85,10 @@ def _lowest_loss(runs: Sequence[Run]) -> Finding:
         return Finding(question, "plain", "Too early to say", "Fewer than two were validated.")
     if len({run.record.data.validation.token_sha256 for run in scored}) > 1:
         reason = "Their validation rows, templates or tokenizers differ, so their losses do too."
+        return Finding(question, "warn", "They cannot be compared", reason)
+    trains = (run.record.config.train for run in scored)
+    if len({(train.objective, train.objective != "sft" and train.beta) for train in trains}) > 1:
+        reason = "Their objectives or their values of train.beta differ, so their losses do too."
         return Finding(question, "warn", "They cannot be compared", reason)
     first, second = (loss(value) for _, value in losses[:2])
     best, next_best = (run.label for run in scored[:2])

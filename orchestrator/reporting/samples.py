@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from orchestrator.evaluation.metrics import label_of, main_metric, metric
+from orchestrator.evaluation.metrics import PAIR_METRIC, label_of, main_metric, metric
 from orchestrator.evaluation.scoring import SIDES, harm
 from orchestrator.reporting.formatting import clipped, counted, score
 from orchestrator.reporting.reading import Line
@@ -37,7 +37,7 @@ class Selection:
 
 def answers_to_read(lines: list[Line], scores: Scores) -> list[Selection]:
     """Where scores have degrees, the best answers stand before the worst."""
-    name = main_metric(scores) or ""
+    name = main_metric(scores, but=PAIR_METRIC) or ""
     scored = [line for line in lines if name in line.scores_of("adapter")]
     if all(line.scores_of("adapter")[name] in (0, 1) for line in scored):
         return [wrong_answers(lines, scores)]
@@ -50,7 +50,7 @@ def answers_to_read(lines: list[Line], scores: Scores) -> list[Selection]:
 
 def wrong_answers(lines: list[Line], scores: Scores) -> Selection:
     """Those that the base had right come first."""
-    name = main_metric(scores) or ""
+    name = main_metric(scores, but=PAIR_METRIC) or ""
     scored = [line for line in lines if name in line.scores_of("adapter")]
     select = partial(_select, partial(_grade, name))
     if not scored:

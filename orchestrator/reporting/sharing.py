@@ -39,7 +39,16 @@ SCORE_FACTS = (
     "rows", "seen_rows", "leaked_rows", "undecided", "unscored_fields", "base", "adapter", "gain",
     "max_new_tokens", "turns", "few_rows", "over_other_references",
 )  # fmt: skip
-TRIAL_FACTS = ("number", "status", "steps", "best_step", "best_val_loss", "rung_losses", "score")
+TRIAL_FACTS = (
+    "number",
+    "status",
+    "steps",
+    "best_step",
+    "best_val_loss",
+    "rung_losses",
+    "score",
+    "ranking_error",
+)
 
 
 def shared(subjects: Sequence[Run | Sweep]) -> list[Run | Sweep]:
@@ -62,7 +71,14 @@ def _scores(scores: Scores) -> Scores:
     data = scores.data and _split(scores.data)
     judge = scores.judge and scores.judge.model_copy(update={"model": LEFT_OUT})
     regression = scores.regression and _scores(scores.regression)
-    return _only(scores, SCORE_FACTS, regression=regression, data=data, judge=judge)
+    return _only(
+        scores,
+        SCORE_FACTS,
+        regression=regression,
+        start=scores.start and _scores(scores.start),
+        data=data,
+        judge=judge,
+    )
 
 
 class _Mask:

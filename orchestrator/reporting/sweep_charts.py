@@ -96,7 +96,11 @@ def _mark_ends(chart: Chart, trials: list[Trial], sweep: Sweep) -> None:
         steps, losses = sweep.trials[trial.number].curve("val_loss")
         if steps:
             end = max(steps[-1], trial.steps)  # Later, if it stopped between validations.
-            last = losses[-1] if steps[-1] or trial.loss is None else trial.loss
+            last = (
+                losses[-1]
+                if steps[-1] or trial.loss is None or trial.ranking_error is not None
+                else trial.loss
+            )
             chart.axes.plot(
                 [steps[-1], end], [losses[-1], last], ":", color=colour_of(trial, sweep)
             )
@@ -138,7 +142,7 @@ def _rate_against_rank(trials: list[Trial], sweep: Sweep) -> Chart | None:
 
 
 def _loss_by(key: str, trials: list[Trial], sweep: Sweep) -> Chart:
-    chart = Chart(HALF, printable(key), "best validation loss")
+    chart = Chart(HALF, printable(key), f"best {sweep.record.measure}")
     places = _places(chart, "x", [trial.params.get(key) for trial in trials])
     chart.scale("y", [trial.loss or 0 for trial in trials], beyond=8)
     for trial, place in zip(trials, places, strict=True):
@@ -149,7 +153,7 @@ def _loss_by(key: str, trials: list[Trial], sweep: Sweep) -> Chart:
 
 def _loss_by_rate(trials: list[Trial], sweep: Sweep) -> Chart:
     """A colour for each rank. A line joins only losses that were taken equally far into their runs."""
-    chart, record = Chart(HALF, "learning rate", "validation loss"), sweep.record
+    chart, record = Chart(HALF, "learning rate", sweep.record.measure), sweep.record
     trials = sorted(trials, key=lambda trial: trial.params["train.lr"])
     places = _places(chart, "x", [trial.params["train.lr"] for trial in trials])
     chart.scale(

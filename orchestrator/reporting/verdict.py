@@ -1,5 +1,6 @@
 """The answers that a run's page opens with. Pure."""
 
+import re
 import statistics
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from orchestrator.evaluation.metrics import label_of, main_metric
+from orchestrator.evaluation.metrics import PAIR_METRIC, label_of, main_metric
 from orchestrator.evaluation.scoring import direction, harm, made_worse
 from orchestrator.reporting.formatting import counted, gain_with_interval, loss, score
 from orchestrator.reporting.reading import Run
@@ -32,7 +33,9 @@ class Finding:
 
 def findings(run: Run) -> list[Finding]:
     found = [_learned(run), _overfitted(run), blind_finding(run)]
-    if (scores := run.latest_test) and (regression := scores.regression) and regression.rows:
+    if (scores := run.latest_test) and scores.start:
+        found.append(finding_on_start(scores.start))
+    if scores and (regression := scores.regression) and regression.rows:
         found.append(_regressed(regression))
     return found
 
@@ -48,9 +51,7 @@ def _learned(run: Run) -> Finding:
         return Finding(question, "plain", "Too early to say", "No trained step was validated.")
     first, best = losses[0], min(losses)
     if best >= first:
-        reason = (
-            f"No step beat the untrained model's validation loss, {loss(first)}. Check train.lr."
-        )
+        reason = f"No step beat the starting validation loss, {loss(first)}. Check train.lr."
         return Finding(question, "bad", "No", reason)
     at = steps[losses.index(best)]
     reason = f"Validation loss fell from {loss(first)} to {loss(best)}, at step {at:,}."
@@ -107,6 +108,17 @@ def blind_finding(run: Run) -> Finding:
     return finding_of(scores, later=scores is not run.record.blind_test)
 
 
+def finding_on_start(scores: Scores) -> Finding:
+    found = finding_of(scores)
+    answer, reason = (
+        re.sub(r"\b([Tt]he) base\b", r"\1 starting adapter", text)
+        for text in (found.answer, found.reason)
+    )
+    return Finding(
+        "Is it better than the adapter that it started from?", found.tone, answer, reason
+    )
+
+
 def finding_of(scores: Scores, *, later: bool = False) -> Finding:
     finding = partial(Finding, GAIN_QUESTION)
     if not is_blind(scores):
@@ -125,7 +137,7 @@ def finding_of(scores: Scores, *, later: bool = False) -> Finding:
         [reason, *["From the latest raysft eval."] * later, *_remarks(scores, metric)]
     )
     tone, control = direction(gain, metric), scores.over_other_references
-    if _limit_decides(scores, metric):
+    if metric != PAIR_METRIC and _limit_decides(scores, metric):
         reason += " Too many answers were cut off unfinished. Raise blind_test.max_new_tokens."
         return finding("warn", "No verdict", reason)
     if tone == "plain":

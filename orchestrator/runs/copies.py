@@ -9,14 +9,14 @@ from orchestrator.files.remote import store_at
 from orchestrator.runs.delivery import is_as_delivered
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.mirror import is_hidden
-from orchestrator.runs.names import MARKERS
+from orchestrator.runs.names import MARKERS, RECORD_FILE
 from orchestrator.runs.record import Record
 from orchestrator.runs.sweep import SweepRecord
 from trainers.storage.stores import Entry, Store, cached_copy, is_uri
 
 RECORDS = re.compile(r"([^/]+/)?(record\.json|sweep\.json|\.lease|evals/[^/]+/scores\.json)")
 ONLY_FOR_RESUMING = re.compile(
-    r"(trials/\d+/)?(checkpoints|tokens)/|trials/\d+/(adapter|model|tokenizer)/"
+    r"(trials/\d+/)?(checkpoints|tokens|start)/|trials/\d+/(adapter|model|tokenizer)/"
 )
 
 
@@ -28,7 +28,7 @@ def download_run(uri: str, to: Path) -> None:
 
 
 def local_run(location: str | Path, *also: str) -> Path:
-    """The folder itself, or a cached copy of the run at a URI: its results, and `also` these."""
+    """The folder itself, or a cached copy of the run at a URI: its results, and what begins as `also`."""
     if not is_uri(location):
         return Path(location)
     with store_at(str(location)) as store:
@@ -37,6 +37,15 @@ def local_run(location: str | Path, *also: str) -> Path:
         if spare := _spare_files(store, RunFolder(folder)):  # It is made again here, from these.
             cached_copy(store, files, spare, live=True)
         return folder
+
+
+def local_tokens(run: str) -> Path:
+    """The folder itself, or a copy of just the record and the tokens of the run at a URI."""
+    if not is_uri(run):
+        return Path(run)
+    with store_at(run) as store:
+        files = {n: e for n, e in store.listing().items() if n.startswith((RECORD_FILE, "tokens/"))}
+        return cached_copy(store, files, files, live=True)
 
 
 def place_here(run: str, ending: str) -> Path | None:
@@ -80,5 +89,5 @@ def _run_files(store: Store, also: tuple[str, ...] = ()) -> dict[str, Entry]:
     return {
         n: e
         for n, e in files.items()
-        if n in also or not (is_hidden(n) or ONLY_FOR_RESUMING.match(n))
+        if n.startswith(also) or not (is_hidden(n) or ONLY_FOR_RESUMING.match(n))
     }

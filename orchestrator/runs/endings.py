@@ -20,8 +20,8 @@ def explain_nothing_learnt(record: Record) -> str:
     assert record.best is not None
     rate = record.config.train.lr
     return (
-        f"No step of {record.last_step} lowered the validation loss below the base's "
-        f"{record.best.val_loss:.4f}, so nothing was learnt: the best step is 0, the untrained "
+        f"No step of {record.last_step} lowered the validation loss below the starting "
+        f"{record.best.val_loss:.4f}, so nothing was learnt: the best step is 0, the unchanged "
         f"model. With name=ANOTHER, try a lower train.lr than {rate:g} if the loss rose, or a higher "
         "one and more steps if it stood still; and check that the validation rows are of the same task."
     )

@@ -29,6 +29,9 @@ class RunFolder:
         self.error_log = path / "error.log"
         self.tokenizer = path / "tokenizer"
         self.checkpoints = path / "checkpoints"
+        self.start = path / "start"
+        """The adapter that training started from."""
+        self.reference = path / "tokens" / "reference.txt"
         self._locked = False
         # A name of its own, so that a dead driver's workers cannot write into ours.
         self.staging = path / ".staging" / uuid.uuid4().hex[:12]
@@ -121,7 +124,7 @@ class RunFolder:
 
     def forget_start(self) -> None:
         """For a run that never took a step: all it holds is made again."""
-        for folder in (self.checkpoints, self.tokens("train").parent, self.tokenizer):
+        for folder in (self.checkpoints, self.tokens("train").parent, self.tokenizer, self.start):
             shutil.rmtree(folder, ignore_errors=True)
         for result in filter(Path.exists, (self.result(full=full) for full in (True, False))):
             if (record := self.read_record()) and record.best and record.best.step == 0:

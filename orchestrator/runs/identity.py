@@ -1,6 +1,7 @@
 """Decides whether a config continues the run in a folder, or would change its result."""
 
 import json
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,14 @@ from orchestrator import events
 from orchestrator.config.environment import without_secrets
 from orchestrator.config.keys import flattened
 from orchestrator.config.rules import Conflict, settled
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import INHERITED_KEYS, Config
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.record import Record
 from orchestrator.runs.recorded_config import RecordedConfig
 from trainers.megatron.arguments import SPEED_ONLY
+from trainers.storage.stores import is_uri
 
 # These change the speed, the place or the test, and never the curve.
 FREE_KEYS = (
@@ -25,9 +27,10 @@ FREE_KEYS = (
 )  # fmt: skip
 # These are compared by what they point at, so that files may move.
 POINTER_KEYS = (
-    "model.path", "model.template", "data.train", "data.validation", "data.encoding",
+    "model.path", "model.adapter", "model.template", "data.train", "data.validation", "data.encoding",
     "data.allow_empty_answers",
 )  # fmt: skip
+LENGTH_KEYS = ("train.steps", "train.epochs")
 # What the first release took where today's default is `auto`.
 FORMER_MAX_LENGTH = 2048
 
@@ -49,6 +52,16 @@ def as_it_began(config: Config, recorded: RecordedConfig) -> Config:
     if not recorded.model.quantize_experts:
         model = config.model.model_copy(update={"quantize_experts": False})
         config = config.model_copy(update={"model": model})
+    return with_inherited(config, recorded) if config.model.adapter else config
+
+
+def with_inherited(config: Config, other: Config) -> Config:
+    """With the other's values, for the keys that `model.adapter` decides and this one lacks."""
+    for key in config.unset(INHERITED_KEYS):
+        name, _, leaf = key.partition(".")
+        if theirs := getattr(other, name):
+            section = getattr(config, name).model_copy(update={leaf: getattr(theirs, leaf)})
+            config = config.model_copy(update={name: section})
     return config
 
 
@@ -97,6 +110,10 @@ def changed_contents(old: Record, new: Record, model: Model) -> list[Change]:
     changes = []
     if difference := model.difference(old.model.document()):
         changes.append(Change("model.path", difference))
+    if old.starting_adapter != new.starting_adapter:
+        changes.append(Change("model.adapter", "another adapter, or none"))
+    if new.schedule.steps < min(old.last_step, old.schedule.steps):
+        changes.append(Change("train.steps", f"{old.schedule.steps}, now {new.schedule.steps}"))
     if old.template.sha256 != new.template.sha256:
         changes.append(Change("model.template", "the chat template differs"))
     for split in ("train", "validation"):
@@ -143,5 +160,30 @@ def begun_run(folder: RunFolder, config: Config) -> Record | None:
     measured = [line["step"] for line in folder.read_metrics()]
     if not any([record.last_step, record.best_step, *folder.checkpoint_steps(), *measured]):
         return None
-    refuse_changes(changed_keys(record.config, config), folder.path)
+    changes = changed_keys(record.config, config)
+    only_length = all(change.key in LENGTH_KEYS for change in changes)
+    if changes and only_length and config.train.schedule == "constant" and not record.trial:
+        return record  # No step's learning rate depends on how many follow.
+    if changes and only_length and record.status == "finished":
+        raise InputError(_how_to_train_on(record, config))
+    refuse_changes(changes, folder.path)
     return record
+
+
+def _how_to_train_on(record: Record, config: Config) -> str:
+    was, train, place = record.config.train, config.train, f"{config.output}/{config.name}"
+    key, now = "steps" if train.steps else "epochs", train.steps or train.epochs or 0
+    before = record.schedule.steps if train.steps else was.epochs or 0
+    start = [f"model.path={place}/model"] if record.full else [f"model.adapter={place}"]
+    if is_uri(place) and not record.full:  # Then the adapter cannot name it.
+        start.append(f"model.path={config.model.path}")
+    words = [
+        f"name={config.name}-longer",
+        *start,
+        f"train.{key}={round(now - before if now > before else now, 9)}",
+    ]
+    return (
+        f"train.{key}: {place} has finished, and its learning rate has decayed over "
+        f"{record.schedule.steps:,} steps. To train on from its result, add this to the command:\n"
+        f"  {shlex.join(words)}\nTo train from the start instead, add name=ANOTHER."
+    )

@@ -193,6 +193,18 @@ class RecordedShortfall(Part):
     fullness: float | None
 
 
+class Ancestor(Part):
+    """An earlier stage of training. Of an adapter from elsewhere, only the name and the hash are known."""
+
+    name: str
+    objective: str | None = None
+    best: Best | None = None
+    adapter_sha256: str | None = None
+    """Only the latest stage has one, and only if it is the run's starting adapter."""
+    token_sha256: list[str] = Field(default_factory=list)
+    """Of the token files that it trained and validated on."""
+
+
 class TrialOrigin(Part):
     sweep: str
     number: int

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, Field, PlainSerializer, PrivateAttr
 
 from orchestrator.runs.documents import Document, Part
 from orchestrator.runs.parts import (
+    Ancestor,
     Best,
     Checksums,
     Failure,
@@ -84,6 +85,8 @@ class Record(Document):
     steps_lost: int = 0
     useful_share: float = 0.0
     trial: TrialOrigin | None = None
+    lineage: list[Ancestor] = Field(default_factory=list)
+    """The stages that it started from, the first one first."""
     out_of_memory: list[RecordedShortfall] = Field(default_factory=list)
     checksums: Checksums | None = None
 
@@ -94,6 +97,11 @@ class Record(Document):
     def full(self) -> bool:
         """Whether its result is a model, and no adapter."""
         return self.config.lora is None
+
+    @property
+    def starting_adapter(self) -> str | None:
+        """Its hash."""
+        return self.lineage[-1].adapter_sha256 if self.lineage else None
 
     @property
     def trained_to_end(self) -> bool:
@@ -116,7 +124,8 @@ class Record(Document):
         """Goes on from an earlier driver's record."""
         for name in (*CARRIED_OVER, *(previous.model_extra or ())):
             setattr(self, name, getattr(previous, name))
-        self.ending = previous.ending if previous.trained_to_end else None
+        ended = previous.trained_to_end and previous.schedule.steps == self.schedule.steps
+        self.ending = previous.ending if ended else None
 
     def join_sweep(self, origin: TrialOrigin) -> None:
         self.trial = origin

@@ -11,7 +11,7 @@ from typing import Any
 
 from orchestrator import events
 from orchestrator.config.environment import REDACTED
-from orchestrator.config.loading import load, parse_overrides
+from orchestrator.config.loading import ADAPTER_CONFIG, load, parse_overrides
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.models.fingerprints import tokenizer_fingerprint
@@ -22,7 +22,6 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.record import Record
 from orchestrator.templates.chat_template import ChatTemplate
 
-ADAPTER_CONFIG = "adapter_config.json"
 # PEFT applies these to an adapter whose tensors are unchanged, and raysft would not.
 UNAPPLIED_SETTINGS = ("alpha_pattern", "layers_to_transform", "exclude_modules")
 

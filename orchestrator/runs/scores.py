@@ -87,6 +87,8 @@ class Scores(Part):
     max_new_tokens: int | None = None
     data: RecordedSplit | None = None
     regression: "Scores | None" = None
+    start: "Scores | None" = None
+    """The same rows again, with the adapter that training started from as the `base`."""
 
     @model_validator(mode="after")
     def _has_both_sides(self) -> Self:

@@ -29,6 +29,8 @@ class Trial(Part):
     error: str | None
     score: float | None = None
     """A finalist's, by `sweep.rank_by`."""
+    ranking_error: float | None = None
+    """In a sweep of `train.beta`, the share of validation pairs that its best step ranks wrong."""
 
     @classmethod
     def new(cls, number: int, params: dict[str, Any]) -> Self:
@@ -66,7 +68,13 @@ class Trial(Part):
     def loss(self) -> float | None:
         """Its best validation's, or its last rung's if it was pruned before it had validated."""
         unvalidated = self.rung_losses and not self.best_step and not self.trained_to_end
-        return self.rung_losses[-1] if unvalidated else self.best_val_loss
+        best = self.best_val_loss if self.ranking_error is None else self.ranking_error
+        return self.rung_losses[-1] if unvalidated else best
+
+    @property
+    def measure(self) -> str:
+        """What `loss` is."""
+        return "share ranked wrong" if self.ranking_error is not None else "validation loss"
 
     def note_rung(self, rung: int, step: int, loss: float) -> None:
         self.rung_losses = [*self.rung_losses[:rung], loss]
@@ -105,6 +113,11 @@ class SweepRecord(Document):
     """The `train.steps` and `train.eval_every` that the rungs are for. A trial may have others."""
     trials: list[Trial]
     config: ConfigField
+
+    @property
+    def measure(self) -> str:
+        """What the trials are compared by."""
+        return self.trials[0].measure if self.trials else "validation loss"
 
     def rank_of(self, trial: Trial) -> int:
         """0 for a full fine-tune."""

@@ -187,6 +187,7 @@ def _stored(name: str, tokens: Path, files: list[Path], record: Record) -> Split
         # So that they come to the record's `training_answers` again.
         longest_answer=answers.longest,
         json_answers=kept,
+        paired=record.config.paired,
         answer_fields={key: kept * (key in answers.common_fields) for key in answers.fields},
     )
     moved = recorded.model_copy(deep=True)

@@ -30,7 +30,9 @@ def whole_run(location: Path | str, scratch: Path) -> Path:
     if isinstance(location, str):
         download_run(location, folder.path)
         with store_at(location) as store:  # `eval` and `chat` read what was trained on.
-            for name in (name for name in store.listing() if name.startswith("tokens/")):
+            for name in (
+                name for name in store.listing() if name.startswith(("tokens/", "start/"))
+            ):
                 store.download(name, folder.path / name)
     if (record := folder.read_record()) and record.status != "running":
         usable_result(folder, record)

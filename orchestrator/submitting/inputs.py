@@ -21,12 +21,13 @@ from orchestrator.data.readers.formats import read_records
 from orchestrator.data.readers.sources import is_row, source_paths
 from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_text
-from orchestrator.submitting.model_files import model_files
+from orchestrator.submitting.model_files import adapter_files, model_files
 from orchestrator.submitting.python_files import with_imports
 
 PATH_KEYS = (
     *SOURCE_KEYS,
     "model.path",
+    "model.adapter",
     "model.template",
     "blind_test.scorer",
     "parallel.deepspeed",
@@ -77,6 +78,8 @@ def gather_inputs(
     """`shared` are folders that the cluster mounts too; `send_env`, secrets that may be sent."""
     tree = config.model_dump(mode="json", exclude_unset=True)
     tree["env"] = _sendable_env(config, send_env)
+    if config.model.adapter and config.model.path.startswith("/"):  # The adapter may have named it.
+        rooted = {config.model.path: config.model.path} | rooted
     gatherer = _Gatherer(config, rooted, shared)
     gatherer.inputs.config = {
         **{key: gatherer.rewritten(key, value) for key, value in tree.items()},
@@ -158,6 +161,8 @@ class _Gatherer:
             return self._data_files(kind, Source(path=path, **options))
         if kind == "model.path":
             return model_files(path, own_code=self._config.model.trust_remote_code)
+        if kind == "model.adapter":
+            return adapter_files(path)
         if not path.is_file():
             raise InputError(f"{path}: no such file. A path on the cluster starts with /.")
         return with_imports(path) if kind == "blind_test.scorer" else [path]
@@ -189,7 +194,7 @@ def _check_rows(file: Path, source: Source) -> None:
 
 def _names_a_path(kind: str, text: str) -> bool:
     """Rather than a hub id, one of ms-swift's templates, or a module."""
-    if kind == "model.path":
+    if kind in ("model.path", "model.adapter"):
         return text.startswith(("/", "~", ".")) or os.path.isdir(text)  # noqa: PTH112
     if kind == "model.template":
         return "/" in text or text.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(text)  # noqa: PTH113

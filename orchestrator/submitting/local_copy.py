@@ -26,7 +26,7 @@ SET_ASIDE, REPORT = "local-changes", "report.html"
 # What training writes. These must agree with one another, so the cluster's always take their place.
 TRAINING_OUTPUT = {
     *MARKERS, METRICS_FILE, PREDICTIONS_FILE, REGRESSION_FILE, REPORT,
-    "adapter", "model", "tokenizer", "tokens", "best.yaml", "error.log",
+    "adapter", "model", "tokenizer", "tokens", "start", "best.yaml", "error.log",
 }  # fmt: skip
 # Left beside new weights, such a file could be loaded with them.
 LOADED_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model")

@@ -1,4 +1,4 @@
-"""Finds the files in a model's folder that transformers reads, without importing it."""
+"""Finds the files in a model's or an adapter's folder that training reads, without importing transformers."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,14 @@ DESCRIPTIONS = (
     "*.tiktoken", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+TOKENS = "tokens/*.arrow"
+OF_A_RUN = ("record.json", "metrics.jsonl", "adapter/*", "tokenizer/*", TOKENS)
+OF_AN_ADAPTER = (
+    "adapter_config.json",
+    "adapter_model.*",
+    "chat_template.jinja",
+    "tokenizer_config.json",
+)
 
 
 def model_files(folder: Path, *, own_code: bool) -> list[Path]:
@@ -25,6 +33,8 @@ def model_files(folder: Path, *, own_code: bool) -> list[Path]:
         )
     files = [file for pattern in DESCRIPTIONS for file in folder.glob(pattern)]
     files += _weights(folder) + (_code(folder) if own_code else [])
+    if folder.name == "model" and (record := folder.with_name("record.json")).is_file():
+        files += [record, *folder.parent.glob(TOKENS)]  # A full fine-tune's, as for an adapter.
     return sorted({file for file in files if file.is_file()})
 
 
@@ -52,3 +62,16 @@ def _section(file: Path, key: str) -> dict[str, Any]:
     except (ValueError, AttributeError):
         raise InputError(f"{file} should hold a JSON object. Mend it, or copy it anew.") from None
     return section if isinstance(section, dict) else {key: section} if section else {}
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Of a run, also the tokens that it trained on, so that the blind test can leave their prompts out."""
+    is_run = (folder / "record.json").is_file()
+    if not (is_run or (folder / "adapter_config.json").is_file()):
+        raise InputError(
+            f"{folder} is neither a run nor a PEFT adapter's folder. A path on the cluster starts with /."
+        )
+    files = (
+        file for pattern in (OF_A_RUN if is_run else OF_AN_ADAPTER) for file in folder.glob(pattern)
+    )
+    return sorted(filter(Path.is_file, files))

@@ -63,7 +63,7 @@ class Attempt:
 
     def run(self, pool: WorkerPool, until_step: int | None, *, restarts: bool = True) -> None:
         """With `restarts`, it finds new workers by itself after a fault, a drain or a lack of memory."""
-        self._recorder = recorder = Recorder(self.folder, self.record)
+        self._recorder = recorder = Recorder(self.folder, self.record, self.job.reference_key)
         recorder.begin()
         try:
             if restarts:
@@ -128,6 +128,7 @@ class Attempt:
         start = rewind(folder, self.record, self.cadence, save_tokenizer)
         # In the run folder, where every worker reaches them and no cache is cleared.
         store_tokens(self.inputs.data, folder, self.record)
+        self.inputs.lineage.store(folder, self.record)
         if not folder.tokenizer.exists():
             save_tokenizer(draft := folder.staging / "tokenizer")
             publish_folder(draft, folder.tokenizer, folder.staging)
@@ -146,6 +147,7 @@ class Attempt:
         job = replace(
             self.job,
             staging=self.folder.staging,
+            reference=self.folder.reference if self.folder.reference.exists() else None,
             micro_batch=choice.limit(plan),
             recompute=choice.recompute,
             kept_layers=choice.kept_layers,

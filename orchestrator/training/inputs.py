@@ -1,14 +1,14 @@
 """Everything about a run that can be checked without a worker."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from orchestrator.config.schema import Config
 from orchestrator.data.preparation import PreparedData, prepare_data, reasons_not_to_train
 from orchestrator.errors import InputError
 from orchestrator.evaluation.evaluator import Evaluator
-from orchestrator.models.model import Model, open_model
+from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.advice.length import Cost, cost_of_cut
 from orchestrator.planning.checks import check_layout, missing_software, refuse_missing
@@ -18,10 +18,12 @@ from orchestrator.planning.parallel_keys import LAYOUT_KEYS, with_layout
 from orchestrator.planning.quantized_files import check_quantized_files
 from orchestrator.planning.shape import ModelShape, shape_of
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import as_it_began
-from orchestrator.runs.parts import TrainingAnswers
+from orchestrator.runs.identity import as_it_began, with_inherited
+from orchestrator.runs.lineage import Lineage
+from orchestrator.runs.parts import Schedule, TrainingAnswers
 from orchestrator.runs.record import Record
-from orchestrator.runs.tokens import SeenTokens, resumed_data
+from orchestrator.runs.tokens import resumed_data
+from orchestrator.training.starting import Opened, open_start, refuse_for_megatron
 from trainers.job import LoraSpec
 
 
@@ -33,6 +35,9 @@ class Inputs:
     shape: ModelShape
     layout: Layout
     data: PreparedData
+    lineage: Lineage = field(default_factory=Lineage)
+    schedule: Schedule | None = None
+    """The one that it began with, if it has begun."""
 
     @property
     def lora_rank(self) -> int:
@@ -48,7 +53,7 @@ class Inputs:
         """None if there is no test set."""
         if not (data := self.data).test:
             return None
-        seen = SeenTokens(data.train.tokens, data.validation.tokens)
+        seen = [data.train.tokens, data.validation.tokens, *self.lineage.tokens.values()]
         return Evaluator(self.config, self.model, data.test, TrainingAnswers.of(data.train), seen)
 
 
@@ -58,7 +63,7 @@ class Checker:
     def __init__(self, *, rehearsing: bool = False) -> None:
         """A rehearsal needs neither the weights nor what only GPUs need."""
         self._rehearsing = rehearsing
-        self._models: dict[str, Model] = {}
+        self._starts: dict[str, Opened] = {}
         self._adapters: dict[str, tuple[LoraSpec | None, ModelShape]] = {}
         self._data: dict[str, PreparedData] = {}
         self._begun: set[str] = set()
@@ -68,10 +73,18 @@ class Checker:
         """`previous` is the record of the run that this config goes on with."""
         config = as_it_began(config, previous.config) if previous else config
         refuse_missing(missing_software(config))
-        model = self._model(config, previous)
+        opened = self._start(config, previous, folder)
+        model, lineage = opened.model, opened.lineage
+        if config.model.adapter:
+            config = with_inherited(config, opened.config)
+            refuse_missing(missing_software(config))
         check_quantized_files(config, model)
         if (adapter := _key(config, "lora") + str(config.train.router)) not in self._adapters:
             lora = lora_spec(config, model)
+            if lora and lineage.spec:
+                lora = replace(
+                    lineage.spec, alpha=lora.alpha, rslora=lora.rslora, dropout=lora.dropout
+                )
             self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
         lora, shape = self._adapters[adapter]
         if config.parallel.engine == "auto" and previous:
@@ -80,7 +93,9 @@ class Checker:
         on_gpu = not self._rehearsing and _has_local_gpus(config)
         layout, missing = check_layout(config, model, shape, on_gpu=on_gpu)
         refuse_missing(missing)
-        if (rows := _key(config, "data", "seed")) not in self._data:
+        if lineage.adapter and config.parallel.engine == "megatron":
+            refuse_for_megatron(lineage.adapter)
+        if (rows := _key(config, "data", "seed") + str(config.paired)) not in self._data:
             if previous:
                 data = resumed_data(config, model, previous, folder)
                 self._begun.add(rows)
@@ -88,19 +103,26 @@ class Checker:
                 data = prepare_data(config, model)
             _check_vocabulary(model, data)
             self._data[rows] = data
-        inputs = Inputs(config, model, lora, shape, layout, self._data[rows])
+        inputs = Inputs(
+            config,
+            model,
+            lora,
+            shape,
+            layout,
+            self._data[rows],
+            lineage,
+            previous.schedule if previous else None,
+        )
         # A run that has begun goes on to its own curve, whatever has been learnt since.
         if rows not in self._begun and (adapter, rows) not in self._sound:
             self._check_new_run(inputs)
             self._sound.add((adapter, rows))
         return inputs
 
-    def _model(self, config: Config, previous: Record | None) -> Model:
-        if (source := _key(config)) not in self._models:
-            same_source = previous and previous.model.path == config.model.path
-            commit = previous.model.revision if previous and same_source else None
-            self._models[source] = open_model(config, commit)
-        return self._models[source]
+    def _start(self, config: Config, previous: Record | None, folder: RunFolder) -> Opened:
+        if (source := _key(config, *["lora"] * bool(config.model.adapter))) not in self._starts:
+            self._starts[source] = open_start(config, (folder, previous) if previous else None)
+        return self._starts[source]
 
     def _check_new_run(self, inputs: Inputs) -> None:
         reasons = reasons_not_to_train(inputs.config, inputs.model, inputs.data)

@@ -5,6 +5,7 @@ import math
 from orchestrator import events
 from orchestrator.config.deepspeed_json import passed_through
 from orchestrator.config.schema import Config, TrainSection
+from orchestrator.data.cache import key_of
 from orchestrator.errors import InputError
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.megatron.pipeline import format_stages
@@ -12,7 +13,7 @@ from orchestrator.planning.megatron.rules import megatron_targets
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.inputs import Inputs
 from trainers.batching.order import steps_per_epoch
-from trainers.job import EngineSpec, MegatronSpec, OptimizerSpec, TrainJob
+from trainers.job import EngineSpec, MegatronSpec, ObjectiveSpec, OptimizerSpec, TrainJob
 
 DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
 
@@ -56,6 +57,11 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
     warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
     if steps == 1 and train.warmup < 1:
         warmup = 0  # A warm-up begins at rate 0, and that would be the whole run.
+    eval_every = train.eval_every or min(
+        math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL
+    )
+    if (began := inputs.schedule) and train.schedule == "constant":  # It may have been made longer.
+        warmup, eval_every = began.warmup_steps, began.eval_every
     if warmup >= steps:
         events.warn(f"train.warmup covers all {steps} steps, so train.lr is never reached.")
     if train.global_batch > rows:
@@ -81,14 +87,23 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
         staging=folder.staging,
         steps=steps,
         global_batch=train.global_batch,
-        eval_every=train.eval_every
-        or min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL),
+        eval_every=eval_every,
         patience=train.patience,
         save_seconds=train.save_minutes and 60 * train.save_minutes,
         train_router=train.router,
         router_balance=train.router_balance,
         label=config.name,
+        objective=ObjectiveSpec(train.objective, {"beta": train.beta} if config.paired else {}),
+        start=folder.start if inputs.lineage.adapter else None,
+        reference_key=_reference_key(inputs) if config.paired else "",
     )
+
+
+def _reference_key(inputs: Inputs) -> str:
+    data, spec, adapter = inputs.data, inputs.model.spec, inputs.lineage.adapter
+    weights = inputs.model.fingerprint, spec.dtype, spec.quantize, spec.quantize_experts
+    tokens = data.train.counts.token_sha256, data.validation.counts.token_sha256
+    return key_of(weights, adapter and adapter.sha256, tokens)[:16]
 
 
 def _ceiling(value: float) -> int:

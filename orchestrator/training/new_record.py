@@ -20,7 +20,7 @@ from trainers.job import TrainJob
 def new_record(inputs: Inputs, job: TrainJob) -> Record:
     config, model, data = inputs.config, inputs.model, inputs.data
     template = model.template
-    return Record(
+    record = Record(
         format=Record.FORMAT,
         name=config.name,
         status="running",
@@ -53,6 +53,9 @@ def new_record(inputs: Inputs, job: TrainJob) -> Record:
         steps_lost=0,
         useful_share=0.0,
     )
+    if inputs.lineage.ancestors:
+        record.lineage = inputs.lineage.ancestors
+    return record
 
 
 def git_state(folder: Path) -> GitState | None:

@@ -14,7 +14,7 @@ from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.parts import Best, Setup, Stage
 from orchestrator.runs.record import AttemptStatus, Metrics, Record, RunEnding, Status
 from orchestrator.runs.row_losses import add_row_losses
-from trainers.events import Event, Measured, Notice, Ready, RowLosses, Saved
+from trainers.events import Event, Measured, Notice, Ready, Referenced, RowLosses, Saved
 from trainers.schedule import Progress
 
 # Steps that are taken again give the same loss within this.
@@ -22,8 +22,8 @@ SAME_LOSS = 1e-4
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, record: Record) -> None:
-        self._folder, self._record = folder, record
+    def __init__(self, folder: RunFolder, record: Record, reference_key: str) -> None:
+        self._folder, self._record, self._reference_key = folder, record, reference_key
         self.bar = ExitStack()
         """Enter it around a job, whose progress bar it holds."""
         self._advance: events.Advance | None = None
@@ -44,6 +44,9 @@ class Recorder:
                 self._measured(metrics)
             case RowLosses():
                 add_row_losses(self._folder, event)
+            case Referenced():
+                with self._folder.reference.open("ab") as file:
+                    file.write(event.line(self._reference_key))
             case Saved(step, draft):
                 keep = self._record.config.train.keep_checkpoints
                 self._progress = progress = publish_checkpoint(self._folder, draft, keep).progress

@@ -44,6 +44,7 @@ def small_config(
         "name": "rehearsal",
         "model.path": scratch / "model",
         "model.revision": None,
+        "model.adapter": None,  # It was checked against the real model, and fits no other.
         "model.dtype": "float32",
         "model.check_end_of_turn": False,  # That was checked on the real one.
         "data.train": _sample(data.train, scratch),

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.models.model import CHANGED_TOKENIZER
 from orchestrator.runs.hiding import record_to_show
@@ -17,7 +18,15 @@ def take_over(attempt: Attempt) -> Record | None:
         attempt.folder.forget_start()
         return None
     refuse_changes(changed_inputs(attempt, previous), attempt.folder.path)
-    if previous.status == "finished":
+    schedule = attempt.record.schedule
+    if previous.schedule.steps != schedule.steps and previous.ending == "early_stopped":
+        events.say(f"It stopped early at step {previous.last_step:,}, as it would with more steps.")
+    if previous.schedule.steps != schedule.steps and previous.ending != "early_stopped":
+        events.say(
+            f"Going on to step {schedule.steps:,}, with the run's own warm-up of "
+            f"{schedule.warmup_steps:,} steps and a validation every {schedule.eval_every:,}."
+        )
+    elif previous.status == "finished":
         return previous
     # The new record lacks the values of `env`, by which a secret in an old message is known.
     attempt.record.carry_over(record_to_show(previous))

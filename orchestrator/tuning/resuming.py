@@ -13,6 +13,7 @@ from orchestrator.runs.resuming import mend_finished
 from orchestrator.runs.sweep import SweepRecord, Trial
 from orchestrator.runs.tokens import store_tokens
 from orchestrator.training.attempt import new_attempt
+from orchestrator.training.starting import open_start
 from orchestrator.training.takeover import changed_inputs
 from orchestrator.tuning.checks import check_trial
 from orchestrator.tuning.extending import asks_for_more, extend
@@ -34,8 +35,15 @@ def open_state(space: Space, folder: SweepFolder) -> tuple[SweepState, SweepReco
         changes = changed_keys(stored.config, space.config, also=FIXED_KEYS)
         refuse_changes([change for change in changes if change.key not in swept], folder.path)
         state = SweepState(Space(as_it_began(space.config, stored.config)), folder, stored)
+        if space.by_ranking != before.by_ranking:
+            raise InputError(
+                "sweep.space: with train.beta, trials are compared by another measure, so a sweep "
+                "that has begun cannot add or drop it. Sweep again with name=ANOTHER."
+            )
         extend(state, before)
         return state, stored
+    if space.config.model.adapter:
+        space = Space(open_start(space.config).config)
     folder.forget_trials()
     state = SweepState(space, folder, None)
     for params in space.points():
@@ -76,6 +84,7 @@ def _check_winner(trial: Trial, record: Record, state: SweepState, trials: Trial
     attempt = new_attempt(inputs, home)
     refuse_changes(changed_inputs(attempt, record), home.path)
     mend_finished(home, record, inputs.model.save_tokenizer)
+    attempt.inputs.lineage.store(state.folder, record)
     store_tokens(inputs.data, home, record)
     return attempt.record
 

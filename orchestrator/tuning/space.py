@@ -26,6 +26,7 @@ UNSWEPT = (
     "data.test",
     "data.test_fraction",
     "data.validation",
+    "model.adapter",
 )
 
 # Where the default search begins.
@@ -33,9 +34,12 @@ FIRST_RATES, FIRST_FULL_RATES, GENEROUS_RANK = [1e-4, 3e-4, 1e-3, 3e-3], [1e-5, 
 
 
 def first_points(config: Config) -> dict[str, Dimension]:
-    if config.lora is None:
-        return {"train.lr": FIRST_FULL_RATES}
-    return {"train.lr": FIRST_RATES, "lora.rank": [GENEROUS_RANK]}
+    rates = FIRST_RATES if config.lora else FIRST_FULL_RATES
+    if config.train.objective == "dpo":
+        rates = [float(f"{rate / 10:g}") for rate in rates]
+    if config.lora is None or config.model.adapter:
+        return {"train.lr": rates}
+    return {"train.lr": rates, "lora.rank": [GENEROUS_RANK]}
 
 
 class Space:
@@ -95,6 +99,11 @@ class Space:
                 if corner not in self.corners:
                     self.config_of(corner)
                     self.corners.append(corner)
+
+    @property
+    def by_ranking(self) -> bool:
+        """Whether trials are compared by the pairs that they rank wrong, since beta scales the loss."""
+        return self.config.paired and "train.beta" in self.dimensions
 
     @property
     def blind_draws(self) -> int:

@@ -52,7 +52,7 @@ class TrialRun(tune.Trainable):
                 record = folder.read_record()
                 assert record is not None
                 trial.steps, step = record.last_step, min(turn.until, record.last_step)
-                score = score_at(folder, step)
+                score = score_at(folder, step, by_ranking=turn.by_ranking)
                 if record.status == "finished" and record.ending and step == trial.steps:
                     trial.status = record.ending
                     return step, score.loss

@@ -42,6 +42,7 @@ class Turn:
     attempt: Attempt | None
     """None if the run is there already: a killed driver may not have noted it."""
     warnings: events.Warnings
+    by_ranking: bool
 
 
 @dataclass
@@ -83,6 +84,9 @@ class Trials:
             attempt = new_attempt(inputs, folder := state.folder_of(trial))
         label = f"{state.config.name}-{trial.number:03}"
         job = replace(attempt.job, label=label, tells_row_losses=True)
+        if state.space.by_ranking:
+            options = job.objective.options | {"by_ranking": True}
+            job = replace(job, objective=replace(job.objective, options=options))
         trial.planned_steps = until = job.steps
         if order.rung < len(state.rungs):
             rung, (steps, eval_every) = state.rungs[order.rung], state.rung_schedule
@@ -99,7 +103,7 @@ class Trials:
             paused_at = stored.last_step if stored and stored.status == "paused" else 0
             if finished or paused_at > until or (paused_at == until and not job.rung_rows):
                 self.note_record(trial)
-                return Turn(until, 0, None, warnings)
+                return Turn(until, 0, None, warnings, state.space.by_ranking)
             origin = TrialOrigin(
                 sweep=state.folder.path.name, number=trial.number, params=trial.params
             )
@@ -108,11 +112,12 @@ class Trials:
                 folder.write_record(attempt.record)
             self._share_tokens(attempt)
         inputs = replace(inputs, model=self._share_tokenizer(inputs.model))
-        return Turn(until, rows, replace(attempt, inputs=inputs, job=job, evaluator=None), warnings)
+        attempt = replace(attempt, inputs=inputs, job=job, evaluator=None)
+        return Turn(until, rows, attempt, warnings, state.space.by_ranking)
 
     def refuse_another_objective(self, objective: ObjectiveSpec) -> None:
         self._objective = self._objective or objective
-        if objective != self._objective:
+        if objective.name != self._objective.name:
             raise InputError("losses of different objectives cannot be compared. Sweep each alone.")
 
     def lessons(self, attempt: Attempt) -> tuple[Validation | None, list[Shortfall]]:
@@ -127,6 +132,7 @@ class Trials:
             trial.steps, loss = event.metrics["step"], event.metrics.get("val_loss")
             if loss is not None and (trial.best_val_loss is None or loss < trial.best_val_loss):
                 trial.best_step, trial.best_val_loss = trial.steps, loss
+                self._note_ranking(trial, [event.metrics])
             if trial.steps == 0:
                 self._base_validations.setdefault(_base_of(attempt), event.metrics)
 
@@ -136,7 +142,13 @@ class Trials:
             trial.best_step, trial.best_val_loss = (
                 (best.step, best.val_loss) if best else (None, None)
             )
+            self._note_ranking(trial, self._state.folder_of(trial).read_metrics())
             self._shortfalls[trial.number] = shortfalls_in(record)
+
+    def _note_ranking(self, trial: Trial, lines: list[Validation]) -> None:
+        for line in lines if self._state.space.by_ranking else ():
+            if line["step"] == trial.best_step and "val_loss" in line:
+                trial.ranking_error = 1 - line["val_reward_accuracy"]
 
     def note_earlier_work(self, trial: Trial, attempt: Attempt, record: Record) -> None:
         """What an earlier driver left in the trial's folder."""
@@ -165,6 +177,6 @@ class Trials:
 
 
 def _base_of(attempt: Attempt) -> tuple[Any, ...]:
-    """All that decides step 0's validation: an untrained adapter changes nothing."""
-    job = attempt.job
-    return job.model, attempt.inputs.data.validation.key, job.lora is None, repr(job.engine)
+    """All that decides step 0's validation: every trial's adapter starts as the same function."""
+    job, beta = attempt.job, attempt.inputs.config.train.beta
+    return job.model, attempt.inputs.data.validation.key, job.lora is None, repr(job.engine), beta

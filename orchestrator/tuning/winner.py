@@ -8,7 +8,7 @@ from orchestrator import events
 from orchestrator.config.environment import REDACTED
 from orchestrator.config.keys import assign, lookup
 from orchestrator.config.loading import load
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import INHERITED_KEYS, Config
 from orchestrator.config.yaml_text import Dumper
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.files.atomic import (
@@ -117,6 +117,7 @@ def _copy_run(trial: Trial, inputs: Inputs, state: SweepState) -> Record:
     store_tokens(inputs.data, source, record)
     for name in SPLITS:
         link_or_copy(source.tokens(name), home.tokens(name))
+    inputs.lineage.store(home, record)
     write_atomically(home.metrics_file, source.metrics_file.read_text())
     return record
 
@@ -126,7 +127,12 @@ def _as_yaml(config: Config, trial: Trial, commit: str | None) -> str:
     tree: dict[str, Any] = config.model_dump(mode="json", exclude_defaults=True) | {
         "name": f"{config.name[:190]}-best"
     }
-    for key in (*trial.params, "output"):
+    for key in (
+        *trial.params,
+        "output",
+        "train.lr",
+        *(INHERITED_KEYS if config.model.adapter else ()),
+    ):
         assign(tree, key, lookup(whole, key))
     if commit:
         assign(tree, "model.revision", commit)

@@ -20,6 +20,7 @@ from orchestrator.planning.parallel_keys import with_layout
 from orchestrator.pool.pool import Pool
 from orchestrator.pool.protocol import NewPool
 from orchestrator.runs.events import Tested
+from orchestrator.runs.lineage import earlier_tokens, has_its_start
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.names import PREDICTIONS_FILE
 from orchestrator.runs.output import opened, place_of
@@ -101,7 +102,15 @@ def open_test(
 ) -> Iterator[OpenTest]:
     with opened_result(run, overrides, "eval", CHANGEABLE) as (result, mirror):
         record, config, model = result.record, result.config, result.open_base()
-        seen = whole_tokens(result.folder, record, config, model)
+        seen = [
+            *whole_tokens(result.folder, record, config, model),
+            *earlier_tokens(result.folder, record).values(),
+        ]
+        if record.starting_adapter and not has_its_start(result.folder, record):
+            raise InputError(
+                f"{result.folder.start} is damaged or gone. The command that made the run copies it "
+                "again from model.adapter."
+            )
         if (test := prepare_test(config, model)) is None:
             raise InputError(
                 f"{result.folder.path} was trained without data.test. Name a test file with --data FILE."

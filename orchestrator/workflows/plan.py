@@ -13,7 +13,7 @@ from orchestrator.data.preparation import prepare_training
 from orchestrator.data.readers.sources import named_files
 from orchestrator.data.tokens.splits import Split
 from orchestrator.errors import InputError
-from orchestrator.models.model import Model, open_model
+from orchestrator.models.model import Model
 from orchestrator.planning.adapter import lora_spec
 from orchestrator.planning.advice.fitting import shorter_rows
 from orchestrator.planning.advice.idle import idle_advice, no_rows_for
@@ -28,6 +28,7 @@ from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.quantized_files import check_quantized_files
 from orchestrator.planning.shape import shape_of
 from orchestrator.training.jobs import total_steps
+from orchestrator.training.starting import open_start
 
 ASSUMED_LENGTH, ASSUMED_ROWS = 2048, 10_000
 # With a length given, the data only makes the hours better, which is not worth a long wait.
@@ -97,7 +98,8 @@ def plan_config(config: Config, hardware: Hardware, gpus: int | None = None) -> 
     automatic = gpus is not None or config.parallel.engine == "auto"
     _check_choice(hardware, gpus, automatic=automatic)
     with events.gathering_warnings() as warnings:
-        model = open_model(config)
+        opened = open_start(config)
+        config, model = opened.config, opened.model
         check_quantized_files(config, model)
         shape = shape_of(model.skeleton, lora_spec(config, model))
         splits = _measured(config, model)

@@ -96,6 +96,7 @@ def _keep_finished(finished: Record, attempt: Attempt) -> None:
         raise RunFailed(explain_nothing_learnt(finished))
     mend_finished(folder, finished, attempt.inputs.model.save_tokenizer)
     store_tokens(attempt.inputs.data, folder, finished)
+    attempt.inputs.lineage.store(folder, finished)
     events.say(f"{folder.path} has already finished. To train again, choose another name.")
     warn_of_changed_test(finished, attempt.record)
 

@@ -51,6 +51,7 @@ class TokenFile:
     """Memory-mapped, so the workers of a node share one copy."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self.lengths: np.ndarray = self._table["scored_length"].to_numpy()
         self.labelled_counts: np.ndarray = self._table["labelled_count"].to_numpy()

@@ -34,14 +34,14 @@ class EngineStepper:
         self._passes = Passes(job, base, report, timer, self._cleanup)
         self.objective = self._passes.objective
         report(Ready(coverage(self._model, base.module_map) | self._passes.setup))
-        if job.from_checkpoint:
-            self.members[0].restore(job.from_checkpoint)
 
     def _choose_trained(self, base: Base) -> Adapter | None:
         job, module_map = self._job, base.module_map
         if job.lora is not None:
             device, whole = self.ranks.device, base.engine.read
-            adapter = Adapter(self._model, job.lora, job.seed, device, whole, divided=True)
+            adapter = Adapter(
+                self._model, job.lora, job.seed, device, whole, start=job.start, divided=True
+            )
             self._cleanup.callback(adapter.remove)
             return adapter
         frozen = module_map.other_towers + ([] if job.train_router else module_map.routers)

@@ -46,9 +46,9 @@ def answer_prompts(job: AnswerJob, engine: Engine, report: Report, cleanup: Exit
             )
             for row, tokens in zip(rows, outputs, strict=True):
                 references = (file.sequence(n) for n in file.sequences_of(row) if file.lengths[n])
-                loss = sum(decoder.loss(one, prefix.cache_for(1)) for one in references)
+                losses = tuple(decoder.loss(one, prefix.cache_for(1)) for one in references)
                 ended = tokens[-1] in job.stop_tokens
-                answers.append(Answer(row, tokens[:-1] if ended else tokens, not ended, loss))
+                answers.append(Answer(row, tokens[:-1] if ended else tokens, not ended, losses))
         shares = ranks.gather(answers if stage == 0 else [])
         report(Answered([answer for share in shares for answer in share]))
     return Outcome("completed", peak_memory_bytes=max(ranks.gather(peak_bytes(ranks.device))))

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import torch
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from trainers.checkpoints.tensor_files import save_tensors
 from trainers.events import WorkerError
 from trainers.job import LoraSpec, ModelSpec
-from trainers.merging.changes import adapted_weight
+from trainers.merging.changes import PREFIX, adapted_weight
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
 from trainers.modeling.coverage import coverage
 from trainers.modeling.module_map import map_modules
@@ -85,6 +86,26 @@ class PeftExport:
         save_tensors(folder / WEIGHTS_FILE, tensors)
         self._adapter.write_config(folder, model)
 
+    def as_exported(
+        self, folder: Path, exported: Iterable[tuple[str, torch.Tensor]]
+    ) -> dict[str, torch.Tensor]:
+        """The inverse of `write`. Of `exported`, only the names and shapes count."""
+        stored, blank, tensors = load_file(folder / WEIGHTS_FILE), _factors(exported), {}
+        if self.left_out or stored.keys() != self._adapter.parameters.keys():
+            raise WorkerError(
+                "model.adapter: Megatron would adapt other layers than it has. Set parallel.engine=fsdp."
+            )
+        for weight, modules in self._sources.items():
+            a, b = (stored[f"{PREFIX}{self._holders[weight]}.lora_{x}.weight"] for x in "AB")
+            experts = [modules] if weight.endswith(".weight") else _by_expert(modules)
+            ups = b.unflatten(1, (-1, len(experts))).unbind(2)
+            for parts, down, up in zip(experts, a.chunk(len(experts)), ups, strict=True):
+                pieces = up.split([len(blank[part]["B"]) for part in parts])
+                for part, piece in zip(parts, pieces, strict=True):
+                    tensors[f"{PREFIX}{part}.lora_A.weight"] = down.clone()
+                    tensors[f"{PREFIX}{part}.lora_B.weight"] = piece.contiguous().clone()
+        return tensors
+
 
 def _factors(exported: Iterable[tuple[str, torch.Tensor]]) -> Factors:
     factors: Factors = defaultdict(dict)
@@ -94,14 +115,19 @@ def _factors(exported: Iterable[tuple[str, torch.Tensor]]) -> Factors:
     return factors
 
 
-def _fused(modules: list[str], factors: Factors) -> dict[str, torch.Tensor]:
-    """An expert's gate and up projections share one A in Megatron, so the rank stays the same."""
-    by_expert: dict[int, list[dict[str, torch.Tensor]]] = defaultdict(list)
+def _by_expert(modules: list[str]) -> list[list[str]]:
+    """Each expert's, the gate before the up projection."""
+    found: dict[int, list[str]] = defaultdict(list)
     for module in sorted(modules, key=lambda name: name.endswith(UP_PROJECTIONS)):
         match = EXPERT.search(module)
         assert match is not None
-        by_expert[int(match[1])].append(factors[module])
-    experts = [by_expert[index] for index in range(len(by_expert))]
+        found[int(match[1])].append(module)
+    return [found[index] for index in range(len(found))]
+
+
+def _fused(modules: list[str], factors: Factors) -> dict[str, torch.Tensor]:
+    """An expert's gate and up projections share one A in Megatron, so the rank stays the same."""
+    experts = [[factors[module] for module in parts] for parts in _by_expert(modules)]
     ups = [torch.cat([part["B"] for part in parts]) for parts in experts]
     return {
         "A": torch.cat([parts[0]["A"] for parts in experts]),

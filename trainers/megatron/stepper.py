@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from trainers.batching.batches import Batch, Batcher, MicroBatch
 from trainers.batching.tokens import TokenFile
 from trainers.checkpoints.average import WeightAverage
 from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
+from trainers.checkpoints.tensor_files import save_tensors
 from trainers.distributed.ranks import Ranks
 from trainers.events import Notice, Ready, Report, WorkerError
 from trainers.job import MicroBatchLimit, TrainJob
@@ -23,6 +25,7 @@ from trainers.megatron.arguments import UNPACKED_ARCHITECTURES, swift_arguments
 from trainers.megatron.host import Feed, Host, swift_model_type
 from trainers.megatron.optimizer_state import OptimizerState
 from trainers.megatron.peft_export import PeftExport
+from trainers.modeling.adapter import WEIGHTS_FILE
 from trainers.modeling.coverage import coverage
 from trainers.modeling.loading import compute_dtype, skeleton
 from trainers.modeling.module_map import map_modules
@@ -76,8 +79,8 @@ class MegatronStepper:
             multiple=self._layout.pp if len(self._host.wrapped_models) > 1 else 1,
         )
         self._announce(report)
-        if job.from_checkpoint:
-            self._restore(job.from_checkpoint)
+        if job.start:
+            self._start_from(job.start)
 
     @property
     def members(self) -> list["MegatronStepper"]:
@@ -109,6 +112,18 @@ class MegatronStepper:
             "shared_prefixes": False,
         }
         report(Ready({**covered, **chosen, "trainable_parameters": sum(trained.values())}))
+
+    def _start_from(self, adapter: Path) -> None:
+        """The bridge loads what it exports, so the adapter is first put in that form."""
+        assert self._job.lora is not None
+        shapes = self.ranks.gather({name: tensor.shape for name, tensor in self._exported()})[0]
+        blank = [(name, torch.empty(shape, device="meta")) for name, shape in shapes.items()]
+        model = skeleton(self._folder, self._job.model.trust_remote_code)
+        tensors = PeftExport(model, self._job.lora, blank).as_exported(adapter, blank)
+        with tempfile.TemporaryDirectory() as folder, self._host.weights_in_place():
+            save_tensors(Path(folder, WEIGHTS_FILE), tensors)
+            self._host.bridge.load_weights(self._host.unwrapped_models, folder, peft_format=True)
+            self._host.optimizer.reload_model_params()
 
     def _exported(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A collective that gives rank 0 the adapter's tensors."""
@@ -194,7 +209,7 @@ class MegatronStepper:
         for file in [*self._folder.glob("generation_config.json"), *self._folder.glob("*.py")]:
             shutil.copyfile(file, folder / file.name)
 
-    def _restore(self, folder: Path) -> None:
+    def restore(self, folder: Path) -> None:
         self.progress = CheckpointState.read(folder).progress
         if self.progress.step:
             # A step with no label and no rate, for the optimizer to make its state.

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, LoraModel
 from peft.tuners.lora import LoraLayer
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from safetensors.torch import load_file
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -34,9 +35,13 @@ class Adapter:
         device: torch.device,
         whole: Callable[[nn.Parameter], torch.Tensor],
         *,
+        start: Path | None = None,
         divided: bool = False,
     ) -> None:
-        """If `divided`, the factors of experts go with them to their owners."""
+        """`start` is a stored adapter, whose values it takes instead.
+
+        If `divided`, the factors of experts go with them to their owners.
+        """
         self._model, self._spec = model, spec
         dtype = model.get_input_embeddings().weight.dtype
         tree = [(module, dict(module.named_children())) for module in model.modules()]
@@ -49,6 +54,8 @@ class Adapter:
         for module in model.modules():
             if isinstance(module, LoraLayer) and spec.dropout:
                 module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
+        if start:
+            _take_values(model, start)
         use_fused_forward(model, NAME)
         if divided:
             divide_factors(model, NAME, device)
@@ -135,6 +142,15 @@ def read_spec(folder: Path) -> LoraSpec:
         saved_modules=tuple(config["modules_to_save"] or []),
         rslora=config["use_rslora"],
     )
+
+
+def _take_values(model: nn.Module, folder: Path) -> None:
+    """While the adapter's tensors are still whole, whatever the engine."""
+    stored = load_file(folder / WEIGHTS_FILE)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if f".{NAME}." in name:
+            dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
+            tensor.data = stored[_file_key(name)].to(tensor.device, dtype, copy=True)
 
 
 def _file_key(name: str) -> str:

@@ -1,11 +1,13 @@
 """An objective turns log-probabilities into a loss and metrics, for training and validation alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import groupby
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from trainers.batching.batches import MicroBatch
@@ -26,12 +28,13 @@ class Predictions:
     correct: torch.Tensor
     """For each token, whether the model found it the likeliest."""
 
-    def by_row(self) -> tuple[torch.Tensor, ...]:
-        """For each row, the summed log-probability of each of its sequences, in the file's order."""
-        file, indices = self.micro_batch.file, self.micro_batch.indices
-        sequences = self.log_probs.split(file.labelled_counts[indices].tolist())
-        later_rows = file.starts_row[indices].nonzero()[0][1:].tolist()
-        return torch.stack([tokens.sum() for tokens in sequences]).tensor_split(later_rows)
+    def by_sequence(self) -> torch.Tensor:
+        """Each sequence's summed log-probability, in float64. A row's are in the file's order."""
+        micro = self.micro_batch
+        sequences = self.log_probs.double().split(
+            micro.file.labelled_counts[micro.indices].tolist()
+        )
+        return torch.stack([tokens.sum() for tokens in sequences])
 
     def parts(self) -> Iterator[tuple[int, "Predictions"]]:
         """The number of each row, with its own predictions. A divided row may come several times."""
@@ -51,6 +54,9 @@ class Objective(ABC):
     token_sum: bool = False
     """Whether the loss is a sum of one term for each token, weighted or not. A row may then be spread
     over several micro-batches. Otherwise rows come whole."""
+    needs_reference: bool = False
+    reference: Mapping[Path, np.ndarray]
+    """If it needs one: for each token file, its sequences' log-probabilities before training."""
 
     @abstractmethod
     def sums(self, predictions: Predictions) -> dict[str, torch.Tensor]:
@@ -74,6 +80,10 @@ class Objective(ABC):
         sums = self.sums(predictions)
         others = [sums[name].detach().float() for name in self.metrics[1:]]
         return torch.stack([sums["loss"], *others])
+
+    def row_loss(self, sums: torch.Tensor) -> torch.Tensor:
+        """From one row's sums, what a sweep compares its trials by."""
+        return sums[..., 0]
 
     def means(self, sums: Sequence[float], denominator: float) -> dict[str, float]:
         return {name: total / denominator for name, total in zip(self.metrics, sums, strict=True)}

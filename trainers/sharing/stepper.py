@@ -35,7 +35,9 @@ class SharedStepper:
         self._scales, covered = [], []
         for number, (job, lora) in enumerate(zip(jobs, specs, strict=True)):
             # PEFT gives each its first values, its tensors' names and its config.
-            adapter = Adapter(self._model, lora, job.seed, self.ranks.device, engine.read)
+            adapter = Adapter(
+                self._model, lora, job.seed, self.ranks.device, engine.read, start=job.start
+            )
             covered.append(coverage(self._model, base.module_map))
             adapter.remove()
             if number == 0:
@@ -44,8 +46,6 @@ class SharedStepper:
             line = Line(self.stack, number, adapter)
             self._scales.append(line.scale)
             self.members.append(TrainState(job, engine, adapter, line))
-            if job.from_checkpoint:
-                self.members[number].restore(job.from_checkpoint)
         self._call = engine.frozen(self._cleanup)
         self._passes = Passes(replace(jobs[0], kept_layers=0), base, report, timer, self._cleanup)
         self.objective = self._passes.objective

@@ -98,7 +98,7 @@ def folder_with_weights(spec: ModelSpec) -> Path:
 
 
 def _patterns(*, weights: bool) -> dict[str, Any]:
-    wanted = DESCRIPTION_PATTERNS + (["*.safetensors"] if weights else [])
+    wanted = DESCRIPTION_PATTERNS + (["*.safetensors", "adapter_model.bin"] if weights else [])
     return {"allow_patterns": wanted, "ignore_patterns": OTHER_FORMATS}
 
 

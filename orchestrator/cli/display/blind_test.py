@@ -5,7 +5,7 @@ from rich.text import Text
 from orchestrator.cli.terminal import Terminal
 from orchestrator.evaluation.metrics import label_of, metric, shown_among, shown_metrics
 from orchestrator.evaluation.scoring import direction, harm
-from orchestrator.reporting.verdict import finding_of
+from orchestrator.reporting.verdict import finding_of, finding_on_start
 from orchestrator.runs.scores import Scores
 from orchestrator.runs.served import ServedScores
 
@@ -31,6 +31,10 @@ def show_blind_test(scores: Scores, terminal: Terminal) -> None:
         terminal.say(f"  {item.count:>3} x {item.field}: expected {expected}, got {given}")
     if scores.rows:
         found = finding_of(scores)
+        terminal.say(f"{found.question} {found.answer}. {found.reason}", TONES[found.tone])
+    if scores.start:
+        _show_scores("Against the start", scores.start, terminal, before="start")
+        found = finding_on_start(scores.start)
         terminal.say(f"{found.question} {found.answer}. {found.reason}", TONES[found.tone])
     if regression := scores.regression:
         _show_scores("Regression set", regression, terminal)
@@ -65,13 +69,13 @@ def show_served(scores: ServedScores, terminal: Terminal) -> None:
         terminal.say("The server passes: it gives what the run was tested on.", "green")
 
 
-def _show_scores(title: str, scores: Scores, terminal: Terminal) -> None:
+def _show_scores(title: str, scores: Scores, terminal: Terminal, before: str = "base") -> None:
     seen, why = scores.seen_rows or 0, "their prompts are in the training or validation rows"
     if not scores.rows:
         terminal.say(f"{title}: no verdict. All {seen:,} rows were left out: {why}.", "yellow")
         return
     turns = f", {scores.turns:,} turns" if scores.turns else ""
-    headings = f"{title}, {scores.rows:,} rows{turns}", "base", "adapter", "gain", "95% interval"
+    headings = f"{title}, {scores.rows:,} rows{turns}", before, "adapter", "gain", "95% interval"
     names = shown_metrics(scores)[:MOST_METRICS]
     terminal.table(headings, (_cells(name, scores) for name in names))
     if seen:

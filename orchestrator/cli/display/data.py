@@ -1,6 +1,6 @@
 """What `raysft data` draws."""
 
-from itertools import groupby
+from itertools import groupby, repeat
 
 from rich.text import Text
 
@@ -37,8 +37,9 @@ def show_data(data: PreparedData, template: ChatTemplate, samples: int, terminal
     if samples:
         terminal.say(f"The loss counts the tokens in {'green' if coloured else '⟦brackets⟧'}.")
     for row, place in enumerate(data.train.places(range(min(samples, file.rows)))):
-        for index in file.sequences_of(row):
-            terminal.say(f"\n{place}", "bold")
+        sides = [", chosen", ", rejected"] if data.train.counts.paired else repeat("")
+        for index, side in zip(file.sequences_of(row), sides, strict=False):
+            terminal.say(f"\n{place}{side}", "bold")
             text = _masked(file.sequence(index), template, coloured)
             terminal.console.print(text, soft_wrap=True)
 
@@ -61,6 +62,11 @@ def _show_audit(data: PreparedData, terminal: Terminal) -> None:
     terminal.say("Tokens in a row before data.max_length, the labels that it costs, and repeats:")
     titles = (title for title, _ in FINDINGS.values())
     terminal.table(["split", *PERCENTILES, "labels lost", *titles], rows, compact=True)
+    if pairs := data.audits["train"].pairs:
+        terminal.say(
+            f"The chosen answer is longer in {pairs.chosen_longer:,} training pairs, shorter in "
+            f"{pairs.chosen_shorter:,}, and the same as the rejected one in {pairs.equal:,}."
+        )
     if examples:
         terminal.say("\n".join(examples) + "\n")
 

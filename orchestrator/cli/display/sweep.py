@@ -58,7 +58,7 @@ def _show_start(state: SweepState, terminal: Terminal) -> None:
     name, steps = state.folder.path.name, " and ".join(map(str, rungs))
     at_rungs = f"at step{'s' * (len(rungs) > 1)} {steps}"
     if space.search == "default":
-        then = ", and then the rank" if space.config.lora else ""
+        then = ", and then the rank" if "lora.rank" in space.dimensions else ""
         terminal.say(f"{name}: searching the learning rate{then}", "bold")
         pruning = f"Trials are compared {at_rungs}."
     else:
@@ -74,7 +74,7 @@ def _show_start(state: SweepState, terminal: Terminal) -> None:
 def leaderboard(trials: list[Trial], rows: int = MOST_ROWS) -> Table:
     """Best first. If not all fit, those that are running are among the ones shown."""
     table, keys = Table(box=box.SIMPLE_HEAD, pad_edge=False), list(trials[0].params)
-    for heading in ("trial", *keys, "steps", "best step", "validation loss"):
+    for heading in ("trial", *keys, "steps", "best step", trials[0].measure):
         table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     table.add_column("status")
     trials = ranked(trials)
@@ -93,7 +93,7 @@ def leaderboard(trials: list[Trial], rows: int = MOST_ROWS) -> Table:
 def _line(trial: Trial) -> str | None:
     if trial.status in ("waiting", "running"):
         return None
-    loss = f", validation loss {trial.loss:.4f}" if trial.can_win else ""
+    loss = f", {trial.measure} {trial.loss:.4f}" if trial.can_win else ""
     cause = f": {trial.error}" if trial.error else ""
     state = f"{trial.status.replace('_', ' ')} at step {trial.steps}"
     return f"trial {trial.number} ({described(trial.params)}) {state}{loss}{cause}"

@@ -15,6 +15,8 @@ from orchestrator.runs.events import (
 from orchestrator.runs.record import Record
 from orchestrator.wording import amount, engine_name, recompute_in_words
 
+SHOWN_SHARES = {"val_token_accuracy": "token accuracy", "val_reward_accuracy": "pairs ranked right"}
+
 
 @dataclass
 class RunView:
@@ -28,8 +30,8 @@ class RunView:
                 _show_setup(record, self.terminal)
             case Validated(metrics):
                 line = f"step {metrics['step']:>5}  validation loss {metrics['val_loss']:.4f}"
-                if "val_token_accuracy" in metrics:  # Not every objective has it.
-                    line += f"  token accuracy {metrics['val_token_accuracy']:.1%}"
+                for name, title in SHOWN_SHARES.items():
+                    line += f"  {title} {metrics[name]:.1%}" if name in metrics else ""
                 self.terminal.say(line)
             case Tested(scores):
                 show_blind_test(scores, self.terminal)
@@ -46,6 +48,12 @@ def _show_inputs(record: Record, terminal: Terminal) -> None:
     )
     batch = record.config.train.global_batch
     terminal.say(f"{record.name}: {record.model.path}", "bold")
+    if record.lineage:
+        terminal.say(f"Starting from {record.lineage[-1].name}.")
+    if (train := record.config.train).objective != "sft":
+        terminal.say(
+            f"{train.objective.upper()} with beta {train.beta:g}, at a learning rate of {train.lr:g}."
+        )
     terminal.say(f"Rows: {splits}. {record.schedule.steps:,} steps of {batch}.")
 
 

@@ -7,13 +7,13 @@ from orchestrator.data.values import is_blank
 from orchestrator.templates.conversation import BadRow
 from orchestrator.templates.spans import shared_length
 
-CHOSEN = "chosen"
+CHOSEN, REJECTED = "chosen", "rejected"
 BETTER_NAMES = (
     CHOSEN, "preferred_output", "chosen_response", "response_chosen", "chosen_messages",
     "preferred_response", "preferred", "response_j",
 )  # fmt: skip
 WORSE_NAMES = (
-    "rejected", "non_preferred_output", "rejected_response", "response_rejected",
+    REJECTED, "non_preferred_output", "rejected_response", "response_rejected",
     "rejected_messages", "dispreferred_response", "dispreferred", "non_preferred", "response_k",
 )  # fmt: skip
 PAIR_NAMES = frozenset((*BETTER_NAMES, *WORSE_NAMES))
@@ -40,8 +40,8 @@ def _is_feedback(name: str, value: Any) -> bool:
 
 def refusal_of_pair(better: str | None, worse: str | None) -> BadRow:
     return BadRow(
-        f'"{worse or better}" marks preference data, and raysft does supervised training; '
-        f"set data.columns.response={better or CHOSEN} to train on the better answers"
+        f'"{worse or better}" marks preference data; set train.objective=dpo to learn from the '
+        f"pairs, or data.columns.response={better or CHOSEN} to train on the better answers"
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from orchestrator.data.layout import FORMATS, PROMPT_NAMES, USUAL_NAMES, Layout
 from orchestrator.data.schemas.messages import refuse_media
-from orchestrator.data.schemas.preferences import CHOSEN, pair_in, refusal_of_pair
+from orchestrator.data.schemas.preferences import CHOSEN, REJECTED, pair_in, refusal_of_pair
 from orchestrator.data.schemas.turn_fields import (
     CONTENT_KEYS,
     listed_turns,
@@ -45,6 +45,7 @@ def recognise(fields: dict[str, Any], layout: Layout, *, for_test: bool) -> dict
 def _named_for(fields: dict[str, Any], named: dict[str, str], for_test: bool) -> dict[str, str]:
     """Whoever names the answer's field of a preference pair has chosen to train on it."""
     better, worse = pair_in(fields)
+    better, worse = named.get(CHOSEN, better), named.get(REJECTED, worse)
     if (better or worse) and named.keys().isdisjoint(("messages", "response", "text")):
         raise refusal_of_pair(better, worse)
     if named.get("response") == CHOSEN and CHOSEN not in fields and worse:
@@ -103,6 +104,8 @@ def _parts(fields: dict[str, Any], named: dict[str, str], for_test: bool) -> dic
 def format_name(parts: dict[str, str]) -> str:
     if "text" in parts:
         return "text"
+    if REJECTED in parts:
+        return "pairs"
     key = parts.get("messages") or (parts.get("prompt"), parts.get("response"))
     if (name := FORMAT_NAMES.get(key)) and not {"messages", "response"} <= parts.keys():
         return name

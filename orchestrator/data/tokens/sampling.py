@@ -59,7 +59,9 @@ def hold_out(
     remaining = replace(whole.counts, rows=whole.counts.rows - count)
     choice = wanted, seed, by_prompt, cache.METADATA_VERSION
     train = _selected(whole, ~held, remaining, "train", *choice)
-    validation = _selected(whole, held, Counts(rows=count), "validation", *choice)
+    validation = _selected(
+        whole, held, Counts(rows=count, paired=whole.counts.paired), "validation", *choice
+    )
     return train, replace(validation, name=name, held_out=True)
 
 

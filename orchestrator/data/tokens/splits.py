@@ -89,14 +89,16 @@ class Split:
         }
 
 
-def prepare_split(name: str, data: DataSection, model: Model, others: list[Path | Source]) -> Split:
+def prepare_split(
+    name: str, data: DataSection, model: Model, others: list[Path | Source], *, paired: bool = False
+) -> Split:
     """`others` are the sources of the other splits."""
     files = find_files(name, data.with_defaults(getattr(data, name)), data.with_defaults(others))
     holds_out = name == "train" and (data.test_fraction or not data.validation)
     group_by = data.group_by if holds_out else None
     layouts = [file.layout for file in files]
     tokenizer = RowTokenizer(
-        model.template, data, layouts, name == "test", model.positions, group_by
+        model.template, data, layouts, name == "test", model.positions, group_by, paired
     )
     key = cache.key_of([file.identity() for file in files], tokenizer.identity())
 
@@ -104,7 +106,9 @@ def prepare_split(name: str, data: DataSection, model: Model, others: list[Path 
         notes: dict[tuple[int, str], None] = {}
         records = records_of(files, lambda file, text: notes.setdefault((file, text)))
         chunks = ChunkFile.write(folder.parent / "chunks", records)
-        unfinished = Split(name, files, key, folder / cache.TOKENS_FILE, Counts(notes=list(notes)))
+        unfinished = Split(
+            name, files, key, folder / cache.TOKENS_FILE, Counts(paired=paired, notes=list(notes))
+        )
         _tokenize(chunks, tokenizer, unfinished)
         return unfinished.counts
 

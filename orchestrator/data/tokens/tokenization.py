@@ -12,6 +12,7 @@ from orchestrator.data.counts import Counts, tally
 from orchestrator.data.layout import Layout
 from orchestrator.data.readers.records import Record
 from orchestrator.data.schemas.conversations import conversation_of, fields_of
+from orchestrator.data.schemas.pairs import holds_pair, pair_of
 from orchestrator.data.schemas.recognition import format_name
 from orchestrator.data.tokens import metadata
 from orchestrator.data.tokens.writer import token_batch
@@ -53,6 +54,8 @@ class RowTokenizer:
     positions: int | None
     """The only limit for test prompts, and for other rows unless data.max_length is a number."""
     group_by: str | None
+    paired: bool = False
+    """Whether each row is a preference pair. A test row only may be."""
 
     def identity(self) -> list[Any]:
         """All that decides its output, beside the files."""
@@ -63,7 +66,12 @@ class RowTokenizer:
             if self.for_test
             else [length, data.overlong, data.train_on, self.group_by, data.allow_empty_answers]
         )
-        return [self.template.fingerprint, limits, data.allow_special_tokens]
+        return [
+            self.template.fingerprint,
+            limits,
+            data.allow_special_tokens,
+            *["pairs"] * self.paired,
+        ]
 
     def tokenize(self, chunk: Chunk) -> TokenizedChunk:
         counts = Counts(rows=len(chunk))
@@ -93,17 +101,16 @@ class RowTokenizer:
         self, record: Record, layout: Layout, counts: Counts
     ) -> tuple[list[TokenSequence], dict[str, Any]]:
         fields = fields_of(record.value())
-        last_only = self.data.train_on == "last"
-        conversation = conversation_of(
-            fields, for_test=self.for_test, layout=layout, last_only=last_only
-        )
-        group = self._group(fields)
-        texts = [conversation.text or "", *(turn["content"] for turn in conversation.messages)]
+        sides = self._sides(fields, layout)
+        conversation, group = sides[0], self._group(fields)
+        texts = [conversation.text or "", *(t["content"] for side in sides for t in side.messages)]
         if sum(map(len, texts)) > MOST_CHARACTERS:
             raise BadRow(f"holds over {MOST_CHARACTERS:,} characters; split it")
-        forged = self._is_forged(conversation)
-        self._check_answers(conversation)
-        if self.for_test:
+        forged = any([self._is_forged(side) for side in sides])  # noqa: C419 (each may raise)
+        self._check_answers(conversation)  # An empty answer may well be the rejected one.
+        if len(sides) > 1:
+            whole = [pair_sequence(self.template, side) for side in sides]
+        elif self.for_test:
             whole = [self.template.test_sequence(conversation)]
         else:
             whole = self.template.training_sequences(conversation)
@@ -120,8 +127,16 @@ class RowTokenizer:
         for remark in self._remarks(conversation, texts) + [FORGED] * forged:
             tally(counts.remarks, remark)
         _note_json_answer(conversation, counts)
-        found = metadata.fingerprints(conversation, for_test=self.for_test)
+        found, *others = (metadata.fingerprints(side, for_test=self.for_test) for side in sides)
+        if others:
+            found = found._replace(answer=metadata.digest((found.answer, others[0].answer)))
         return kept, {"length": length, "repeat": False, "group": group, **found._asdict()}
+
+    def _sides(self, fields: dict[str, Any], layout: Layout) -> list[Conversation]:
+        if self.paired and (not self.for_test or holds_pair(fields, layout)):
+            return list(pair_of(fields, layout)[:2])
+        last_only = self.data.train_on == "last"
+        return [conversation_of(fields, for_test=self.for_test, layout=layout, last_only=last_only)]
 
     def _group(self, fields: dict[str, Any]) -> int:
         if self.group_by is None:
@@ -181,9 +196,21 @@ class RowTokenizer:
         if self.data.max_length is None and conversation.text is None:
             heads = [_whole_answers(head, self.template.stop_tokens) for head in heads]
         heads = [head for head in heads if head.labelled.any()]
+        if self.paired and len(heads) < len(whole):
+            heads = []
         counts.truncated += bool(heads)
         counts.lost_labels += _labels(whole) - _labels(heads)
         return heads
+
+
+def pair_sequence(template: ChatTemplate, side: Conversation) -> TokenSequence:
+    sequence, *others = template.training_sequences(side)
+    if others:
+        raise BadRow(
+            "its answers differ over several turns, which this chat template rewrites as the "
+            "conversation goes on; end both after the first turn that differs"
+        )
+    return sequence
 
 
 def _whole_answers(head: TokenSequence, stops: tuple[int, ...]) -> TokenSequence:

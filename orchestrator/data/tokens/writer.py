@@ -51,7 +51,7 @@ class TokenWriter:
         self._digest.update(_hashed_form(numbers, lengths, ids, flags))
         counts.kept += len(row_metadata)
         counts.repeated += row_metadata["repeat"].true_count
-        counts.split_by_turn += int((np.bincount(rows) > 1).sum())
+        counts.split_by_turn += int((np.bincount(rows) > 1 + counts.paired).sum())
         counts.tokens += len(ids)
         counts.labelled_tokens += int(flags.sum())
         counts.longest = max(counts.longest, int(lengths.max()))

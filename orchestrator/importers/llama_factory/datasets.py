@@ -33,7 +33,9 @@ TAGS = {
 def carry_datasets(job: Job) -> None:
     settings = job.settings
     if not settings.names("dataset"):
-        raise settings.refusal("dataset", f"is missing, so this trains nothing; {common.ONLY_SFT}")
+        raise settings.refusal(
+            "dataset", f"is missing, so this trains nothing; {common.ONLY_TUNING}"
+        )
     catalogue, most = _Catalogue(job), settings.whole("max_samples")
     for split, key in (("train", "dataset"), ("validation", "eval_dataset")):
         sources = [catalogue.source(key, name) for name in settings.names(key)]
@@ -60,6 +62,7 @@ def _carry_mix(job: Job, sources: list[dict[str, Any]]) -> None:
 class _Catalogue:
     def __init__(self, job: Job) -> None:
         self._settings = settings = job.settings
+        self._paired = bool(job.get("train.objective"))
         self._folder = local(settings, "dataset_dir", settings.text("dataset_dir", "data"))
         self._remote = self._folder.removeprefix("REMOTE:") if "REMOTE:" in self._folder else ""
         self._file = None if self._folder == "ONLINE" else self._find(job.paths)
@@ -90,11 +93,11 @@ class _Catalogue:
         if name not in self._entries and self._remote:
             return {"hub": self._remote, "subset": name}
         if self._file is None:
-            return {"hub": name, "format": "alpaca"}
+            return {"hub": name} | ({} if self._paired else {"format": "alpaca"})
         if not isinstance(self._entries.get(name), dict):
             raise self._settings.refusal(key, f"names {name[:80]}, which {self._file} lacks")
         entry = self._settings.beside(CATALOGUE, f"{name}.", self._entries[name])
-        return _place(entry, self._file.parent) | _layout(entry)
+        return _place(entry, self._file.parent) | _layout(entry, self._paired)
 
 
 def _in_hub_cache(repository: str) -> Path | None:
@@ -130,22 +133,26 @@ def _place(entry: Settings, folder: Path) -> dict[str, Any]:
     return source
 
 
-def _layout(entry: Settings) -> dict[str, Any]:
+def _layout(entry: Settings, paired: bool) -> dict[str, Any]:
     columns, tags = entry.section("columns"), entry.section("tags")
     for key in ("images", "videos", "audios"):
         if key in columns:
             raise columns.refusal(key, f"is set, and {common.TEXT_ONLY}")
-    if entry.flag("ranking"):
-        raise entry.refusal("ranking", f"marks preference data; {common.ONLY_SFT}")
+    if entry.flag("ranking") != paired:
+        needed = "needs `stage: dpo`" if not paired else "should be true for `stage: dpo`"
+        raise entry.refusal("ranking", f"marks preference data, and {needed}")
     if "kto_tag" in columns:
-        raise columns.refusal("kto_tag", f"marks preference data; {common.ONLY_SFT}")
+        raise columns.refusal("kto_tag", f"marks single rated answers; {common.ONLY_TUNING}")
     kind = entry.choice("formatting", "alpaca")
     if kind not in ("alpaca", "sharegpt", "openai"):
         raise entry.refusal("formatting", "should be alpaca, sharegpt or openai")
     names = COLUMNS["alpaca" if kind == "alpaca" else "sharegpt"]
+    names = names | {"chosen": "chosen", "rejected": "rejected"} if paired else names
     named = {ours: columns.text(theirs) for theirs, ours in names.items() if columns.text(theirs)}
-    if "prompt" in named and "response" not in named:
-        raise columns.refusal("response", f"is missing, as in pretraining data; {common.ONLY_SFT}")
+    if "prompt" in named and "response" not in named and not paired:
+        raise columns.refusal(
+            "response", f"is missing, as in pretraining data; {common.ONLY_TUNING}"
+        )
     for key, usual in TAGS.items():
         if tags.choice(key, usual[0]) not in usual:
             tags.lose(key, f"raysft knows {' and '.join(usual[:2])} here; rename it in the rows")

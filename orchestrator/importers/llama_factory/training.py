@@ -13,8 +13,7 @@ STAGES = {
     "pt": "pretraining",
     "rm": "reward modelling",
     "ppo": "reinforcement learning",
-    "dpo": "preference training",
-    "kto": "preference training",
+    "kto": "training on single rated answers",
 }
 
 
@@ -25,11 +24,15 @@ def carry_llama_factory(job: Job, workers: int | None) -> None:
     trainer.carry_precision(job)
     if settings.flag("pure_bf16"):
         job.put("model.dtype", "bfloat16")
-    if common.trains_lora(job, settings, "finetuning_type", "lora"):
+    lora = common.trains_lora(job, settings, "finetuning_type", "lora")
+    if not common.carry_adapter(job, "adapter_name_or_path") and lora:
         job.put("lora.rank", rank := settings.whole("lora_rank", 8, least=1))
         job.put("lora.alpha", settings.number("lora_alpha") or 2 * rank)
         job.put("lora.dropout", settings.number("lora_dropout"))
         common.carry_targets(job, settings, "lora_target", "additional_target")
+    if settings.choice("stage", "sft") == "dpo":
+        common.carry_preference_loss(job)
+        common.remark_on_reference(job, "ref_model_adapters")
     common.carry_quantization(
         job, settings, "quantization_bit", "quantization_method", "quantization_type"
     )
@@ -52,15 +55,15 @@ def carry_llama_factory(job: Job, workers: int | None) -> None:
 
 
 def _refuse_other_work(settings: Settings) -> None:
-    if (stage := settings.choice("stage", "sft")) != "sft":
+    if (stage := settings.choice("stage", "sft")) not in ("sft", "dpo"):
         meaning = f" ({STAGES[stage]})" if stage in STAGES else ""
-        raise settings.refusal("stage", f"is {stage[:24]}{meaning}; {common.ONLY_SFT}")
+        raise settings.refusal("stage", f"is {stage[:24]}{meaning}; {common.ONLY_TUNING}")
     for key, work in (("export_dir", "exports"), ("do_predict", "predicts"), ("task", "evaluates")):
         asked = key in settings and truth(settings.peek(key)) is not False
         if asked and not settings.flag("do_train"):
-            raise settings.refusal(key, f"is set, so this config {work}; {common.ONLY_SFT}")
+            raise settings.refusal(key, f"is set, so this config {work}; {common.ONLY_TUNING}")
     if not settings.flag("do_train", default=True):
-        raise settings.refusal("do_train", f"is false; {common.ONLY_SFT}")
+        raise settings.refusal("do_train", f"is false; {common.ONLY_TUNING}")
 
 
 def _carry_template(job: Job) -> None:

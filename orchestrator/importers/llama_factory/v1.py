@@ -16,9 +16,9 @@ TORCH_WEIGHT_DECAY = 0.01
 def carry_v1(job: Job, workers: int | None) -> None:
     settings = job.settings
     if settings.choice("model_class", "llm") != "llm":
-        raise settings.refusal("model_class", f"is not llm; {common.ONLY_SFT}")
-    if (key := settings.spelling("pref_loss", "pref_beta")) in settings:
-        raise settings.refusal(key, f"belongs to dpo (preference training); {common.ONLY_SFT}")
+        raise settings.refusal("model_class", f"is not llm; {common.ONLY_TUNING}")
+    if settings.spelling("pref_loss", "pref_beta") in settings:
+        common.carry_preference_loss(job)
     common.carry_model(job, "model")
     job.put("model.dtype", "bfloat16" if settings.flag("bf16", default=True) else "float32")
     peft = settings.section("peft_config")
@@ -74,8 +74,8 @@ def _sources(job: Job, key: str) -> list[dict[str, Any]]:
 
 def _source(job: Job, entry: Settings) -> dict[str, Any]:
     converter, path = entry.choice("converter"), local(entry, "path", entry.text("path"))
-    if converter == "pair":
-        raise entry.refusal("converter", f"marks preference data, as for dpo; {common.ONLY_SFT}")
+    if converter == "pair" and not job.get("train.objective"):
+        raise entry.refusal("converter", "marks preference data, and needs a pref_loss")
     if not path:
         raise entry.refusal("path", "is missing")
     source: dict[str, Any] = {"hub": path, "split": entry.text("split", "train")}

@@ -33,7 +33,9 @@ def carry_datasets(job: Job) -> None:
     if not settings.items("dataset"):
         if "cached_dataset" in settings:
             raise settings.refusal("cached_dataset", "holds tokens; name their rows in `dataset`")
-        raise settings.refusal("dataset", f"is missing, so this trains nothing; {common.ONLY_SFT}")
+        raise settings.refusal(
+            "dataset", f"is missing, so this trains nothing; {common.ONLY_TUNING}"
+        )
     registered, columns = _registered(job), _columns(settings)
     for split, key in (("train", "dataset"), ("validation", "val_dataset")):
         sources = [

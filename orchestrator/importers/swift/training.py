@@ -1,4 +1,4 @@
-"""`swift sft` and `megatron sft`."""
+"""`swift` and `megatron`, with `sft` or `rlhf`."""
 
 import math
 
@@ -74,15 +74,25 @@ def carry_megatron(job: Job, workers: int | None) -> None:
 def _carry_model_and_data(job: Job, default_method: str) -> float:
     """Gives the default learning rate, which depends on what is trained."""
     settings = job.settings
-    for key, plain in (("rlhf_type", ""), ("task_type", "causal_lm")):
-        if (task := settings.choice(key, plain)) != plain:
-            raise settings.refusal(key, f"is {task[:24]}; {common.ONLY_SFT} of language models")
+    if (task := settings.choice("task_type", "causal_lm")) != "causal_lm":
+        raise settings.refusal(
+            "task_type", f"is {task[:24]}; {common.ONLY_TUNING} of language models"
+        )
+    if objective := settings.choice("rlhf_type"):
+        if objective not in ("dpo", "orpo"):
+            raise settings.refusal("rlhf_type", f"is {objective[:24]}; {common.ONLY_TUNING}")
+        if (loss := settings.choice("loss_type", "sigmoid")) != "sigmoid":
+            raise settings.refusal("loss_type", f"is {loss[:24]}; {common.ONLY_TUNING}")
+        common.carry_objective(job, objective, "beta")
     for key, work in OTHER_WORK.items():
         if key in settings:
-            raise settings.refusal(key, f"belongs to {work}; {common.ONLY_SFT}")
+            raise settings.refusal(key, f"belongs to {work}; {common.ONLY_TUNING}")
     _carry_model(job)
     method = settings.spelling("tuner_type", "train_type", "sft_type")
-    if lora := common.trains_lora(job, settings, method, default_method):
+    lora = common.trains_lora(job, settings, method, default_method)
+    if common.carry_adapter(job, "adapters"):
+        common.remark_on_reference(job, "ref_adapters")
+    elif lora:
         job.put("lora.rank", settings.whole("lora_rank", 8, least=1))
         job.put("lora.alpha", settings.number("lora_alpha", 32))
         job.put("lora.dropout", settings.number("lora_dropout", 0.05))

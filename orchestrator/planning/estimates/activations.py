@@ -79,12 +79,14 @@ def _eager_attention(work: Workload, layer: Layer, out_of: list[Matrix]) -> Acti
     saved = (3 * width + _inputs(work, out_of)) * size
     if hasattr(text, "compress_rates"):
         # DeepSeek V4 norms its queries, and has one key, which a single row need not repeat.
-        saved += width * (FLOAT32 + size) - 2 * width * size * (work.rows == 1)
+        saved += width * (FLOAT32 + size) - 2 * width * size * (work.sequences == 1)
         # Backward holds three such tensors in float32, in place of the softmax and its half copy.
         return Activations(saved + scores * (FLOAT32 + size), scores * (2 * FLOAT32 - size))
     # Scores as capped, as masked and as weights. Packed rows attend one by one.
     stages = 2 + bool(getattr(text, "attn_logit_softcapping", None))
-    return Activations(saved + scores * (stages * FLOAT32 + size), scores * 2 * FLOAT32 / work.rows)
+    return Activations(
+        saved + scores * (stages * FLOAT32 + size), scores * 2 * FLOAT32 / work.sequences
+    )
 
 
 def _delta_rule(work: Workload) -> Activations:

@@ -61,7 +61,7 @@ def traffic_of(work: Workload) -> Traffic:
 def matmul_flops(work: Workload) -> float:
     """Of one rank in a step, with the weights."""
     passes, layout = 2 + work.full + work.recomputed, work.layout
-    tokens = work.local_batch * work.length
+    tokens = work.local_batch * work.length * (1 + work.config.paired)
     return 2 * passes * work.shape.active_parameters * tokens / (layout.tp * layout.pp * layout.cp)
 
 

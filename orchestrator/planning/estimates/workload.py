@@ -77,9 +77,14 @@ class Workload:
         return bool(zero.get("stage3_allgather_sequential", self.shape.largest_layer > LARGE_LAYER))
 
     @property
+    def sequences(self) -> int:
+        """In one micro-batch. A pair's two are counted whole, though they share their prompt."""
+        return self.rows * (1 + self.config.paired)
+
+    @property
     def tokens(self) -> float:
         """In one micro-batch on one rank."""
-        return self.rows * self.length / self.layout.cp
+        return self.sequences * self.length / self.layout.cp
 
     @property
     def local_batch(self) -> int:
@@ -94,8 +99,8 @@ class Workload:
     def micro_batch(self) -> MicroBatchLimit:
         """Where it is ours to choose, short rows may fill the room of the longest."""
         if self.config.train.micro_batch or self.layout.pp > 1:
-            return MicroBatchLimit(sequences=self.rows)
-        return MicroBatchLimit(tokens=self.rows * self.length)
+            return MicroBatchLimit(sequences=self.sequences)
+        return MicroBatchLimit(tokens=self.sequences * self.length)
 
     def stage(self, rank: int) -> tuple[list[Layer], str]:
         """A pipeline rank's layers, and all that it runs, in the layout's letters."""

@@ -53,3 +53,8 @@ def test_the_bootstrap_of_many_rows_takes_little_memory(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6
+
+
+def test_a_few_votes_that_all_tie_leave_room_for_a_difference():
+    few, many = (paired_gain([0.5] * size, [0.5] * size) for size in (8, 800))
+    assert few.low < -0.05 < many.low < 0 == few.gain

@@ -29,7 +29,8 @@ def test_an_absent_key_means_their_default(imported, project):
     result = imported(LEAST)
     train, lora = result.config.train, result.config.lora
     assert train.model_dump(
-        exclude={"keep_checkpoints", "router", "save_minutes"}, exclude_none=True
+        exclude={"keep_checkpoints", "router", "save_minutes", "objective", "beta"},
+        exclude_none=True,
     ) == {
         "epochs": theirs["num_train_epochs"],
         "global_batch": theirs["per_device_train_batch_size"],
@@ -95,7 +96,7 @@ def test_keys_that_carry_over(imported, theirs, ours):
         "optim: adafactor",
         "val_size: 100",
         "lora_target: q_proj,lm_head",
-        "adapter_name_or_path: saves/earlier",
+        "resume_from_checkpoint: saves/earlier",
         "report_to: wandb",
         "lerning_rate: 1e-3",
     ],
@@ -197,7 +198,10 @@ def test_the_rewritten_trainer(imported, project):
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        *((f"stage: {stage}", f"job.yaml:1: stage is {stage} ") for stage in ("pt", "rm", "dpo")),
+        *((f"stage: {stage}", f"job.yaml:1: stage is {stage} ") for stage in ("pt", "rm", "kto")),
+        ("stage: dpo", "ranking marks preference data, and should be true"),
+        ("stage: dpo\npref_loss: simpo", "pref_loss is simpo"),
+        ("adapter_name_or_path: a,b", "is merged into the base by this job"),
         ("finetuning_type: freeze", "finetuning_type is freeze"),
         ("export_dir: merged", "this config exports"),
         ("do_predict: true", "this config predicts"),
@@ -217,3 +221,14 @@ def test_the_rewritten_trainer(imported, project):
 def test_refusals(imported, line, problem):
     with pytest.raises(InputError, match=problem):
         imported(f"{line}\n{LEAST}")
+
+
+@pytest.mark.parametrize(("loss", "objective"), [("sigmoid", "dpo"), ("orpo", "orpo")])
+def test_preferences_from_an_adapter(imported, project, loss, objective):
+    keys = f"stage: dpo\npref_loss: {loss}\npref_beta: 0.2\nadapter_name_or_path: ./sft\nlora_rank: 4\n"
+    (project / "sft").mkdir()
+    result = imported(LEAST.replace("faults", "pairs") + keys)
+    config = result.config
+    assert (config.train.objective, config.train.beta) == (objective, 0.2)
+    assert config.model.adapter == str(project / "sft") and config.unset(["lora.rank"])
+    assert ("DPO's reference is the adapter" in result.report) == (objective == "dpo")

@@ -171,7 +171,7 @@ def test_modelscope_ids_become_those_of_hugging_face(imported):
 @pytest.mark.parametrize(
     ("script", "problem"),
     [
-        (f"swift rlhf --rlhf_type grpo {LEAST}", r"run.sh:1: runs `swift rlhf` \(grpo\)"),
+        (f"swift rlhf --rlhf_type grpo {LEAST}", "run.sh:1: rlhf_type is grpo"),
         (f"megatron pt {LEAST}", "runs `megatron pt`"),
         (f"swift sft {LEAST} --task_type embedding", "task_type is embedding"),
         (f"swift sft {LEAST} --tuner_type adalora", "tuner_type is adalora"),
@@ -211,3 +211,19 @@ def test_a_subset_of_a_local_folder_is_its_subfolder(imported, project):
     assert config.data.train == [project / "data/en"]
     with pytest.raises(InputError, match="subset de, which is no folder"):
         imported("swift sft --model acme/base --dataset data:de", "run.sh")
+
+
+def test_rlhf_is_dpo_unless_it_says_otherwise(imported):
+    result = imported(
+        f"swift rlhf {LEAST} --adapters acme/sft --ref_adapters acme/sft --rpo_alpha 1", "run.sh"
+    )
+    config = result.config
+    assert (config.train.objective, config.train.beta, config.model.adapter) == (
+        "dpo",
+        0.1,
+        "acme/sft",
+    )
+    assert "rpo_alpha" in result.report and "DPO's reference" not in result.report
+    assert (
+        imported(f"swift rlhf {LEAST} --rlhf_type orpo", "run.sh").config.train.objective == "orpo"
+    )

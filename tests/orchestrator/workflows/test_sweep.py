@@ -24,7 +24,7 @@ from orchestrator.tuning.events import SearchEnded, SweepChanged
 from orchestrator.tuning.scheduler import SweepScheduler
 from orchestrator.tuning.space import Space
 from orchestrator.workflows.sweep import run_sweep
-from tests.support import plain, s3
+from tests.support import pairs, plain, s3
 from tests.support.cli import write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
 from tests.support.gloo import GlooPool
@@ -470,3 +470,23 @@ def test_a_scorer_chooses_among_the_finalists_without_seeing_the_test(
     lower, higher = sorted(summary["trials"], key=lambda trial: trial["best_val_loss"])
     assert lower["score"] < higher["score"] and summary["best"] == higher
     assert_delivered(summary, Run(config.output / "run"))
+
+
+def test_a_sweep_of_beta_from_an_adapter_goes_by_the_pairs_that_are_ranked_wrong(
+    sweep_on_gloo, make_config, copy_of_run, pair_data
+):
+    first = copy_of_run(make_config("name=first"))
+    space = "sweep={prune: false, space: {train.beta: [0.02, 1], train.lr: [3e-4, 1e-3]}}"
+    keys = ["lora={}", f"model.adapter={first.folder}", "train.objective=dpo", space]
+    summary = sweep_on_gloo(config := make_config(*pair_data, *keys))
+    wrong = []
+    for trial, run in zip(summary["trials"], trial_runs(config, summary), strict=True):
+        expected = pairs.plain_curves(load_config(run.record["config"]))
+        assert run.curves["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
+        shares = dict(
+            zip(run.steps_with("val_loss"), run.curve("val_reward_accuracy"), strict=True)
+        )
+        wrong.append(1 - shares[trial["best_step"]])
+        assert trial["rung_losses"][-1] == pytest.approx(wrong[-1])
+    assert summary["best"]["ranking_error"] == min(wrong) and summary["together"] == 2
+    assert (config.output / "run/start").is_dir()

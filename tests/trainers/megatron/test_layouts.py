@@ -1,7 +1,6 @@
 """ms-swift's real Megatron trainer on gloo: every layout gives one rank's curve."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -11,11 +10,9 @@ from orchestrator import InputError
 from orchestrator.planning.megatron.rules import ARCHITECTURES
 from orchestrator.planning.megatron.software import core_version
 from tests.support import pairs, plain
-from tests.support.engines import assert_curves_agree, train_job
 from tests.support.gloo import end_groups, run_on
 from tests.support.runs import assert_same_curves
 from tests.support.tiny import make_model
-from trainers.job import EngineSpec, MegatronSpec, MicroBatchLimit, ObjectiveSpec
 
 pytest.importorskip("swift")
 FULL = ["lora=null", "train.eps=1e-6", "train.weight_decay=0.1"]
@@ -125,18 +122,21 @@ def test_lora_equals_the_plain_loop_where_their_shapes_agree(megatron, train_on_
     assert run.record["setup"]["lora_modules"] == {"o_proj": 2, "down_proj": 2}
 
 
-def test_an_objective_of_whole_rows_equals_plain_autograd(tiny_model, tmp_path):
-    layout = MegatronSpec(tp=1, pp=2, ep=1, etp=1, stages="Et|tL", mtp=0, targets=(), options={})
-    job = train_job(
-        tiny_model(),
-        tmp_path,
-        None,
-        engine=EngineSpec("megatron", megatron=layout),
-        objective=ObjectiveSpec("pairs", {"beta": 0.1}),
-        micro_batch=MicroBatchLimit(sequences=1),
+def test_dpo_that_is_interrupted_has_the_papers_curve(megatron, train_on_gloo, pair_data):
+    keys = [*pair_data, "train.objective=dpo", "lora=null", "train.eps=1e-6"]
+    config = megatron("pp: 2, workers: 4", *keys, kind="llama")
+    train_on_gloo(config, pause_at=2)
+    assert_same_curves(train_on_gloo(config).curves, pairs.plain_curves(config))
+
+
+def test_a_second_stage_starts_from_its_adapter_in_another_layout(megatron, train_on_gloo):
+    first = train_on_gloo(megatron("ep: 2", "train.steps=3", "name=first"))
+    config = megatron(
+        "tp: 2, ep: 2, pp: 2", "train.eval_every=1", "train.lr=1e-9", f"model.adapter={first.folder}"
     )
-    found = run_on(4, partial(pairs.curves_with_pairs, job), megatron=True)
-    assert_curves_agree(found, pairs.plain_curves(job))
+    # After the steps too, which copy the optimizer's weights over the model's.
+    losses = train_on_gloo(config, pause_at=2).curve("val_loss")
+    assert losses == pytest.approx([first.record["best"]["val_loss"]] * 3, abs=1e-5)
 
 
 def test_token_accuracy_is_counted_over_a_split_vocabulary(megatron, make_config, train_on_gloo):

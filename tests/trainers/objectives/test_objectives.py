@@ -1,41 +1,67 @@
-"""An objective other than cross-entropy trains through the seam, and SFT pays nothing for it."""
+"""DPO and ORPO against their papers, on every engine; and SFT pays nothing for their seam."""
 
 from functools import partial
 
 import pytest
-import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.engines import SPECS, assert_curves_agree, train_job
-from tests.support.gloo import run_on
-from tests.support.pairs import curves_with_pairs, plain_curves
+from tests.support.engines import SPECS, curves_of, train_job
+from tests.support.gloo import end_groups, run_on
+from tests.support.pairs import plain_curves
+from tests.support.runs import assert_same_curves
 from tests.support.tiny import VOCABULARY
-from trainers.job import LoraSpec, MicroBatchLimit, ObjectiveSpec
+from trainers.job import LoraSpec, ObjectiveSpec
 
 LORA = LoraSpec(4, 8, ("q_proj", "down_proj"))
-PAIRS = ObjectiveSpec("pairs", {"beta": 0.1})
+PAIRS = ObjectiveSpec("orpo", {"beta": 0.1})
+FULL = ["lora=null", "train.eps=1e-6"]
 
 
 @pytest.mark.parametrize(
-    ("engine", "workers", "kind", "lora", "limit"),
+    ("objective", "kind", "parallel", "others"),
     [
-        ("ddp", 1, "qwen3", LORA, None),
-        ("ddp", 2, "qwen3", None, 1),
-        ("ddp", 2, "qwen3_5_text", LORA, 3),
-        ("fsdp", 2, "llama", None, 3),
-        ("zero3", 2, "qwen3", None, None),
+        ("dpo", "qwen3", "workers: 1", []),
+        ("dpo", "llama", "workers: 3", ["train.micro_batch=1"]),
+        ("dpo", "llama", "engine: deepspeed, zero: 3, workers: 2", FULL),
+        ("dpo", "llama", "engine: fsdp, workers: 2", ["model.quantize=nf4"]),
+        ("dpo", "qwen3", "engine: fsdp, cp: 2", FULL),
+        ("orpo", "qwen3_5_text", "workers: 1", []),
+        ("orpo", "llama", "workers: 3", FULL),
+        ("orpo", "qwen3", "engine: deepspeed, zero: 3, workers: 2", []),
+        ("orpo", "llama", "engine: fsdp, workers: 2", []),
     ],
-    ids=lambda value: "lora" if value is LORA else str(value),
 )
-def test_a_function_of_two_sequences_equals_plain_autograd(
-    tiny_model, tmp_path, engine, workers, kind, lora, limit
+def test_a_run_that_is_interrupted_has_the_papers_curve(
+    make_config, train_on_gloo, pair_data, objective, kind, parallel, others
 ):
-    """A limit of 1 or 3 sequences would tear a pair. Qwen3.5's rows are padded, the others' packed."""
-    options = {"engine": SPECS[engine], "micro_batch": MicroBatchLimit(limit), "objective": PAIRS}
-    job = train_job(tiny_model(kind), tmp_path, lora, **options)
-    found = run_on(workers, partial(curves_with_pairs, job))
-    assert_curves_agree(found, plain_curves(job))
-    assert found["val_samples"] == [3, 3, 3]
+    keys = [f"train.objective={objective}", "train.beta=0.3", f"parallel={{{parallel}}}"]
+    config = make_config(*pair_data, *keys, *others, kind=kind)
+    train_on_gloo(config, pause_at=2)
+    run, expected = train_on_gloo(config), plain_curves(config)
+    assert_same_curves(run.curves, expected)
+    for name in ("reward_margin", "val_reward_margin"):
+        assert run.curve(name) == pytest.approx(expected[name], abs=1e-4)
+    assert run.curve("val_samples") == [7, 7, 7]
+
+
+def test_the_reference_is_computed_once_and_what_is_damaged_again(
+    make_config, train_on_gloo, pair_data, capsys
+):
+    config = make_config(*pair_data, "train.objective=dpo")
+    stored = train_on_gloo(config, pause_at=2).folder / "tokens/reference.txt"
+    assert "Scoring 8 train pairs" in capsys.readouterr().out
+    train, validation = stored.read_text().split("\n")[1:]
+    stored.write_text(f"{train}\n{validation.replace('[-', '[-1')}")
+    end_groups()  # As after a kill, no worker remembers any.
+    run = train_on_gloo(config)
+    said = capsys.readouterr().out
+    assert "Scoring 9 train pairs" in said and "Scoring 7 validation pairs" in said
+    assert_same_curves(run.curves, plain_curves(config))
+    first = run.metrics[0]
+    assert (first["val_reward_accuracy"], first["val_reward_margin"]) == (0.5, 0)
+    step = run.metrics[1]
+    assert step["computed_tokens"] < 0.9 * step["tokens"]
 
 
 class HeadProducts(TorchDispatchMode):
@@ -44,7 +70,7 @@ class HeadProducts(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+        if DTensor in types:
             return NotImplemented  # A sharded tensor first becomes plain ones.
         if func.__name__ == "mm.default":
             self.count += VOCABULARY in (*args[0].shape, *args[1].shape)
@@ -58,7 +84,7 @@ def head_products_in_a_step(job, worker, ranks):
 
     counts = []
     with HeadProducts() as products:
-        curves_with_pairs(job, worker, ranks, note)
+        curves_of(job, worker, ranks, note)
     return counts and counts[1] - counts[0]
 
 
