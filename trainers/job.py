@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-Schedule = Literal["cosine", "linear", "constant"]
+Schedule = Literal["cosine", "linear", "constant", "wsd"]
 Offload = Literal["cpu", "nvme"]
 
 # The driver's memory estimate counts these.
@@ -98,6 +98,9 @@ class OptimizerSpec:
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     max_grad_norm: float | None = 1.0
+    min_lr_ratio: float = 0.0
+    decay_steps: int = 0
+    """For `wsd`."""
 
 
 @dataclass(frozen=True)

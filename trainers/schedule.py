@@ -9,15 +9,20 @@ from trainers.job import OptimizerSpec
 
 def learning_rate(step: int, steps: int, optimizer: OptimizerSpec) -> float:
     """As transformers' schedulers give it: with a warm-up, step 1 has rate 0."""
-    done = step - 1
+    done, kind, floor = step - 1, optimizer.schedule, optimizer.min_lr_ratio
+    peak_until = optimizer.warmup_steps
+    if kind == "wsd":
+        peak_until = max(peak_until, steps - optimizer.decay_steps)
     if done < optimizer.warmup_steps:
-        return optimizer.lr * done / optimizer.warmup_steps
-    progress = (done - optimizer.warmup_steps) / max(1, steps - optimizer.warmup_steps)
-    if optimizer.schedule == "cosine":
-        return optimizer.lr * (1 + math.cos(math.pi * progress)) / 2
-    if optimizer.schedule == "linear":
-        return optimizer.lr * (1 - progress)
-    return optimizer.lr
+        if kind != "wsd":  # Only its warm-up begins at the floor.
+            return optimizer.lr * done / optimizer.warmup_steps
+        share = done / optimizer.warmup_steps
+    elif kind == "constant" or done < peak_until:
+        return optimizer.lr
+    else:
+        progress = (done - peak_until) / max(1, steps - peak_until)
+        share = 1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return optimizer.lr * (floor + (1 - floor) * share)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,7 @@ from orchestrator.cli.streams import Forgiving, forgive_standard_streams
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError, RunFailed
 from orchestrator.extras import naming_missing_extras
+from orchestrator.versions import versions
 
 if TYPE_CHECKING:
     from orchestrator.pool.protocol import NewPool
@@ -41,8 +42,19 @@ for panel, commands in _PANELS.items():
         app.command(name, rich_help_panel=panel)(command)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"raysft {versions().get('raysft', '(not installed)')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _before(context: typer.Context) -> None:
+def _before(
+    context: typer.Context,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
     if context.invoked_subcommand in ("train", "sweep", "eval", "predict", "export"):
         # As under nohup. Ray's processes inherit it.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -16,6 +16,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.lr=1e-4."),
 ]
+TestOverrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as blind_test.workers=2."),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 

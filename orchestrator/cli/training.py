@@ -12,6 +12,7 @@ from orchestrator.cli.options import (
     ConfigFile,
     Overrides,
     RunPath,
+    TestOverrides,
     Verbose,
     loaded_config,
     pool_of,
@@ -81,7 +82,7 @@ def plan(
 def evaluate(
     context: typer.Context,
     run: RunPath,
-    overrides: Overrides = None,
+    overrides: TestOverrides = None,
     test: Annotated[str | None, typer.Option("--data", help="Another test file.")] = None,
     endpoint: Annotated[
         str | None,

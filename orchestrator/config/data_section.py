@@ -75,6 +75,7 @@ class Source(Section):
     columns: Columns | None = None
     encoding: Encoding | None = None
     ignore_fields: Names | None = None
+    system: str | None = None
 
     @model_validator(mode="after")
     def _names_one_place(self) -> Self:
@@ -130,6 +131,9 @@ class DataSection(Section):
     ignore_fields: Names | None = None
     """Fields to ignore in rows, turns and parts, such as a `label` that holds a class and does not mark a
     bad answer."""
+    system: str | None = None
+    """A system prompt for the rows that have none, in training and in tests. A source's own `system`
+    overrides it."""
     train_on: Literal["all", "last"] = "all"
     """Which of a row's assistant turns count in the loss."""
     max_length: AutoLength = Field("auto", validate_default=True)
@@ -161,6 +165,7 @@ class DataSection(Section):
                     "format": source.format or self.format,
                     "columns": source.columns or self.columns,
                     "encoding": source.encoding or self.encoding,
+                    "system": self.system if source.system is None else source.system,
                     "ignore_fields": [*(source.ignore_fields or ()), *(self.ignore_fields or ())],
                 }
             )

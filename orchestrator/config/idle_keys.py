@@ -11,6 +11,9 @@ def idle_key_warnings(config: Config) -> list[str]:
         idle.append((_changed("blind_test", config.blind_test), "there is no data.test"))
     if not config.paired:
         idle.append((_changed("train", config.train, "beta"), "train.objective is sft"))
+    if (schedule := config.train.schedule) != "wsd":
+        unused = ["decay", *["min_lr_ratio"] * (schedule == "constant")]
+        idle.append((_changed("train", config.train, *unused), f"train.schedule is {schedule}"))
     if data.validation:
         idle.append((_changed("data", data, "validation_fraction"), "data.validation is given"))
     if not tracking.swanlab:

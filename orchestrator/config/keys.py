@@ -1,6 +1,7 @@
 """Dotted keys: walking a tree by them, listing the schema's, and suggesting the nearest."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
@@ -33,6 +34,45 @@ OTHER_NAMES = {
     "cutoff_len": "data.max_length",
     "val": "data.validation",
     "output_dir": "output",
+    "report_to": "tracking",
+    "lr_scheduler": "train.schedule",
+    "lr_scheduler_type": "train.schedule",
+    "min_lr": "train.min_lr_ratio",
+    "cosine_min_lr_ratio": "train.min_lr_ratio",
+    "num_epochs": "train.epochs",
+    "save_steps": "train.eval_every",
+    "save_total_limit": "train.keep_checkpoints",
+    "lora_r": "lora.rank",
+    "base_model": "model.path",
+    "model_name_or_path": "model.path",
+    "adapter_name_or_path": "model.adapter",
+    "lora_model_dir": "model.adapter",
+    "load_in_4bit": "model.quantize",
+    "quantization_bit": "model.quantize",
+    "bf16": "model.dtype",
+    "fp16": "model.dtype",
+    "chat_template": "model.template",
+    "dataset": "data.train",
+    "datasets": "data.train",
+    "sequence_len": "data.max_length",
+    "max_seq_length": "data.max_length",
+    "val_size": "data.validation_fraction",
+    "val_set_size": "data.validation_fraction",
+    "default_system": "data.system",
+    "stage": "train.objective",
+    "rlhf_type": "train.objective",
+    "pref_beta": "train.beta",
+}
+# What other trainers have a key for, and raysft has none.
+NO_KEYS = {
+    r"(use_|peft_use_)?dora|loraplus\w*|pissa\w*": "raysft trains plain LoRA.",
+    r"neftune\w*": "raysft has no NEFTune.",
+    r"rope_scaling": "raysft takes RoPE's scaling from the model's config.json.",
+    r"optim|optimizer": "raysft trains with AdamW.",
+    r"train_on_(prompt|inputs)": "raysft trains on the answers only, or on rows of plain text.",
+    r"(use_)?(wandb|mlflow)\w*": "The trackers are tracking.tensorboard and tracking.swanlab.",
+    r"(sample_|neat_)?packing|flash_att\w+|\w*liger\w*": "raysft packs rows and chooses kernels by itself.",
+    r"resume_from_checkpoint": "The same command again resumes a run.",
 }
 
 
@@ -79,6 +119,12 @@ def takes_whole_numbers(dotted: str) -> bool:
         return kind is int or any(map(whole, get_args(kind)))
 
     return (field := _field_of(dotted)) is not None and whole(field.annotation)
+
+
+def advice_on(unknown: str) -> str:
+    leaf = unknown.lower().replace("-", "_").rpartition(".")[2]
+    reasons = (f"Remove it. {why}" for keys, why in NO_KEYS.items() if re.fullmatch(keys, leaf))
+    return next(reasons, None) or f"Did you mean {nearest_key(unknown)}?"
 
 
 def nearest_key(unknown: str) -> str:

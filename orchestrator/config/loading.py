@@ -16,11 +16,11 @@ from orchestrator.config.environment import URL_PASSWORD
 from orchestrator.config.keys import (
     SOURCE_KEYS,
     Conflict,
+    advice_on,
     assign,
     is_known,
     known_keys,
     lookup,
-    nearest_key,
 )
 from orchestrator.config.rules import ENGINE_KEYS, settled
 from orchestrator.config.schema import INHERITED_KEYS, Config
@@ -152,7 +152,7 @@ def _unknown(key: str, where: str) -> str:
         names = (Columns if parent == "columns" else Source).model_fields
         nearest = difflib.get_close_matches(leaf, names, 1, 0)[0]
         return f"{where}: unknown key {key}. Did you mean {nearest}? It takes {', '.join(names)}."
-    return f"{where}: unknown key {key}. Did you mean {nearest_key(key)}?"
+    return f"{where}: unknown key {key}. {advice_on(key)}"
 
 
 def _open_source(tree: dict[str, Any], key: str) -> None:

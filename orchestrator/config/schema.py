@@ -97,7 +97,7 @@ class ModelSection(Section):
 
 class LoraSection(Section):
     rank: Annotated[Count, Field(le=4096)] = 8
-    """The adapter's rank."""
+    """The adapter's rank. A higher one can learn more, and makes the adapter larger in proportion."""
     alpha: Positive = 32
     """The update is scaled by `alpha / rank`."""
     dropout: Fraction = 0
@@ -133,16 +133,22 @@ class TrainSection(Section):
     that takes."""
     lr: Annotated[Number, Field(ge=0)] = 1e-4
     """The peak learning rate. DPO and ORPO have [lower defaults](preferences.md#the-objectives)."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """The learning rate schedule after the warm-up."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up. `wsd`, or warm-up-stable-decay, holds it at its peak, and
+    lets it fall along a cosine only in the last `decay` of the steps."""
+    decay: Annotated[Positive, Field(le=1)] = 0.1
+    """For `wsd`, the share of the steps in which the learning rate falls."""
+    min_lr_ratio: Fraction = 0
+    """The learning rate falls to this share of its peak, and no further."""
     warmup: Annotated[Number, Field(ge=0, lt=2**32)] = 0.05
     """The length of the warm-up. A value below 1 is a share of the steps, and any other is a number of steps."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     """AdamW's weight decay. It does not apply to biases and norms."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """AdamW's betas."""
+    """How slowly AdamW forgets past gradients, and their squares. A lower second value, such as 0.95, recovers
+    sooner from a spike in the loss."""
     eps: Positive = 1e-8
-    """AdamW's epsilon."""
+    """What AdamW adds to a step's divisor. A higher value damps the steps of weights with tiny gradients."""
     max_grad_norm: Positive | None = 1
     """Gradients are clipped to this norm; `null` turns that off."""
     eval_every: AutoCount = None

@@ -38,6 +38,8 @@ class Layout:
     format: str = "auto"
     columns: dict[str, str] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    system: str | None = None
+    """For rows that have no system prompt."""
 
     @classmethod
     def of(cls, source: Source) -> "Layout":
@@ -46,6 +48,7 @@ class Layout:
             source.format or "auto",
             {part: plain_name(name) for part, name in columns.items()},
             tuple(map(plain_name, source.ignore_fields or ())),
+            source.system or None,
         )
 
     @property

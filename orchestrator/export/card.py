@@ -88,7 +88,8 @@ def model_card(
     facts["Software"] = _text(", ".join(" ".join(pair) for pair in record.versions.items()))
     loading = [
         f"```python\n{LOAD_MODEL if whole else _load_adapter(written, config)}\n```",
-        "Use the chat template in this folder: it is the one that was trained.",
+        "Use the chat template in this folder: it is the one that was trained."
+        + " Send the system prompt that it was trained with, too." * bool(config.data.system),
     ]
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",

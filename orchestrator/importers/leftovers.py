@@ -56,13 +56,13 @@ REASONS = {
         "raysft counts a batch in rows, so a step holds fewer tokens than a packed one; "
         "raise train.global_batch to match"
     ),
-    r"(default_)?system": "raysft adds no system prompt; put it in the rows",
+    r"system": "it names a file; give its text in data.system",
     r"resume_from_checkpoint|mcore_(model|adapter)|load": (
         "raysft resumes only its own runs; model.adapter starts from a PEFT adapter's weights"
     ),
     r"(mcore_)?ref_(model|adapter)\w*": "DPO's reference is the model that training starts from",
     r"rpo_alpha|pref_ftx|pref_bco_weight|(dpo_)?label_smoothing|ld_alpha": "raysft's DPO loss is the plain one",
-    r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "the rate falls to 0 at the last step",
+    r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "the learning rate falls to 0; see train.min_lr_ratio",
     r"use_(galore|apollo|badam|adam_mini|muon)|optimizer|optim_config|lora(plus|p)_lr_ratio": (
         "raysft trains with plain AdamW, at one rate"
     ),

@@ -10,7 +10,7 @@ SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
 }
-NEAREST_SCHEDULES = {"polynomial": "linear", "warmup_stable_decay": "constant"}
+NEAREST_SCHEDULES = {"polynomial": "linear", "warmup_stable_decay": "wsd"}
 ADAMW = (
     "adamw_torch",
     "adamw_torch_fused",
@@ -64,7 +64,7 @@ def _carry_schedule(job: Job, name: str) -> None:
     if name not in SCHEDULES:
         settings.lose(
             "lr_scheduler_type",
-            f"raysft lacks this schedule; {job.get('train.schedule')} stands in",
+            f"it is not carried over as it is; {job.get('train.schedule')} stands in",
         )
     steps, share = settings.number("warmup_steps"), settings.number("warmup_ratio")
     if share >= 1 and not steps:

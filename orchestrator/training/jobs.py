@@ -80,6 +80,8 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
             train.betas,
             train.eps,
             train.max_grad_norm,
+            train.min_lr_ratio,
+            _ceiling(train.decay * steps),
         ),
         seed=config.seed,
         train_tokens=folder.tokens("train"),

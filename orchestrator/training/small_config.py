@@ -90,4 +90,5 @@ def _sample(split: Split, folder: Path, among: list[int] | None = None) -> list[
 
 def _source(row: Any, path: Path, layout: Layout) -> dict[str, Any]:
     path.write_text(json.dumps(row, default=str))
-    return {"path": path, "format": layout.format, "columns": layout.columns, "encoding": "utf-8"}
+    reading = {"format": layout.format, "columns": layout.columns, "system": layout.system}
+    return {"path": path, "encoding": "utf-8", **reading}

@@ -42,7 +42,11 @@ class DataFile:
 
     def identity(self) -> list[object]:
         """All that decides which rows it gives, wherever it lies."""
-        reading = [suffix_of(self.path), self.encoding, vars(self.layout)]
+        reading = [
+            suffix_of(self.path),
+            self.encoding,
+            {k: v for k, v in vars(self.layout).items() if v is not None},
+        ]
         return [self.sha256, *reading, self.source, self.limit]
 
 

@@ -48,6 +48,8 @@ def conversation_of(
         raise BadRow(
             "the first turn is the assistant's, so it answers nothing; put a prompt before it"
         )
+    if layout.system and turns[0].role != "system":
+        turns.insert(0, Turn("system", Text(layout.system)))
     answers = [index for index, turn in enumerate(turns) if turn.answers]
     if answers and (turns[-1].answers or not for_test):
         refuse_bad_answer(fields, parts, turns[answers[-1]].content.text)

@@ -69,6 +69,7 @@ def _refuse_other_work(settings: Settings) -> None:
 def _carry_template(job: Job) -> None:
     settings = job.settings
     job.put("data.max_length", settings.whole("cutoff_len", 2048, least=2))
+    job.put_if_set("data.system", settings.text("default_system"))
     if settings.flag("mask_history"):
         job.put("data.train_on", "last")
     _carry_thinking(job)

@@ -123,6 +123,8 @@ def _carry_model(job: Job) -> None:
 def _carry_template(job: Job) -> None:
     settings = job.settings
     job.put_if_set("model.template", settings.text("template"))
+    if settings.is_known("system") and not str(settings.peek("system")).endswith(".txt"):
+        job.put_if_set("data.system", settings.text("system").replace("\\n", "\n"))
     scales = set(settings.choice("loss_scale", "default").split("+"))
     if "last_round" in scales:
         job.put("data.train_on", "last")

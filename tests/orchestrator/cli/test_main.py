@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
+from tests.support.cli import raysft
 from tests.support.releases import unpack_release
 
 PROGRAM = """
@@ -40,3 +42,7 @@ def test_help_config_errors_runs_and_report_need_no_training_library(tmp_path):
     assert ended.stderr.count("which is not installed here") == 1
     assert "finished-sweep" in ended.stdout
     assert "<svg" in (tmp_path / "runs/finished/report.html").read_text()
+
+
+def test_the_version(capsys):
+    assert raysft(capsys, "--version").out == f"raysft {version('raysft')}\n"

@@ -108,6 +108,8 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ),
         ("lr: 1\n", [], r"Did you mean train.lr\?"),
         ("train: {learning_rate: 1}\n", [], r"Did you mean train.lr\?"),
+        ("report_to: wandb\n", [], r"Did you mean tracking\?"),
+        ("lora: {dora: true}\n", [], "Remove it. raysft trains plain LoRA"),
         ("train.lr: 1\n", [], "write train.lr nested"),
         ("", ["trian.lr=1"], r"override: unknown key trian.lr. Did you mean train.lr\?"),
         ("", ["train.lr"], "KEY=VALUE"),

@@ -29,7 +29,15 @@ def test_an_absent_key_means_their_default(imported, project):
     result = imported(LEAST)
     train, lora = result.config.train, result.config.lora
     assert train.model_dump(
-        exclude={"keep_checkpoints", "router", "save_minutes", "objective", "beta"},
+        exclude={
+            "keep_checkpoints",
+            "router",
+            "save_minutes",
+            "objective",
+            "beta",
+            "decay",
+            "min_lr_ratio",
+        },
         exclude_none=True,
     ) == {
         "epochs": theirs["num_train_epochs"],

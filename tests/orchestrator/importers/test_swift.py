@@ -50,7 +50,8 @@ def test_a_script(imported, project):
         None,
     )
     assert config.env == {"NCCL_IB_HCA": "mlx5_0"}
-    for said in ("13: val_dataset", "15: system", "18: $EXTRA", "19: the arg", "20: `swift infer`"):
+    assert config.data.system == "Be brief. # Really."
+    for said in ("13: val_dataset", "18: $EXTRA", "19: the arg", "20: `swift infer`"):
         assert f"run.sh:{said}" in result.lost
     assert "$MODEL is not set in the script" in result.report
     assert "run.sh:18: output_dir" in result.report

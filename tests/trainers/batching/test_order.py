@@ -53,3 +53,17 @@ def test_the_last_step_is_validated_and_a_pause_only_saved():
     assert [step for step in range(8) if cadence.validates(step)] == [0, 3, 6, 7]
     assert [step for step in range(8) if cadence.saves(step)] == [0, 3, 4, 6, 7]
     assert cadence.ending(Progress(4)) == "paused"
+
+
+@given(st.integers(0, 9), st.integers(0, 20), st.integers(1, 20), st.sampled_from([0, 0.1, 0.5]))
+def test_a_floor_and_warm_up_stable_decay_are_transformers_own(warmup, stable, decay, floor):
+    steps = warmup + stable + decay
+    for ours, theirs, options in [
+        ("cosine", "cosine_with_min_lr", {"min_lr_rate": floor}),
+        ("wsd", "warmup_stable_decay", {"min_lr_ratio": floor, "num_decay_steps": decay}),
+    ]:
+        optimizer = torch.optim.SGD([torch.zeros(1)], 0.3)
+        (share,) = get_scheduler(theirs, optimizer, warmup, steps, options).lr_lambdas
+        spec = OptimizerSpec(0.3, ours, warmup, min_lr_ratio=floor, decay_steps=decay)
+        rates = [learning_rate(done + 1, steps, spec) for done in range(steps)]
+        assert rates == pytest.approx([0.3 * share(done) for done in range(steps)])

@@ -132,7 +132,10 @@ def test_dpo_that_is_interrupted_has_the_papers_curve(megatron, train_on_gloo, p
 def test_a_second_stage_starts_from_its_adapter_in_another_layout(megatron, train_on_gloo):
     first = train_on_gloo(megatron("ep: 2", "train.steps=3", "name=first"))
     config = megatron(
-        "tp: 2, ep: 2, pp: 2", "train.eval_every=1", "train.lr=1e-9", f"model.adapter={first.folder}"
+        "tp: 2, ep: 2, pp: 2",
+        "train.eval_every=1",
+        "train.lr=1e-9",
+        f"model.adapter={first.folder}",
     )
     # After the steps too, which copy the optimizer's weights over the model's.
     losses = train_on_gloo(config, pause_at=2).curve("val_loss")
