@@ -16,7 +16,7 @@ from orchestrator.planning.megatron.pipeline import format_stages
 from orchestrator.planning.shape import ModelShape
 
 # More tokens than this at once make a step no faster.
-ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 4096
+ENOUGH_TOKENS_ON_GPU, ENOUGH_TOKENS_ON_CPU = 8192, 2048
 # What is chosen for speed alone must leave this much room for the estimate's error.
 COMFORTABLE_SHARE = 0.85
 MICRO_BATCHES_PER_STAGE = 4
