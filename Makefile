@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS = train,swanlab,deepspeed,megatron,qlora,dev
+EXTRAS = train,swanlab,wandb,mlflow,deepspeed,megatron,qlora,dev
 BIN = $(VENV)/bin
 
 .PHONY: demo test test-slow test-gpu gpu-report test-megatron lint docs install

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,18 +22,28 @@ def load_config(config: "ConfigSource", overrides: Overrides = ()) -> "Config":
 
 
 def train(
-    config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+    config: "ConfigSource",
+    overrides: Overrides = (),
+    *,
+    replace: bool = False,
+    verbose: bool = False,
 ) -> dict[str, Any]:
-    """Trains, or resumes, and returns the run's record."""
+    """Trains, or resumes, and returns the run's record. With `replace`, it starts over."""
     config = load_config(config, overrides)
     with _running(verbose=verbose):
+        from orchestrator.workflows.start_over import starting_over
         from orchestrator.workflows.train import train_run
 
-        return train_run(config).document()
+        run = partial(train_run, config)
+        return (starting_over(config, run) if replace else run()).document()
 
 
 def sweep(
-    config: "ConfigSource", overrides: Overrides = (), *, verbose: bool = False
+    config: "ConfigSource",
+    overrides: Overrides = (),
+    *,
+    replace: bool = False,
+    verbose: bool = False,
 ) -> dict[str, Any]:
     """Runs the config's sweep, or goes on with it, and returns what sweep.json holds."""
     from orchestrator.cli.display.sweep import SweepView
@@ -40,9 +51,11 @@ def sweep(
 
     space = Space(load_config(config, overrides))
     with _running(SweepView, verbose=verbose):
+        from orchestrator.workflows.start_over import starting_over
         from orchestrator.workflows.sweep import run_sweep
 
-        return run_sweep(space).document()
+        run = partial(run_sweep, space)
+        return (starting_over(space.config, run) if replace else run()).document()
 
 
 def rehearse(

@@ -12,6 +12,7 @@ _IN_TRAIN_EXTRA = {
     "optuna",
     "pandas",
     "peft",
+    "python_calamine",
     "rapidfuzz",
     "sacrebleu",
     "safetensors",

@@ -32,3 +32,8 @@ def engine_name(parallel: dict[str, Any]) -> str:
 def recompute_in_words(recompute: bool, kept_layers: int) -> str:
     kept = f" but for {kept_layers} layer{'s' * (kept_layers > 1)}" * bool(kept_layers)
     return f"recompute on{kept}" if recompute else "recompute off"
+
+
+def size_text(size: int) -> str:
+    unit, name = next((u, n) for u, n in ((2**30, "GiB"), (2**20, "MiB"), (0, "KiB")) if size >= u)
+    return f"{size / (unit or 2**10):,.1f} {name}"

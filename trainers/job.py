@@ -38,6 +38,10 @@ class ModelSpec:
     trust_remote_code: bool = False
     uri: str | None = None
     quantize_experts: bool = True
+    vocabulary: int | None = None
+    """The rows that its token tables must have, for a tokenizer that was given more."""
+    rope_scaling: tuple[str, float] | None = None
+    """A type and a factor."""
 
     @property
     def origin(self) -> str | None:
@@ -56,6 +60,12 @@ class LoraSpec:
     saved_modules: tuple[str, ...] = ()
     dropout: float = 0.0
     rslora: bool = False
+    dora: bool = False
+    plus_ratio: float = 1.0
+    """LoRA+: the B factors' learning rate over the A factors'."""
+    tokens: tuple[int, ...] = ()
+    token_tables: tuple[str, ...] = ()
+    """The embeddings and an untied head, by the ends of their names, whose rows for `tokens` are trained."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +111,7 @@ class OptimizerSpec:
     min_lr_ratio: float = 0.0
     decay_steps: int = 0
     """For `wsd`."""
+    eight_bit: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,6 +153,9 @@ class TrainJob:
     """So many of the last layers are not recomputed, unless the job shares a pass."""
     train_router: bool = False
     router_balance: float | None = None
+    on_prompts: bool = False
+    """Whether every token of a training row counts in the loss."""
+    neftune_alpha: float | None = None
     start: Path | None = None
     """An adapter of `lora`'s shape, whose values training starts from."""
     reference: Path | None = None

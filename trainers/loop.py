@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from trainers.batching.order import rows_of_step, steps_per_epoch
-from trainers.batching.tokens import TokenFile
+from trainers.batching.tokens import training_file
 from trainers.events import Event, Measured, Notice, Outcome, PauseAsked, Report, Saved
 from trainers.job import TrainJob
 from trainers.kernels import compiled
@@ -57,10 +57,7 @@ class Loop:
     def __init__(self, jobs: Sequence[TrainJob], stepper: Stepper, report: Report) -> None:
         self._job, self._stepper, self._report = jobs[0], stepper, report
         self._ranks, self._objective = stepper.ranks, stepper.objective
-        self._train, self._validator = (
-            TokenFile(self._job.train_tokens),
-            Validator(jobs[0], stepper),
-        )
+        self._train, self._validator = training_file(self._job), Validator(self._job, stepper)
         self._members = [
             _Member(
                 n, job, trained, Cadence(job.steps, job.eval_every, job.patience, job.until_step)

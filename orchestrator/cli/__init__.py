@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli import data, diagnosis, importing, results, submit, training
+from orchestrator.cli.help import EXAMPLES, Command, Group
 from orchestrator.cli.streams import Forgiving, forgive_standard_streams
 from orchestrator.cli.terminal import Terminal
 from orchestrator.errors import InputError, RunFailed
@@ -21,11 +22,17 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="Fine-tune language models on Ray: from chat data to a blind-tested adapter.",
     no_args_is_help=True,
-    add_completion=False,
+    cls=Group,
+    epilog="To begin: raysft train examples/triage/train.yaml",
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Prepare": {"data": data.data, "plan": training.plan, "import": importing.import_config},
+    "Prepare": {
+        "data": data.data,
+        "plan": training.plan,
+        "import": importing.import_config,
+        "schema": data.schema,
+    },
     "Train": {"train": training.train, "sweep": training.sweep, "submit": submit.submit},
     "Check a cluster": {"doctor": diagnosis.doctor, "netbench": diagnosis.netbench},
     "Use the result": {
@@ -35,11 +42,13 @@ _PANELS: dict[str, dict[str, Callable[..., None]]] = {
         "chat": results.chat,
         "predict": results.predict,
         "export": results.export,
+        "clean": results.clean,
     },
 }
 for panel, commands in _PANELS.items():
     for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(command)
+        example = f"Example: {EXAMPLES[name]}"
+        app.command(name, cls=Command, epilog=example, rich_help_panel=panel)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -52,7 +61,8 @@ def _show_version(asked: bool) -> None:
 def _before(
     context: typer.Context,
     _version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print it.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
 ) -> None:
     if context.invoked_subcommand in ("train", "sweep", "eval", "predict", "export"):

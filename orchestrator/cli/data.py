@@ -11,7 +11,9 @@ from orchestrator.cli.options import AsJson, ConfigFile, Overrides, loaded_confi
 def data(
     config: ConfigFile,
     overrides: Overrides = None,
-    samples: Annotated[int, typer.Option(min=0, help="Rows to show with their mask.")] = 2,
+    samples: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Rows to show with their mask.")
+    ] = 2,
     as_json: AsJson = False,
 ) -> None:
     """Show counts, problems, an audit, and sample rows with the loss mask coloured."""
@@ -27,3 +29,10 @@ def data(
         print_json(prepared.summary())
     else:
         show_data(prepared, model.template, samples, terminal)
+
+
+def schema() -> None:
+    """Print the config's JSON Schema, which gives editors completion and checks."""
+    from orchestrator.config.json_schema import config_schema
+
+    print_json(config_schema())

@@ -24,6 +24,7 @@ def doctor(
         typer.Option(
             min=0,
             max=24 * 60,
+            metavar="N",
             help="For a node of each kind to start; by default parallel.wait_minutes. 0 starts none.",
         ),
     ] = None,

@@ -17,10 +17,12 @@ def import_config(
     ],
     workers: Annotated[
         int | None,
-        typer.Option(min=1, max=4096, help="The GPUs that it ran on, if FILE does not say."),
+        typer.Option(
+            min=1, max=4096, metavar="N", help="The GPUs that it ran on, if FILE does not say."
+        ),
     ] = None,
 ) -> None:
-    """Print the config for a job of LLaMA-Factory or ms-swift. Nothing in it is run."""
+    """Print the config for a job of Axolotl, LLaMA-Factory or ms-swift. Nothing in it is run."""
     from orchestrator.importers.translation import import_job
 
     with showing(to_stderr=True) as terminal:

@@ -20,6 +20,12 @@ TestOverrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as blind_test.workers=2."),
 ]
+Replace = Annotated[
+    bool,
+    typer.Option(
+        "--replace", help="Start over. The run of this name is kept until the new one has finished."
+    ),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' own output.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 

@@ -182,3 +182,21 @@ def report(
         to = to or place_here(runs[0], "report-shared.html" if share else "report.html")
     with showing() as terminal:
         terminal.say(str(make_report([local_run(run) for run in runs], to, share=share)))
+
+
+def clean(
+    place: Annotated[
+        str, typer.Argument(metavar="[OUTPUT]", help="A run, or the folder or URI that holds some.")
+    ] = "runs",
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also those that a longer run or sweep could go on from.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what it would free.")
+    ] = False,
+) -> None:
+    """Delete the checkpoints of finished runs. Their results, curves and records stay."""
+    with showing():
+        from orchestrator.workflows.clean import clean as clean_runs
+
+        clean_runs(place, everything=everything, dry_run=dry_run)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli.options import ConfigFile, Overrides
+from orchestrator.cli.options import ConfigFile, Overrides, Replace
 from orchestrator.cli.terminal import showing
 
 
@@ -23,6 +23,7 @@ def submit(
         Literal["train", "sweep", "none"] | None,
         typer.Option(help="By default sweep if the config has one, else train. none only fetches."),
     ] = None,
+    replace: Replace = False,
     detach: Annotated[bool, typer.Option("--detach", help="Leave once it is submitted.")] = False,
     fetch: Annotated[
         Path | None,
@@ -46,6 +47,7 @@ def submit(
             overrides or (),
             address=address,
             run=run,
+            replace=replace,
             detach=detach,
             fetch=fetch,
             shared=shared or (),

@@ -1,6 +1,7 @@
 """The commands that plan, train and test."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from orchestrator.cli.options import (
     AsJson,
     ConfigFile,
     Overrides,
+    Replace,
     RunPath,
     TestOverrides,
     Verbose,
@@ -28,27 +30,36 @@ def train(
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="Try it here, on a shrunken model.")
     ] = False,
+    replace: Replace = False,
     verbose: Verbose = False,
 ) -> None:
     """Train, or resume, and blind-test the best step."""
     loaded = loaded_config(config, overrides)
     with running(verbose=verbose):
         from orchestrator.workflows import rehearse as rehearsal
+        from orchestrator.workflows.start_over import starting_over
         from orchestrator.workflows.train import train_run
 
-        (rehearsal.rehearse if rehearse else train_run)(loaded, pool_of(context))
+        run = partial(rehearsal.rehearse if rehearse else train_run, loaded, pool_of(context))
+        starting_over(loaded, run) if replace and not rehearse else run()
 
 
-def sweep(config: ConfigFile, overrides: Overrides = None, verbose: Verbose = False) -> None:
+def sweep(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    replace: Replace = False,
+    verbose: Verbose = False,
+) -> None:
     """Search the learning rate and rank, or sweep.space, for the best adapter, and blind-test it."""
     from orchestrator.cli.display.sweep import SweepView
     from orchestrator.tuning.space import Space
 
     space = Space(loaded_config(config, overrides))
     with running(SweepView, verbose=verbose):
+        from orchestrator.workflows.start_over import starting_over
         from orchestrator.workflows.sweep import run_sweep
 
-        run_sweep(space)
+        starting_over(space.config, partial(run_sweep, space)) if replace else run_sweep(space)
 
 
 def plan(
@@ -83,7 +94,9 @@ def evaluate(
     context: typer.Context,
     run: RunPath,
     overrides: TestOverrides = None,
-    test: Annotated[str | None, typer.Option("--data", help="Another test file.")] = None,
+    test: Annotated[
+        str | None, typer.Option("--data", metavar="FILE", help="Another test file.")
+    ] = None,
     endpoint: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Test an OpenAI-compatible server against the run."),

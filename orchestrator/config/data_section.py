@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    TypeAdapter,
+    model_validator,
+)
 
 from orchestrator.config.values import (
     AutoLength,
@@ -57,6 +65,12 @@ class Columns(Section):
     """Plain text, for continued pretraining."""
 
 
+def _share_or_count(value: float) -> float:
+    if value >= 1 and not value.is_integer():
+        raise ValueError("should be a share below 1, or a whole number of rows")
+    return value
+
+
 class Source(Section):
     path: Path | None = None
     """A file, a folder or a glob."""
@@ -65,12 +79,19 @@ class Source(Section):
     hub: Name | None = None
     """A dataset's id on the Hugging Face hub."""
     subset: Name | None = None
+    """Which of the hub dataset's configurations is read."""
     split: Name | None = None
+    """Which of its splits is read. By default, the one that is named like this key."""
     revision: Name | None = None
+    """Its branch, tag or commit."""
     rows: Count | None = None
     """Only the first so many rows are read."""
+    sample: Annotated[Positive, Field(lt=2**32), AfterValidator(_share_or_count)] | None = None
+    """Only so many rows are read, drawn at random by the seed. A value below 1 is a share."""
     weight: Positive | None = None
-    """Its share of an epoch, against the other sources' weights. Sets are repeated, never cut."""
+    """Its share of an epoch, against the other sources' weights."""
+    sheet: Name | None = None
+    """The sheet of a workbook that has rows on several."""
     format: Format | None = None
     columns: Columns | None = None
     encoding: Encoding | None = None
@@ -81,6 +102,8 @@ class Source(Section):
     def _names_one_place(self) -> Self:
         if [self.path, self.uri, self.hub].count(None) != 2:
             raise ValueError("needs either `path` or `hub` in each source")
+        if self.rows and self.sample:
+            raise ValueError("takes either `rows`, for the first ones, or `sample`")
         for key in ("subset", "split", "revision"):
             if not self.hub and getattr(self, key):
                 raise ValueError(f"takes `{key}` only with `hub`; with `path`, name the files")
@@ -112,10 +135,26 @@ def _unweighted(entries: list[Path | Source]) -> list[Path | Source]:
 UnweightedSources = Annotated[Sources, AfterValidator(_unweighted)]
 
 
+def _mix(value: Any) -> Any:
+    try:
+        return value if value in ("up", "down") else TypeAdapter(Count).validate_python(value)
+    except ValueError:
+        raise ValueError("should be `up`, `down` or a number of rows") from None
+
+
+def _held_out(fraction: float) -> float:
+    if not fraction:
+        raise ValueError("should be above 0 (to hold out no rows, set train.eval_every=never)")
+    return fraction
+
+
 class DataSection(Section):
     train: Annotated[Sources, AfterValidator(_all_weighted_or_none)]
     """The training data: a file, a folder, a glob, a [source](sources.md) such as `{hub: ID, rows: 500}`,
     or a list of these."""
+    mix: Annotated[Literal["up", "down"] | Count, BeforeValidator(_mix)] = "up"
+    """How the sources' [weights](sources.md#mixing-sources) are met. `up` repeats rows and leaves none out,
+    `down` leaves rows out and repeats none, and a number is the rows of an epoch."""
     validation: UnweightedSources | None = None
     """The validation data. Without it, `validation_fraction` of the training rows are held out."""
     test: UnweightedSources | None = None
@@ -148,7 +187,7 @@ class DataSection(Section):
     """Keep rows whose text contains a special token, such as `<|im_end|>`. Otherwise they are bad rows."""
     allow_empty_answers: bool = False
     """Train on empty answers. Otherwise a row with an empty answer is a bad row."""
-    validation_fraction: Annotated[Fraction, Field(gt=0)] = 0.05
+    validation_fraction: Annotated[Fraction, AfterValidator(_held_out)] = 0.05
     """The share of training rows to hold out: at least 1 row, and about 1,000 at most. Rows that share a
     prompt stay together."""
     test_fraction: Annotated[Fraction, Field(gt=0)] | None = None

@@ -16,8 +16,15 @@ def idle_key_warnings(config: Config) -> list[str]:
         idle.append((_changed("train", config.train, *unused), f"train.schedule is {schedule}"))
     if data.validation:
         idle.append((_changed("data", data, "validation_fraction"), "data.validation is given"))
+    elif not config.validates:
+        idle.append((_changed("data", data, "validation_fraction"), "train.eval_every is never"))
+    if not any(getattr(source, "weight", None) for source in data.train):
+        idle.append((_changed("data", data, "mix"), "no source has a weight"))
     if not tracking.swanlab:
-        keys = _changed("tracking", tracking, "project", "workspace", "host")
+        unused = ["project"] * (not (tracking.wandb or tracking.mlflow)) + ["workspace"] * (
+            not tracking.wandb
+        )
+        keys = _changed("tracking", tracking, *unused, "host")
         idle.append((keys, "tracking.swanlab is off"))
     if sweep and not sweep.prune:
         keys = _changed("sweep", sweep, "first_rung", "reduction", "scheduler")

@@ -35,6 +35,14 @@ def settled(config: Config) -> Config:
             "`env` goes to the workers, which need no key. "
             "Take it out; export the variable where the command runs, or use `swanlab login`.",
         )
+    for tracker in ("wandb", "mlflow"):
+        for name in config.env if getattr(config.tracking, tracker) else ():
+            if name.startswith(f"{tracker.upper()}_"):
+                raise Conflict(
+                    f"env.{name}",
+                    "`env` goes to the workers, and the trackers run beside the driver. "
+                    "Take it out, and export the variable where the command runs.",
+                )
     _check_training(config)
     _check_engine_keys(config)
     train, parallel = config.train, config.parallel
@@ -55,6 +63,7 @@ def settled(config: Config) -> Config:
     _check_elastic(config.parallel)
     _check_offload(config)
     _check_quantization(config)
+    _check_optimizer(config)
     return config
 
 
@@ -66,6 +75,8 @@ def _check_training(config: Config) -> None:
         raise Conflict("train.warmup", "give a share below 1, or a whole number of steps.")
     if train.router_balance is not None and not train.router:
         raise Conflict("train.router_balance", "has no effect unless train.router is true.")
+    if train.on_prompts and config.paired:
+        raise Conflict("train.on_prompts", f"{train.objective} compares answers alone. Remove it.")
     if config.model.adapter and config.lora is None:
         raise Conflict(
             "model.adapter",
@@ -99,6 +110,11 @@ def _check_megatron(config: Config) -> None:
         "model.dtype": config.model.dtype == "float16",
         "lora.modules_to_save": config.lora and config.lora.modules_to_save,
         "train.router": config.train.router,
+        "lora.dora": config.lora and config.lora.dora,
+        "lora.plus_ratio": config.lora and config.lora.plus_ratio != 1,
+        "model.special_tokens": config.model.special_tokens,
+        "model.rope_scaling": config.model.rope_scaling,
+        "train.neftune_alpha": config.train.neftune_alpha,
     }
     for key, asked in lacking.items():
         if asked:
@@ -152,4 +168,17 @@ def _check_quantization(config: Config) -> None:
         raise Conflict(
             "model.quantize",
             "ZeRO-3 cannot shard nf4 weights. Use parallel.engine=fsdp, which can, or parallel.zero=2.",
+        )
+
+
+def _check_optimizer(config: Config) -> None:
+    parallel = config.parallel
+    sharded = parallel.engine in ("deepspeed", "megatron") or (
+        parallel.engine == "fsdp" and (config.lora is None or parallel.ep > 1)
+    )
+    if config.train.optimizer == "adamw_8bit" and sharded:
+        raise Conflict(
+            "train.optimizer",
+            "adamw_8bit rounds its state in blocks, which would differ with each way of sharding it. "
+            "Use adamw, whose state this layout divides among the workers; or parallel.engine=ddp.",
         )

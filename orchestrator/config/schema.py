@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from orchestrator.config.blind_test_section import BlindTestSection
 from orchestrator.config.data_section import DataSection
@@ -29,6 +29,7 @@ from orchestrator.config.values import (
     Ranks,
     Section,
     Whole,
+    listed,
 )
 from orchestrator.config.yaml_text import typed
 from trainers.storage.stores import is_uri
@@ -37,7 +38,8 @@ DEFAULT_EPOCHS = 3
 # Unless they are given, these come from `model.adapter`.
 INHERITED_KEYS = (
     "lora.rank", "lora.alpha", "lora.rslora", "lora.targets", "lora.modules_to_save", "train.router",
-    "model.revision", "model.template_args", "model.quantize", "model.quantize_experts",
+    "model.revision", "model.template_args", "model.quantize", "model.quantize_experts", "lora.dora",
+    "model.special_tokens", "model.rope_scaling",
 )  # fmt: skip
 
 
@@ -48,6 +50,25 @@ def _spelled_out(parallel: Any) -> Any:
         fewest, most = workers
         return parallel | {"workers": fewest, "max_workers": parallel.get("max_workers") or most}
     return {"engine": "auto"} if parallel == "auto" else parallel
+
+
+def _static_rope(kind: Any) -> Any:
+    if kind == "dynamic":
+        raise ValueError("should be yarn or linear, which do not depend on a batch's longest row")
+    return kind
+
+
+def _interval(value: Any) -> Any:
+    words = {"auto": None, "none": "never", "off": "never", "false": "never"}
+    value = words.get(str(value).lower(), value)
+    try:
+        return (
+            value
+            if value in ("epoch", "never", None)
+            else TypeAdapter(Count).validate_python(value)
+        )
+    except ValueError:
+        raise ValueError("should be a number of steps, `epoch` or `never`") from None
 
 
 def _location(value: Any) -> Path | str:
@@ -68,6 +89,13 @@ def _variable_name(name: str) -> str:
     return name
 
 
+class RopeScaling(Section):
+    type: Annotated[Literal["yarn", "linear"], BeforeValidator(_static_rope)] = "yarn"
+    """How positions are stretched. YaRN keeps more of what the model does on short rows."""
+    factor: Annotated[Number, Field(gt=1, le=1024)]
+    """The context window grows by this factor."""
+
+
 class ModelSection(Section):
     path: Name
     """The base model: a Hugging Face Hub id, a folder, or an `s3://` or `gs://` URI. The folder of a full
@@ -78,10 +106,16 @@ class ModelSection(Section):
     revision: str | None = None
     """A Hub branch, tag or commit. The commit is recorded, and a resumed run uses the same one."""
     template: str | None = None
-    """A chat template to use instead of the model's own: a Jinja file, or the name of an ms-swift template."""
+    """A chat template to use instead of the model's own: a Jinja file, `alpaca`, or the name of an ms-swift
+    template."""
     template_args: OpenMapping = {}
     """Variables for the chat template, such as `{enable_thinking: false}`. They apply in training and in
     generation."""
+    special_tokens: Annotated[list[Name], BeforeValidator(listed), Field(max_length=4096)] = []
+    """Tokens to [add to the tokenizer](recipes.md#new-special-tokens), or that it has and the model never
+    learned. With LoRA, only their rows of the embeddings and the head are trained."""
+    rope_scaling: RopeScaling | None = None
+    """[Extends the context window](recipes.md#a-longer-context-window), as in `{type: yarn, factor: 4}`."""
     check_end_of_turn: bool = True
     """Refuse LoRA if the model [never learned](templates.md#base-models) the token that ends a turn."""
     trust_remote_code: bool = False
@@ -107,6 +141,11 @@ class LoraSection(Section):
     `q_proj`. Give one or a list."""
     rslora: bool = False
     """Scale the update by `alpha / sqrt(rank)` instead."""
+    dora: bool = False
+    """Train DoRA, which also learns the length of each weight's rows. It can help at low ranks. Its steps are
+    slower, and servers need a merged export."""
+    plus_ratio: Positive = 1
+    """LoRA+: the B factors learn at this multiple of the learning rate. Its authors use 16."""
     modules_to_save: Names = []
     """Modules that are fully trained and saved with the adapter, such as `lm_head`."""
 
@@ -142,6 +181,8 @@ class TrainSection(Section):
     """The learning rate falls to this share of its peak, and no further."""
     warmup: Annotated[Number, Field(ge=0, lt=2**32)] = 0.05
     """The length of the warm-up. A value below 1 is a share of the steps, and any other is a number of steps."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` is bitsandbytes' AdamW, whose state takes 2 bytes for each trained weight instead of 8."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     """AdamW's weight decay. It does not apply to biases and norms."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -151,9 +192,16 @@ class TrainSection(Section):
     """What AdamW adds to a step's divisor. A higher value damps the steps of weights with tiny gradients."""
     max_grad_norm: Positive | None = 1
     """Gradients are clipped to this norm; `null` turns that off."""
-    eval_every: AutoCount = None
-    """The number of steps between validations. Each validation saves a checkpoint. The default is a fifth
-    of the run, and at most 500."""
+    on_prompts: bool = False
+    """Train on the prompts too, and not only on the answers. Validation still measures the answers alone."""
+    neftune_alpha: Positive | None = None
+    """NEFTune: adds noise of this strength to the embeddings in training, against overfitting. 5 is usual."""
+    eval_every: Annotated[Count | Literal["epoch", "never"] | None, BeforeValidator(_interval)] = (
+        None
+    )
+    """The number of steps between validations, or `epoch`. Each validation saves a checkpoint. The default is
+    a fifth of the run, and at most 500. With [`never`](recipes.md#validating-each-epoch-or-never), no row
+    is held out, and the last step is the result."""
     patience: Count | None = 3
     """Stop early after this many validations without a new best loss. `null` turns that off."""
     save_minutes: Minutes | None = 15
@@ -252,6 +300,11 @@ class Config(Section):
     def paired(self) -> bool:
         """Whether each row is a chosen and a rejected answer."""
         return self.train.objective != "sft"
+
+    @property
+    def validates(self) -> bool:
+        """If not, `val_loss` is that of some training rows."""
+        return self.train.eval_every != "never" or bool(self.data.validation)
 
     def unset(self, keys: Iterable[str]) -> list[str]:
         """Those of these keys, each in a section that is there, which were not given."""

@@ -7,10 +7,11 @@ from pydantic import AfterValidator, BeforeValidator
 
 from orchestrator.config.values import Section
 
+DEFAULT_PROJECT = "raysft"
 OTHER_MODE_NAMES = {"cloud": "online", "true": "online", "false": None, "off": None}
 
 
-def _mode(value: Any) -> Any:
+def tracker_mode(value: Any) -> Any:
     return OTHER_MODE_NAMES.get(str(value).lower(), value)
 
 
@@ -34,11 +35,23 @@ Address = Annotated[
 class TrackingSection(Section):
     tensorboard: bool = False
     """Write TensorBoard's event files, into `tensorboard/` in the run folder."""
-    swanlab: Annotated[Literal["online", "local", "offline"] | None, BeforeValidator(_mode)] = None
+    swanlab: Annotated[
+        Literal["online", "local", "offline"] | None, BeforeValidator(tracker_mode)
+    ] = None
     """SwanLab's mode. Its API key comes from `SWANLAB_API_KEY` or `swanlab login`."""
-    project: Project = "raysft"
-    """SwanLab's project."""
+    wandb: Annotated[Literal["online", "offline"] | None, BeforeValidator(tracker_mode)] = None
+    """Send the run to Weights & Biases, or keep it for `wandb sync`. Its key comes from `WANDB_API_KEY` or
+    `wandb login`."""
+    mlflow: bool = False
+    """Send the run to the MLflow server that `MLFLOW_TRACKING_URI` names."""
+    project: Project = DEFAULT_PROJECT
+    """The project in SwanLab and W&B, and the experiment in MLflow. `WANDB_PROJECT` and
+    `MLFLOW_EXPERIMENT_NAME` replace the default."""
     workspace: Workspace | None = None
-    """The SwanLab workspace. The default is your own."""
+    """The SwanLab workspace or the W&B entity that owns the project. The default is your own."""
     host: Address | None = None
     """The address of a self-hosted SwanLab. The default is the host that you are logged in to."""
+
+    @property
+    def chosen_project(self) -> str | None:
+        return None if self.project == DEFAULT_PROJECT else self.project

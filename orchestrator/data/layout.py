@@ -40,6 +40,7 @@ class Layout:
     ignored: tuple[str, ...] = ()
     system: str | None = None
     """For rows that have no system prompt."""
+    sheet: str | None = None
 
     @classmethod
     def of(cls, source: Source) -> "Layout":
@@ -49,6 +50,7 @@ class Layout:
             {part: plain_name(name) for part, name in columns.items()},
             tuple(map(plain_name, source.ignore_fields or ())),
             source.system or None,
+            source.sheet,
         )
 
     @property

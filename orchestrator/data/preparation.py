@@ -8,7 +8,7 @@ from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.config.schema import Config
 from orchestrator.data.audit import Audit, PairFindings, audit
-from orchestrator.data.tokens.sampling import hold_out, mixed
+from orchestrator.data.tokens.sampling import hold_out, mixed, some_of
 from orchestrator.data.tokens.splits import Split, prepare_split
 from orchestrator.errors import InputError
 from orchestrator.models.model import Model
@@ -49,7 +49,8 @@ def prepare_data(config: Config, model: Model, *, by_prompt: bool = True) -> Pre
     splits = [split for split in (train, validation, test) if split]
     audits = {split.name: audit(split, train) for split in splits}
     for split in splits:
-        _warn_of_leaks(split, audits[split.name])
+        if split is not validation or config.validates:
+            _warn_of_leaks(split, audits[split.name])
     _warn_of_pairs(train, audits["train"].pairs)
     return PreparedData(train, validation, test, audits)
 
@@ -66,6 +67,12 @@ def prepare_training(
         validation = _prepared("validation", config, model)
         if data.group_by and not data.test_fraction:
             events.warn("data.group_by is ignored, because data.validation is given.")
+    elif not config.validates:
+        validation = some_of(train, config.seed)
+        events.warn(
+            f"There is no validation, as train.eval_every is never. `val_loss` is that of "
+            f"{validation.counts.kept} training rows, and cannot show overfitting."
+        )
     else:
         train, validation = hold_out(
             train, data.validation_fraction, config.seed, data.group_by, by_prompt=by_prompt
@@ -76,13 +83,21 @@ def prepare_training(
                 f"validation: {held:,} of {rows:,} rows are held out, because rows that belong "
                 "together stay on one side. With data.validation, all would be trained on."
             )
-    if weights := [source.weight for source in data.with_defaults(data.train) if source.weight]:
-        train = mixed(train, weights, config.seed)
-        events.say(
-            f"train: the weights add {train.counts.repeated:,} repeats, "
-            f"so an epoch has {train.counts.kept:,} rows."
-        )
+    sources = data.with_defaults(data.train)
+    if weights := [source.weight for source in sources if source.weight]:
+        train, sizes = mixed(train, weights, config.seed, data.mix)
+        _report_mix(train, sources, sizes)
     return train, validation
+
+
+def _report_mix(train: Split, sources: list[Source], sizes: list[tuple[int, int]]) -> None:
+    lines = [
+        f"train: by the weights, an epoch has {train.counts.kept:,} rows, "
+        f"{train.counts.repeated:,} of them repeats."
+    ]
+    for source, (own, taken) in zip(sources, sizes, strict=True):
+        lines.append(f"{source.hub or source.uri or source.path}: {taken:,} from its {own:,}")
+    events.say("\n  ".join(lines))
 
 
 def prepare_test(config: Config, model: Model) -> Split | None:
@@ -90,9 +105,7 @@ def prepare_test(config: Config, model: Model) -> Split | None:
         return _prepared("test", config, model)
     if not config.data.test_fraction:
         return None
-    whole = prepare_split(
-        "train", config.data, model, other_sources("train", config), paired=config.paired
-    )
+    whole = _split("train", config, model)
     if "text" in whole.counts.formats:
         raise InputError("data.test_fraction: plain text asks nothing. Give prompts in data.test.")
     return _without_test(whole, config)[1]
@@ -117,8 +130,8 @@ def reasons_not_to_train(config: Config, model: Model, data: PreparedData) -> li
     if model.positions and data.longest > model.positions:
         reasons.append(
             f"data.max_length: rows of up to {data.longest:,} tokens exceed the model's "
-            f"{model.positions:,} positions. Set it to auto, or to {model.positions}. If the model's "
-            "RoPE is scaled for more, raise max_position_embeddings in its config.json."
+            f"{model.positions:,} positions. Set it to auto, or to {model.positions}; or extend "
+            "the model with model.rope_scaling."
         )
     if _has_conversations(data.train) and (
         endless := endless_answers(model.template, model.spec.folder, config)
@@ -139,11 +152,13 @@ def _has_conversations(split: Split) -> bool:
     return set(split.counts.formats) != {"text"}
 
 
+def _split(name: str, config: Config, model: Model) -> Split:
+    others = other_sources(name, config)
+    return prepare_split(name, config.data, model, others, paired=config.paired, seed=config.seed)
+
+
 def _prepared(name: str, config: Config, model: Model) -> Split:
-    split = prepare_split(
-        name, config.data, model, other_sources(name, config), paired=config.paired
-    )
-    _report(split, config, model)
+    _report(split := _split(name, config, model), config, model)
     return split
 
 

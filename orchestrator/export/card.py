@@ -24,7 +24,7 @@ LOAD_ADAPTER = """\
 from peft import PeftModel
 from transformers import {loader}, AutoTokenizer, GenerationConfig
 
-base = {loader}.from_pretrained(BASE{options}){experts}
+base = {loader}.from_pretrained(BASE{options}){changes}
 base.generation_config = GenerationConfig.from_pretrained(FOLDER)
 model = PeftModel.from_pretrained(base, FOLDER)
 tokenizer = AutoTokenizer.from_pretrained(FOLDER)"""
@@ -80,11 +80,12 @@ def model_card(
         facts["Earlier stages"] = ", then ".join(map(_stage, record.lineage))
     if lora:
         scaling = " (rsLoRA)" if lora.rslora else ""
-        facts["LoRA"] = (
+        facts["DoRA" if lora.dora else "LoRA"] = (
             f"rank {lora.rank}, alpha {lora.alpha:g}{scaling}, on {_text(', '.join(lora.targets))}"
         )
     if best:
-        facts["These weights"] = f"step {best.step:,}, validation loss {best.val_loss:.4f}"
+        loss = "validation loss" if config.validates else "loss on some training rows"
+        facts["These weights"] = f"step {best.step:,}, {loss} {best.val_loss:.4f}"
     facts["Software"] = _text(", ".join(" ".join(pair) for pair in record.versions.items()))
     loading = [
         f"```python\n{LOAD_MODEL if whole else _load_adapter(written, config)}\n```",
@@ -114,11 +115,14 @@ def _stage(stage: Ancestor) -> str:
 
 
 def _load_adapter(written: Written, config: Config) -> str:
-    parts = {"loader": written.loader, "experts": ROUND_EXPERTS * written.nf4_experts}
-    if not config.model.quantize:
-        return LOAD_ADAPTER.format(options="", **parts)
-    options = ", quantization_config=nf4, dtype=nf4.bnb_4bit_compute_dtype"
-    return LOAD_NF4 + LOAD_ADAPTER.format(options=options, **parts)
+    options = "".join(f", {key}={value!r}" for key, value in written.overrides.items())
+    changes = ROUND_EXPERTS * written.nf4_experts
+    if written.vocabulary:
+        changes += f"\nbase.resize_token_embeddings({written.vocabulary})"
+    if config.model.quantize:
+        options += ", quantization_config=nf4, dtype=nf4.bnb_4bit_compute_dtype"
+    code = LOAD_ADAPTER.format(loader=written.loader, options=options, changes=changes)
+    return LOAD_NF4 * bool(config.model.quantize) + code
 
 
 def _results(record: Record, scores: Scores | None) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 # What --max-lora-rank takes. It is 16 unless it is given.
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -19,6 +20,9 @@ class Written:
     """The transformers class whose names an adapter's tensors have."""
     nf4_experts: bool = False
     """Whether the adapter was trained on fused experts in NF4."""
+    vocabulary: int | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The rows of token tables, and the settings, that an adapter needs of its base."""
     is_gguf: bool = False
     rounded: bool = False
     """Whether its weights were rounded to 16 bits."""

@@ -21,7 +21,14 @@ from orchestrator.runs.result import Result
 from orchestrator.templates.chat_template import ChatTemplate
 from trainers.events import WorkerError
 from trainers.merging import portable
-from trainers.merging.changes import Change, adapter_changes, whole_weights
+from trainers.merging.changes import (
+    Change,
+    adapter_changes,
+    check_fit,
+    on_skeleton,
+    weight_reader,
+    whole_weights,
+)
 from trainers.merging.merge import Merge
 from trainers.merging.quantized import nf4_changes
 from trainers.modeling.adapter import WEIGHTS_FILE, read_spec
@@ -44,7 +51,11 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
             stops = result.template(result.weights).stop_tokens
             write_json(draft / GENERATION_FILE, {"eos_token_id": list(stops)})
     else:
-        adapter_changes(model.skeleton, result.weights, StoredTensors([draft / WEIGHTS_FILE]))
+        (adapter := on_skeleton(model.skeleton, read_spec(result.weights))).remove()
+        check_fit(adapter, StoredTensors([draft / WEIGHTS_FILE]).shapes, result.weights)
+        written.vocabulary = model.spec.vocabulary
+        if model.spec.rope_scaling:
+            written.overrides = model.rope_overrides
         wrapper = portable.published_wrapper(model.spec, model.skeleton)
         if result.config.model.quantize:
             loaded = model.skeleton if wrapper is None else wrapper
@@ -72,6 +83,11 @@ def write_adapter(result: Result, model: Model | None, draft: Path) -> Written:
     spec = read_spec(draft)
     if spec.saved_modules:
         written.notes.append("vLLM refuses adapters with modules_to_save: serve a merged export.")
+    elif spec.dora or spec.tokens:
+        what = "DoRA" if spec.dora else "trained tokens"
+        written.notes.append(f"vLLM takes no adapter with {what}: serve a merged export.")
+    elif result.config.model.rope_scaling:
+        written.notes.append("It needs its base's RoPE scaled, as a merged export has it.")
     elif spec.expert_parameters:
         written.notes.append(
             "Servers read LoRA on experts for only some models: a merged export is the safe way."
@@ -104,18 +120,26 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
         base.check_scales()
     except WorkerError as error:
         raise InputError(f"{error} Or export the adapter instead.") from None
+    quantized, notes = _nf4_changes(result, model, base), []
     if not result.full:
-        trained = StoredTensors([result.weights / WEIGHTS_FILE])
-        changes = adapter_changes(model.skeleton, result.weights, trained)
+        trained, stored = (
+            StoredTensors([result.weights / WEIGHTS_FILE]),
+            weight_reader(model.skeleton, base),
+        )
+
+        def as_trained(key: str) -> torch.Tensor:
+            return quantized[key].read(None) if key in quantized else stored(key)
+
+        changes = adapter_changes(model.skeleton, result.weights, trained, as_trained)
     elif source == result.weights:
         trained, changes = base, {}
     else:
         trained = StoredTensors(weight_files(result.weights))
         changes = whole_weights(trained, {name: name for name in trained.shapes})
     dtype = _dtype(result, base) if asked_dtype == "auto" else getattr(torch, asked_dtype)
-    quantized, notes = _nf4_changes(result, model, base), []
+    tied = result.full or bool(read_spec(result.weights).token_tables)
     merge = Merge(
-        model.skeleton, base, trained, changes, dtype, keep_ties=result.full, quantized=quantized
+        model.skeleton, base, trained, changes, dtype, keep_ties=tied, quantized=quantized
     )
     narrow = asked_dtype == "auto" and dtype != torch.float32 and not result.full
     if narrow and (share := merge.sample_rounding()) > MOST_ROUNDING:
@@ -159,7 +183,8 @@ def write_model(result: Result, model: Model, draft: Path, asked_dtype: str) -> 
 
 def _prompts_differ_from_base(result: Result, model: Model | None) -> bool:
     section = result.config.model
-    if section.template or section.template_args or (result.weights / GENERATION_FILE).exists():
+    own = section.template or section.template_args or section.special_tokens
+    if own or (result.weights / GENERATION_FILE).exists():
         return True
     if model is None:
         return False

@@ -17,9 +17,11 @@ PROGRAMS: dict[str, Tool] = {
     "llamafactory.cli": "LLaMA-Factory",
     "swift": "swift sft",
     "megatron": "megatron sft",
+    "axolotl": "Axolotl",
 }
 SCRIPTS: dict[str, Tool] = {
     r"(?:src/|llamafactory/)(train|launcher)(?:_bash)?\.py$": "LLaMA-Factory",
+    r"axolotl[/.]cli[/.](\w+)(?:\.py)?$": "Axolotl",
     r"swift[/.]cli[/.]_megatron[/.](\w+)(?:\.py)?$": "megatron sft",
     r"swift[/.]cli[/.](\w+)(?:\.py)?$": "swift sft",
 }
@@ -57,7 +59,9 @@ class Invocation:
 
     @property
     def name(self) -> str:
-        program = "llamafactory-cli" if self.tool == "LLaMA-Factory" else self.tool.split()[0]
+        program = (
+            "llamafactory-cli" if self.tool == "LLaMA-Factory" else self.tool.split()[0].lower()
+        )
         return f"{program} {self.action}"
 
 

@@ -1,12 +1,10 @@
-"""What the tools say alike: the model, the adapter, quantization, the run's place and its trackers."""
+"""What the tools say alike: the model, the adapter, quantization, and the run's place."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from orchestrator.config.environment import is_harmless
-from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.importers.files import local, looks_like_a_path
 from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings
@@ -21,7 +19,6 @@ WORKER_VARIABLES = re.compile(
     re.ASCII,
 )
 FOLDER_NAME = re.compile(r"\w[^/\\\x00-\x1f]{0,49}")
-SWANLAB_MODES = {"cloud": "online", "online": "online", "local": "local", "offline": "offline"}
 
 
 def carry_model(job: Job, key: str) -> None:
@@ -32,7 +29,9 @@ def carry_model(job: Job, key: str) -> None:
     if looks_like_a_path(path) or (found and (found / "config.json").is_file()):
         path = job.paths.expect(settings, key, path)
     job.put("model.path", path)
-    if (revision := settings.text("model_revision", "main")) not in ("main", "master"):
+    if (
+        revision := settings.text(settings.spelling("model_revision", "revision_of_model"), "main")
+    ) not in ("main", "master"):
         job.put("model.revision", revision)
     job.put_if_set("model.trust_remote_code", settings.flag("trust_remote_code"))
 
@@ -86,8 +85,11 @@ def remark_on_reference(job: Job, key: str) -> None:
         )
 
 
-def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> None:
-    names = ["all-linear" if name == "all" else name for name in settings.names(targets)]
+def carry_targets(
+    job: Job, settings: Settings, targets: str, saved: str, names: Sequence[str] = ()
+) -> None:
+    """`names` stand for the value of `targets`, if there are any."""
+    names = names or ["all-linear" if name == "all" else name for name in settings.names(targets)]
     kept = [n for n in names if n == "all-linear" or re.fullmatch(r"[\w.]+", n)]
     kept = [n for n in kept if n not in ("lm_head", "embed_tokens", "output_layer")]
     if left := [name for name in names if name not in kept]:
@@ -99,7 +101,7 @@ def carry_targets(job: Job, settings: Settings, targets: str, saved: str) -> Non
     job.put("lora.targets", kept or ["all-linear"])
     whole = ["embed_tokens" if name == "all-embedding" else name for name in settings.names(saved)]
     job.put_if_set("lora.modules_to_save", whole)
-    job.put_if_set("lora.rslora", settings.flag("use_rslora"))
+    job.put_if_set("lora.rslora", settings.flag(settings.spelling("use_rslora", "peft_use_rslora")))
 
 
 def carry_quantization(job: Job, settings: Settings, bits: str, method: str, kind: str) -> None:
@@ -142,10 +144,12 @@ def carry_hold_out(job: Job, key: str) -> None:
         job.put("data.validation_fraction", share)
     elif share:
         settings.lose(key, "data.validation_fraction is a share, not a count; 5% are held out")
+    elif key in settings and job.tool == "Axolotl":
+        job.put("train.eval_every", "never")
     else:
         settings.notes.remarks.append(
-            "Validation: the input has none, and raysft needs some to choose the best step. It holds "
-            "out 5% of the rows, which shortens an epoch; give data.validation to train on all."
+            "Validation: the input has none, and raysft uses some to choose the best step. It holds out "
+            "5% of the rows, which shortens an epoch; with train.eval_every=never it trains on all."
         )
 
 
@@ -175,29 +179,8 @@ def carry_run(job: Job) -> None:
         job.put("name", settings.text("run_name"))
     if "seed" in settings:
         job.put("seed", settings.whole("seed"))
-    _carry_trackers(job)
     environment = job.environment
     for _, name in environment.unread():
         plain = environment.is_known(name) and is_harmless(name, str(environment.peek(name)))
         if WORKER_VARIABLES.fullmatch(name) and plain:
             job.put(f"env.{name}", str(environment.value(name)))
-
-
-def _carry_trackers(job: Job) -> None:
-    settings = job.settings
-    trackers = {name.lower() for name in settings.names("report_to")} - {"none"}
-    if trackers & {"tensorboard", "all"}:
-        job.put("tracking.tensorboard", True)
-    if trackers - {"tensorboard", "swanlab"}:
-        settings.lose("report_to", "raysft reports to TensorBoard and SwanLab only")
-    if not (settings.flag("use_swanlab") or "swanlab" in trackers):
-        return
-    mode = SWANLAB_MODES.get(settings.choice("swanlab_mode", "cloud"))
-    job.put_if_set("tracking.swanlab", mode)
-    for ours in ("project", "workspace") if mode else ():
-        if settings.is_known(key := f"swanlab_{ours}"):
-            try:
-                TrackingSection.model_validate({ours: settings.text(key)})
-                job.put(f"tracking.{ours}", settings.text(key))
-            except ValidationError:
-                settings.lose(key, f"not a name that tracking.{ours} takes")

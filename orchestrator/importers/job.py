@@ -7,7 +7,7 @@ from orchestrator.config.keys import assign, lookup
 from orchestrator.importers.files import SearchPath
 from orchestrator.importers.settings import Settings
 
-Tool = Literal["LLaMA-Factory", "LLaMA-Factory v1", "swift sft", "megatron sft"]
+Tool = Literal["LLaMA-Factory", "LLaMA-Factory v1", "swift sft", "megatron sft", "Axolotl"]
 Launcher = Literal["torchrun", "accelerate", "deepspeed"]
 
 

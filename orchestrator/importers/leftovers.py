@@ -27,6 +27,12 @@ NEEDLESS = re.compile(
     |streaming|buffer_size|shuffle_buffer_size|tokenized_path|data_seed|remove_unused_columns
     |model_(type|name|author)|check_model|add_version|load_args|create_checkpoint_symlink|use_ray|finetune
     |bnb_4bit_compute_dtype
+    |(liger|flash|flex|tiled|otel|mlflow|expert_parallel|loss_watchdog|wandb)_\w+|lora_\w+_kernel
+    |\w+_(implementation|attention|attn_impl|attn_kernel)|use_(\w+_)?(kernels|scattermoe|sonicmoe)
+    |dataset_(prepared_path|processes)|saves_per_epoch|pad_to_sequence_len|tokenizer_(type|use_fast)
+    |activation_offloading|cut_cross_entropy|experimental_skip_move_to_device|device_map|torch_compile
+    |auto_resume_from_checkpoints|lora_fan_in_fan_out|resize_token_embeddings_to_32x|ddp|use_otel_metrics
+    |model_quantization_config(_kwargs)?|llama4_linearized_experts|output_router_logits
     |sequence_parallel|moe_grouped_gemm|use_distributed_optimizer|export_hf_on_finish
     |sample_backend|max_new_tokens|temperature|top_[pk]|dcp_path|batching_workers|tags
     |compute_environment|debug|downcast_bf16|same_network|num_machines|standalone|config_file
@@ -41,7 +47,7 @@ ALWAYS_ON = (
     "double_quantization", "bnb_4bit_use_double_quant", "dataset_shuffle", "train_dataloader_shuffle",
     "ignore_pad_token_for_loss", "init_weights", "average_tokens_across_devices", "use_chat_template",
     "freeze_vit", "freeze_aligner", "freeze_vision_tower", "freeze_multi_modal_projector",
-    "calculate_per_token_loss",
+    "calculate_per_token_loss", "shuffle_merged_datasets",
 )  # fmt: skip
 AS_OURS: dict[str, Any] = {
     **dict.fromkeys(ALWAYS_ON, True),
@@ -52,7 +58,7 @@ AS_OURS: dict[str, Any] = {
     "tuner_backend": "peft",
 }
 REASONS = {
-    r"(neat_)?packing|use_packed_sequences|batching_strategy": (
+    r"(neat_|sample_)?packing|use_packed_sequences|batching_strategy": (
         "raysft counts a batch in rows, so a step holds fewer tokens than a packed one; "
         "raise train.global_batch to match"
     ),
@@ -62,18 +68,20 @@ REASONS = {
     ),
     r"(mcore_)?ref_(model|adapter)\w*": "DPO's reference is the model that training starts from",
     r"rpo_alpha|pref_ftx|pref_bco_weight|(dpo_)?label_smoothing|ld_alpha": "raysft's DPO loss is the plain one",
-    r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "the learning rate falls to 0; see train.min_lr_ratio",
-    r"use_(galore|apollo|badam|adam_mini|muon)|optimizer|optim_config|lora(plus|p)_lr_ratio": (
-        "raysft trains with plain AdamW, at one rate"
-    ),
-    r"use_dora|pissa_init|init_weights|lora_bias": "raysft trains plain LoRA",
+    r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "see train.schedule and train.min_lr_ratio",
+    r"use_(galore|apollo|badam|adam_mini|muon)|optimizer|optim_config": "raysft trains with AdamW",
+    r"(peft_)?use_dora|lora(plus|p)_lr_ratio|neftune_noise_alpha|rope_scaling": "it does not apply to this job",
+    r"pissa_init|init_weights|lora_bias|peft|(relora|jagged|lisa)\w*": "raysft trains LoRA, DoRA or all weights",
+    r"unfrozen_parameters": "raysft trains an adapter, with lora.modules_to_save, or all weights",
+    r"qat|fp8\w*|use_onebitllms|llmcompressor": "raysft does not train for quantized or sparse weights",
+    r"(bos|eos)_token|eot_tokens|tokens": "the tokenizer and the chat template decide how a row begins and ends",
     r"(use|enable)_\w+_loss|loss_type|label_smoothing_factor": "the loss is plain cross-entropy",
-    r"train_on_prompt": "raysft trains on the answers only",
+    r"train_on_prompt": "see train.on_prompts",
     r"double_quantization|bnb_4bit_use_double_quant": "raysft always quantizes the scales too",
     r"decoder_(first|last)_pipeline_num_layers": "the stages are even; see parallel.layout",
     r"merge_lora": "the run delivers the adapter, not a merged model",
     r"external_plugins|custom_register_path": "raysft runs no plugins",
-    r"(new_special|add|add_special)_tokens\w*|resize_vocab": "raysft adds no tokens",
+    r"(new_special|add|add_special)_tokens\w*|resize_vocab": "list the tokens in model.special_tokens",
     r"(?i)(image|video|audio|vit|aligner|fps)_\w+|max_pixels|freeze_(vi|aligner|multi)\w*": TEXT_ONLY,
     r"gradient_accumulation_steps": "the training arguments' own is taken",
     r"USE_(MODELSCOPE|OPENMIND)_HUB": "raysft reads the Hugging Face hub; check the ids",

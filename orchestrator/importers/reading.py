@@ -57,6 +57,8 @@ def job_of(text: str, source: str, file: Path | None) -> Job:
 
 
 def _tool_of(settings: Settings) -> Tool:
+    if "base_model" in settings:
+        return "Axolotl"
     if any(key in settings for key in ("model_name_or_path", "finetuning_type", "stage")):
         return "LLaMA-Factory"
     if "train_dataset" in settings:
@@ -70,7 +72,8 @@ def _tool_of(settings: Settings) -> Tool:
         )
     if not any(key in settings for key in ("model", "dataset", "rlhf_type")):
         raise InputError(
-            f"{settings.source}: has neither LLaMA-Factory's model_name_or_path nor ms-swift's model."
+            f"{settings.source}: has none of Axolotl's base_model, LLaMA-Factory's "
+            "model_name_or_path and ms-swift's model."
         )
     return "megatron sft" if any(key in settings for key in MEGATRON_KEYS) else "swift sft"
 
@@ -108,7 +111,8 @@ def _from_script(text: str, source: str, file: Path | None) -> Job:
         raise InputError(f"{source}:{other.line}: runs `{other.name}`; {ONLY_TUNING}.")
     if job is None:
         raise InputError(
-            f"{source}: holds no `llamafactory-cli train`, `swift sft` or `megatron sft` command."
+            f"{source}: holds no `llamafactory-cli train`, `swift sft`, `megatron sft` or "
+            "`axolotl train` command."
         )
     notes.lost += [
         f"{source}:{other.line}: `{other.name}`: only the first command that fine-tunes is imported."

@@ -35,24 +35,28 @@ def carry_sharding(job: Job, settings: Settings, deepspeed: str = "deepspeed") -
             nvme = inner.text("offload_optimizer_nvme_path") or inner.text(
                 "offload_param_nvme_path"
             )
-            _put_zero(job, inner.whole("zero_stage", 2), *devices, nvme)
+            put_zero(job, inner.whole("zero_stage", 2), *devices, nvme)
     elif kind == "fsdp" or launch.flag("use_fsdp"):
         inner = launch.section("fsdp_config") if "fsdp_config" in launch else launch
         how = {key: inner.choice(f"fsdp_{key}") for key in FSDP_HOW}
-        _put_fsdp(job, inner, "fsdp_offload_params", " ".join(how.values()), how["offload_params"])
+        put_fsdp(job, inner, "fsdp_offload_params", " ".join(how.values()), how["offload_params"])
     elif (fsdp := settings.value("fsdp")) and truth(fsdp) is not False:
         words = str(fsdp).lower()
         if words.endswith(".json"):
             content = read_small_json(job.paths.require(settings, "fsdp", str(fsdp)))
             words = str(content.get("fsdp") if isinstance(content, dict) else "").lower()
-        _put_fsdp(job, settings, "fsdp", words, "offload" in words)
-    if job.get("parallel.zero") == 3 and job.get("model.quantize"):
-        settings.lose(deepspeed, "ZeRO-3 cannot shard nf4 weights here, so FSDP2 stands in")
-        job.put("parallel", {"engine": "fsdp", "workers": job.get("parallel.workers")})
+        put_fsdp(job, settings, "fsdp", words, "offload" in words)
+    keep_nf4_off_zero3(job, settings, deepspeed)
     return sharers
 
 
-def _put_fsdp(job: Job, settings: Settings, key: str, strategy: str, offload: Any) -> None:
+def keep_nf4_off_zero3(job: Job, settings: Settings, key: str) -> None:
+    if job.get("parallel.zero") == 3 and job.get("model.quantize"):
+        settings.lose(key, "ZeRO-3 cannot shard nf4 weights here, so FSDP2 stands in")
+        job.put("parallel", {"engine": "fsdp", "workers": job.get("parallel.workers")})
+
+
+def put_fsdp(job: Job, settings: Settings, key: str, strategy: str, offload: Any) -> None:
     if "no_shard" not in strategy:
         job.put("parallel.engine", "fsdp")
     job.put_if_set("parallel.hybrid", "hybrid" in strategy)
@@ -62,7 +66,7 @@ def _put_fsdp(job: Job, settings: Settings, key: str, strategy: str, offload: An
         )
 
 
-def _put_zero(job: Job, stage: int, optimizer: str, parameters: str, nvme_path: str) -> None:
+def put_zero(job: Job, stage: int, optimizer: str, parameters: str, nvme_path: str) -> None:
     if stage == 0:  # That is plain data parallelism.
         return
     job.put("parallel.engine", "deepspeed")
@@ -82,7 +86,7 @@ def _carry_deepspeed(job: Job, settings: Settings, key: str) -> int:
         content, source = settings.mapping(key), settings.where(key)
     elif preset := SWIFT_PRESET.fullmatch(name := settings.text(key)):
         device = "cpu" if preset[3] else ""
-        _put_zero(job, int(preset[1] or preset[2]), device, device, "")
+        put_zero(job, int(preset[1] or preset[2]), device, device, "")
         return 1
     else:
         path = job.paths.require(settings, key, name)
@@ -92,7 +96,7 @@ def _carry_deepspeed(job: Job, settings: Settings, key: str) -> int:
     options = settings.beside(source, "deepspeed.", deepspeed_json.without_auto(content))
     stage, optimizer, parameters, *nvme = deepspeed_json.ADOPTED
     devices = options.choice(optimizer), options.choice(parameters)
-    _put_zero(job, options.whole(stage), *devices, max(options.text(path) for path in nvme))
+    put_zero(job, options.whole(stage), *devices, max(options.text(path) for path in nvme))
     sharers = options.whole("tensor_parallel.autotp_size", 1) or 1
     if sharers > 1:
         options.lose(

@@ -1,23 +1,19 @@
-"""The arguments of transformers' Trainer, which LLaMA-Factory and `swift sft` both take."""
+"""The arguments of transformers' Trainer, which LLaMA-Factory, `swift sft` and Axolotl all take."""
 
 from orchestrator.importers.job import Job
+from orchestrator.importers.settings import Settings
 
 # Those of transformers' schedules that are ours, or as good as ours.
 SCHEDULES = {
     "cosine": "cosine",
     "cosine_with_restarts": "cosine",  # It has one cycle, unless lr_scheduler_kwargs says more.
+    "cosine_with_min_lr": "cosine",
+    "warmup_stable_decay": "wsd",
     "linear": "linear",
     "constant": "constant",
     "constant_with_warmup": "constant",
 }
-NEAREST_SCHEDULES = {"polynomial": "linear", "warmup_stable_decay": "wsd"}
-ADAMW = (
-    "adamw_torch",
-    "adamw_torch_fused",
-    "adamw_hf",
-    "adamw_apex_fused",
-    "adamw_torch_npu_fused",
-)
+NEAREST_SCHEDULES = {"polynomial": "linear"}
 
 
 def carry_batch(job: Job, micro: int, accumulation: int, replicas: int) -> None:
@@ -29,9 +25,9 @@ def carry_batch(job: Job, micro: int, accumulation: int, replicas: int) -> None:
     )
 
 
-def carry_length(job: Job) -> None:
+def carry_length(job: Job, usual_epochs: int = 3) -> None:
     settings = job.settings
-    epochs = settings.number("num_train_epochs", 3)
+    epochs = settings.number(settings.spelling("num_train_epochs", "num_epochs"), usual_epochs)
     if (steps := settings.whole("max_steps", -1, least=-1)) > 0:
         job.put("train.steps", steps)
     else:
@@ -42,11 +38,9 @@ def carry_optimizer(job: Job, lr: float, schedule: str, weight_decay: float, bet
     """The arguments are what an absent key means to the other tool."""
     settings = job.settings
     job.put("train.lr", settings.number("learning_rate", lr))
-    _carry_schedule(job, settings.choice("lr_scheduler_type", schedule))
+    _carry_schedule(job, settings.spelling("lr_scheduler_type", "lr_scheduler"), schedule)
     carry_adamw(job, weight_decay, beta2, eps="adam_epsilon")
     job.put("train.max_grad_norm", max(0, settings.number("max_grad_norm", 1, least=-1)) or None)
-    if settings.choice("optim", ADAMW[0]) not in ADAMW:
-        settings.lose("optim", "raysft trains with plain AdamW")
 
 
 def carry_adamw(job: Job, weight_decay: float, beta2: float, *, eps: str) -> None:
@@ -58,12 +52,13 @@ def carry_adamw(job: Job, weight_decay: float, beta2: float, *, eps: str) -> Non
         job.put("train.eps", settings.number(eps))
 
 
-def _carry_schedule(job: Job, name: str) -> None:
+def _carry_schedule(job: Job, key: str, default: str) -> None:
     settings = job.settings
+    name = settings.choice(key, default)
     job.put("train.schedule", SCHEDULES.get(name) or NEAREST_SCHEDULES.get(name, "cosine"))
     if name not in SCHEDULES:
         settings.lose(
-            "lr_scheduler_type",
+            key,
             f"it is not carried over as it is; {job.get('train.schedule')} stands in",
         )
     steps, share = settings.number("warmup_steps"), settings.number("warmup_ratio")
@@ -71,8 +66,26 @@ def _carry_schedule(job: Job, name: str) -> None:
         raise settings.refusal("warmup_ratio", "should be below 1; for a count, use warmup_steps")
     warmup = int(steps) if steps >= 1 else steps or share
     if name == "constant" and warmup:
-        settings.remark("lr_scheduler_type", "transformers' `constant` skips the warm-up")
+        settings.remark(key, "transformers' `constant` skips the warm-up")
     job.put("train.warmup", 0 if name == "constant" else warmup)
+    if name in ("cosine_with_min_lr", "warmup_stable_decay"):
+        _carry_schedule_options(job, settings.section("lr_scheduler_kwargs"))
+
+
+def _carry_schedule_options(job: Job, options: Settings) -> None:
+    share = options.number(options.spelling("min_lr_rate", "min_lr_ratio"))
+    job.put_if_set(
+        "train.min_lr_ratio", share or options.number("min_lr") / (job.get("train.lr") or 1)
+    )
+    if job.get("train.schedule") != "wsd":
+        return
+    if (steps := job.get("train.steps")) and (decay := options.whole("num_decay_steps")):
+        job.put("train.decay", min(1, decay / steps))
+        options.skip("num_stable_steps")
+    else:
+        job.settings.notes.lost.append(
+            "The learning rate falls in the last tenth of the steps; see train.decay."
+        )
 
 
 def carry_cadence(job: Job, *, evaluates: bool, patience: str) -> None:
@@ -83,8 +96,7 @@ def carry_cadence(job: Job, *, evaluates: bool, patience: str) -> None:
     kind = settings.choice(strategy, saving if evaluates else "no")
     key = settings.spelling("eval_steps", "save_steps") if kind != "no" else "save_steps"
     if kind == "epoch" or (kind, saving) == ("no", "epoch"):
-        named = strategy if kind == "epoch" and strategy in settings else "save_strategy"
-        settings.lose(named, "raysft validates and saves by steps; see train.eval_every")
+        job.put("train.eval_every", "epoch")
     elif 0 < (every := settings.number(key)) < 1:
         settings.lose(key, "train.eval_every is a number of steps, not a share")
     elif every:

@@ -13,15 +13,18 @@ from orchestrator.config.keys import section_of
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
+from orchestrator.importers.axolotl.training import carry_axolotl
 from orchestrator.importers.common import carry_run
 from orchestrator.importers.job import Job
 from orchestrator.importers.leftovers import list_leftovers
 from orchestrator.importers.llama_factory.training import carry_llama_factory
 from orchestrator.importers.llama_factory.v1 import carry_v1
+from orchestrator.importers.methods import carry_methods
 from orchestrator.importers.reading import read_job
 from orchestrator.importers.settings import Notes
 from orchestrator.importers.sharding import carry_deepspeed_options
 from orchestrator.importers.swift.training import carry_megatron, carry_swift
+from orchestrator.importers.trackers import carry_trackers
 from orchestrator.wording import printable
 
 KNOWN_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|ms-[0-9a-f]{8}-[0-9a-f-]{27})")
@@ -31,6 +34,7 @@ TRANSLATORS = {
     "LLaMA-Factory v1": carry_v1,
     "swift sft": carry_swift,
     "megatron sft": carry_megatron,
+    "Axolotl": carry_axolotl,
 }
 
 
@@ -55,7 +59,9 @@ def import_job(given: str, workers: int | None = None) -> Imported:
 def translate(job: Job, workers: int | None) -> Imported:
     TRANSLATORS[job.tool](job, workers)
     carry_deepspeed_options(job)
+    carry_methods(job)
     carry_run(job)
+    carry_trackers(job)
     list_leftovers(job)
     tree = _in_schema_order(job.config)
     text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, width=2**20, allow_unicode=True)

@@ -50,7 +50,7 @@ def _count_ranks(ranks: object) -> int:
 
 def _from_launch(job: Job, given: int | None) -> Count | None:
     launch, environment = job.launch, job.environment
-    if total := _count(launch, "num_processes"):
+    if total := _count(launch, "num_processes") or _count(job.settings, "num_processes"):
         return total
     stated, each_key, nodes_key = {
         None: (environment, "NPROC_PER_NODE", "NNODES"),
@@ -66,7 +66,7 @@ def _from_launch(job: Job, given: int | None) -> Count | None:
         listed = all(":" in host for host in hosts)
         return (sum(host.count(",") + 1 for host in hosts), "--include") if listed else None
     visible = _visible(environment)
-    by_device = job.tool.startswith("LLaMA") or job.launcher is not None
+    by_device = job.tool.startswith(("LLaMA", "Axolotl")) or job.launcher is not None
     if job.launcher == "torchrun" and each_key not in launch:
         each = 1, "torchrun's default"
     elif each_key not in stated or str(stated.peek(each_key)) in ("auto", "gpu"):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 
 from orchestrator import events
-from orchestrator.config.schema import Config, ModelSection
+from orchestrator.config.schema import Config, ModelSection, RopeScaling
 from orchestrator.errors import InputError, first_line
 from orchestrator.models.fingerprints import (
     files_fingerprint,
@@ -20,9 +20,11 @@ from orchestrator.models.fingerprints import (
 from orchestrator.templates.chat_template import ChatTemplate
 from trainers.job import ModelSpec
 from trainers.storage import model_files
+from trainers.storage.amended_model import amended, amended_settings, text_part
 from trainers.storage.stores import StoreDown, StoreRefused, is_uri
 
 EXPORT_FILE, GENERATION_FILE = "export.json", "generation_config.json"
+AMENDING_KEYS = {"special_tokens", "rope_scaling"}
 CHANGED_TOKENIZER = "its tokenizer has changed; the run's tokenizer/ holds the one that was trained"
 
 
@@ -58,8 +60,9 @@ class Model:
         from trainers.modeling.loading import skeleton
 
         kind = self.settings.get("model_type")
+        folder = amended(self.spec.folder, self.spec, weights=False)
         try:
-            return skeleton(self.spec.folder, self.spec.trust_remote_code)
+            return skeleton(folder, self.spec.trust_remote_code)
         except Exception as error:  # Each architecture refuses its config in a way of its own.
             own_code = "auto_map" in self.settings and not self.spec.trust_remote_code
             hint = " It brings its own code: set model.trust_remote_code=true to run it." * own_code
@@ -76,8 +79,15 @@ class Model:
     @property
     def positions(self) -> int | None:
         """The longest sequence that the model was made for."""
-        text = self.settings.get("text_config") or self.settings
+        text = text_part(amended_settings(self.settings, self.spec))
         return text.get("max_position_embeddings") or text.get("n_positions")
+
+    @property
+    def rope_overrides(self) -> dict[str, Any]:
+        """What `from_pretrained` needs, to scale RoPE as training did."""
+        text = self.skeleton.config.get_text_config()
+        own = {key: getattr(text, key) for key in ("rope_parameters", "max_position_embeddings")}
+        return {"text_config": own} if "text_config" in self.settings else own
 
     def recorded(self) -> dict[str, Any]:
         return {
@@ -168,7 +178,32 @@ def open_model(config: Config, commit: str | None = None) -> Model:
     # Megatron runs only architectures that transformers has too; their own code is often stale.
     own_code = section.trust_remote_code and config.parallel.engine != "megatron"
     options = section.dtype, section.quantize, own_code, uri, section.quantize_experts
-    return Model(section, ModelSpec(folder, hub_id, revision, *options))
+    model = Model(section, ModelSpec(folder, hub_id, revision, *options))
+    if section.special_tokens:
+        tokens, rows = len(model.template.tokenizer), text_part(model.settings).get("vocab_size")
+        model.spec = replace(model.spec, vocabulary=tokens if rows and tokens > rows else None)
+    if scaling := section.rope_scaling:
+        _check_scalable(Model(section, model.spec), scaling)
+        model.spec = replace(model.spec, rope_scaling=(scaling.type, scaling.factor))
+    return model
+
+
+def _check_scalable(model: Model, scaling: RopeScaling) -> None:
+    rope = getattr(model.skeleton.config.get_text_config(), "rope_parameters", None) or {}
+    kind, positions = (
+        rope.get("rope_type"),
+        text_part(model.settings).get("max_position_embeddings"),
+    )
+    if (kind == "default" and positions) or (kind, rope.get("factor")) == (
+        scaling.type,
+        scaling.factor,
+    ):
+        return
+    cause = f"is scaled already, by {kind}" if kind else "has no one RoPE for all its layers"
+    raise InputError(
+        f"model.rope_scaling: {model.section.path} {cause}. Remove the key; the model takes rows "
+        f"of {model.positions or 0:,} tokens as it is."
+    )
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from orchestrator.config.loading import ADAPTER_CONFIG
 from orchestrator.errors import InputError, first_line
 from orchestrator.files.atomic import write_json
 from orchestrator.files.text import read_small_json, read_small_text
+from orchestrator.models.model import AMENDING_KEYS, EXPORT_FILE
 from trainers.job import LoraSpec
 
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TEMPLATE_FILE, PREFIX, DOWN = "chat_template.jinja", "base_model.model.", ".lora_A.weight"
 NOT_PLAIN = (
-    "use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication",
-    "alora_invocation_tokens", "trainable_token_indices", "arrow_config",
+    "use_qalora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication",
+    "alora_invocation_tokens", "arrow_config",
 )  # fmt: skip
 # The others, such as PiSSA, also change the base's weights.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -45,7 +46,7 @@ class PeftFolder:
         for key in (key for key, holds in plain.items() if not holds):
             raise InputError(
                 f"model.adapter: {file} has {key}: {str(found.get(key))[:60]}, and raysft trains "
-                f"plain LoRA. {MERGE_IT}"
+                f"only plain LoRA and DoRA. {MERGE_IT}"
             )
         return found
 
@@ -104,9 +105,27 @@ class PeftFolder:
             "lora.rank": self.settings["r"],
             "lora.alpha": self.settings["lora_alpha"],
             "lora.rslora": bool(self.settings.get("use_rslora")),
+            "lora.dora": bool(self.settings.get("use_dora")),
             "lora.targets": sorted(layers | self._expert_weights),
             "lora.modules_to_save": [n for n in saved if any(f".{n}." in s for s in self.shapes)],
         }
+
+    @property
+    def model_keys(self) -> dict[str, Any]:
+        """How its base was amended, if it is an export of ours."""
+        manifest = read_small_json(file) if (file := self.path / EXPORT_FILE).exists() else {}
+        keys = manifest.get("model") if isinstance(manifest, dict) else None
+        return {f"model.{key}": keys[key] for key in AMENDING_KEYS if keys and key in keys}
+
+    @property
+    def _tokens(self) -> tuple[int, ...]:
+        """Those whose rows it trains. PEFT takes one list, or one for each table."""
+        given = self.settings.get("trainable_token_indices") or []
+        first, *others = given.values() if isinstance(given, dict) else [given]
+        numbers = isinstance(first, list) and all(type(token) is int for token in first)
+        if not numbers or any(other != first for other in others):
+            raise InputError(f"model.adapter: its tables train different tokens. {MERGE_IT}")
+        return tuple(first)
 
     @property
     def _adapted(self) -> set[str]:
@@ -126,6 +145,7 @@ class PeftFolder:
         from trainers.merging.changes import on_skeleton
         from trainers.modeling.module_map import is_within, map_modules
         from trainers.modeling.targets import shortest_suffixes
+        from trainers.modeling.token_rows import ROWS
 
         known, keys = map_modules(skeleton), self.lora_keys
         modules, weights = [n for n, _ in skeleton.named_modules()], list(skeleton.state_dict())
@@ -143,6 +163,9 @@ class PeftFolder:
             shortest_suffixes(experts, weights),
             shortest_suffixes(saved, modules, whole_parts=False),
             rslora=keys["lora.rslora"],
+            dora=keys["lora.dora"],
+            tokens=self._tokens,
+            token_tables=tuple(n.split(".")[-3] for n in self.shapes if n.endswith(f".{ROWS}")),
         )
         expected: dict[str, Any] = {}
         if spec.modules or spec.expert_parameters:
@@ -160,6 +183,7 @@ class PeftFolder:
     def write(self, folder: Path, spec: LoraSpec, base: str) -> None:
         """As the workers read it."""
         from trainers.checkpoints.tensor_files import save_tensors
+        from trainers.modeling.adapter import trainable_tokens
 
         save_tensors(
             folder / WEIGHTS_FILES[0], {n: t.contiguous() for n, t in self.tensors().items()}
@@ -169,6 +193,8 @@ class PeftFolder:
         settings |= {
             "target_parameters": spec.expert_parameters,
             "modules_to_save": spec.saved_modules,
+            "use_dora": spec.dora,
+            "trainable_token_indices": trainable_tokens(spec),
         }
         write_json(folder / ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
         if self.template:

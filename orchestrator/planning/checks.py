@@ -53,6 +53,7 @@ def missing_software(
     needs = (
         (engine == "deepspeed", "parallel.engine=deepspeed", "deepspeed", "deepspeed"),
         (config.model.quantize is not None, "model.quantize", "bitsandbytes", "qlora"),
+        (config.train.optimizer == "adamw_8bit", "train.optimizer", "bitsandbytes", "qlora"),
     )
     missing = [
         f"{key} needs {module}. Install raysft with its `{extra}` extra."

@@ -23,6 +23,10 @@ def obstacle_to_sharing(config: Config, shape: ModelShape) -> str | None:
     obstacles = {
         "Megatron holds one adapter": config.parallel.engine == "megatron",
         "each trains whole modules": lora.modules_to_save or config.train.router,
+        "each trains the rows of special tokens": config.model.special_tokens,
+        "a shared pass has only plain LoRA": lora.dora or lora.plus_ratio != 1,
+        "a shared pass has only plain AdamW": config.train.optimizer != "adamw",
+        "a shared pass has no NEFTune": config.train.neftune_alpha,
         "each needs its own loss scale in float16": config.model.dtype == "float16",
         "their optimizers are offloaded": config.parallel.offload_optimizer,
         "this model's experts are separate layers": any(m.copies == 1 for m in experts),

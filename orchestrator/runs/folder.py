@@ -36,6 +36,13 @@ class RunFolder:
         # A name of its own, so that a dead driver's workers cannot write into ours.
         self.staging = path / ".staging" / uuid.uuid4().hex[:12]
 
+    @classmethod
+    def of_any_kind(cls, path: Path) -> "RunFolder":
+        """A run's folder or a sweep's, to be locked."""
+        if (folder := cls(path)).sweep_file.exists():
+            folder.marker = folder.sweep_file
+        return folder
+
     def read_record(self) -> Record | None:
         return Record.read(self.record_file)
 

@@ -44,6 +44,10 @@ class Change:
         return f"{self.key} ({self.how})"
 
 
+class WouldChange(InputError):
+    """The folder holds a run that the config does not go on with."""
+
+
 def as_it_began(config: Config, recorded: RecordedConfig) -> Config:
     """A run keeps the defaults that it began under."""
     if config.data.max_length is None and recorded.data.max_length == FORMER_MAX_LENGTH:
@@ -142,9 +146,9 @@ def warn_of_changed_test(old: Record, new: Record) -> None:
 
 def refuse_changes(changes: list[Change], folder: Path) -> None:
     if changes:
-        raise InputError(
+        raise WouldChange(
             f"{folder} holds a run that this config would change: {'; '.join(map(str, changes))}. "
-            "Undo that to go on with it, or start a new run with name=ANOTHER."
+            "Undo that to go on with it, start a new run with name=ANOTHER, or start over with --replace."
         )
 
 
@@ -185,5 +189,5 @@ def _how_to_train_on(record: Record, config: Config) -> str:
     return (
         f"train.{key}: {place} has finished, and its learning rate has decayed over "
         f"{record.schedule.steps:,} steps. To train on from its result, add this to the command:\n"
-        f"  {shlex.join(words)}\nTo train from the start instead, add name=ANOTHER."
+        f"  {shlex.join(words)}\nTo train from the start instead, add name=ANOTHER or --replace."
     )

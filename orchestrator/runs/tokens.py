@@ -149,7 +149,17 @@ def _unchanged_files(config: Config, record: Record) -> dict[str, list[Path]] | 
 
 
 def _reading(data: DataSection) -> list[Any]:
-    options = {"rows", "weight", "format", "columns", "encoding", "ignore_fields", "system"}
+    options = {
+        "rows",
+        "sample",
+        "sheet",
+        "weight",
+        "format",
+        "columns",
+        "encoding",
+        "ignore_fields",
+        "system",
+    }
     sources = (data.with_defaults(getattr(data, name) or ()) for name in SPLITS)
     read = [[source.model_dump(include=options) for source in split] for split in sources]
     return [read, data.allow_empty_answers]

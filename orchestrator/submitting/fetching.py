@@ -12,7 +12,8 @@ from orchestrator.errors import InputError, RunFailed, first_line
 from orchestrator.submitting.job_logs import log_lines
 from orchestrator.submitting.jobs_api import JobsApi
 from orchestrator.submitting.local_copy import MARK, update_copy
-from orchestrator.submitting.package import CONFIG_FILE, build_package, size_text
+from orchestrator.submitting.package import CONFIG_FILE, build_package
+from orchestrator.wording import size_text
 
 QUIET_MEBIBYTES = 50
 # The job that packs the run on the head, and how its line begins once the archive is ready.

@@ -15,6 +15,7 @@ from orchestrator.config.yaml_text import Dumper
 from orchestrator.errors import InputError
 from orchestrator.submitting.inputs import Upload
 from orchestrator.versions import versions
+from orchestrator.wording import size_text
 
 CONFIG_FILE = "job.yaml"
 OUR_PACKAGES = ("orchestrator", "trainers")
@@ -47,11 +48,6 @@ def build_package(config: dict[str, Any], uploads: Sequence[Upload] = ()) -> byt
     if buffer.tell() >= MOST_BYTES:
         raise _too_large(uploads)
     return buffer.getvalue()
-
-
-def size_text(size: int) -> str:
-    unit, name = next((u, n) for u, n in ((2**30, "GiB"), (2**20, "MiB"), (0, "KiB")) if size >= u)
-    return f"{size / (unit or 2**10):,.1f} {name}"
 
 
 def _our_code() -> dict[str, Path]:

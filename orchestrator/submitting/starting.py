@@ -8,14 +8,17 @@ from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.submitting.inputs import Inputs
 from orchestrator.submitting.jobs_api import JobsApi
-from orchestrator.submitting.package import CONFIG_FILE, size_text
+from orchestrator.submitting.package import CONFIG_FILE
 from orchestrator.versions import versions
+from orchestrator.wording import size_text
 
 # Ray kills a stopped job after 3 s, which is too soon to finish a step and save.
 STOP_SECONDS = 300
 
 
-def start_or_join(api: JobsApi, command: str, inputs: Inputs, package: bytes) -> str:
+def start_or_join(
+    api: JobsApi, command: str, inputs: Inputs, package: bytes, *, replace: bool = False
+) -> str:
     ours = versions().get("ray", api.ray_version)
     if ours.split(".")[:2] != api.ray_version.split(".")[:2]:
         events.warn(
@@ -49,7 +52,8 @@ def start_or_join(api: JobsApi, command: str, inputs: Inputs, package: bytes) ->
     job = api.start(
         {
             "submission_id": f"{stem}-{secrets.token_hex(4)}",
-            "entrypoint": f"python -m orchestrator {command} {CONFIG_FILE}",
+            "entrypoint": f"python -m orchestrator {command} {CONFIG_FILE}"
+            + " --replace" * replace,
             "runtime_env": {
                 "working_dir": api.upload(package),
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},

@@ -53,7 +53,7 @@ class ChatTemplate:
     @classmethod
     def load(cls, folder: Path, section: ModelSection, text: str | None = None) -> "ChatTemplate":
         """`text` is the template that a run recorded."""
-        from transformers import AutoTokenizer
+        from transformers import AddedToken, AutoTokenizer
 
         try:
             tokenizer = AutoTokenizer.from_pretrained(
@@ -63,6 +63,11 @@ class ChatTemplate:
             raise InputError(
                 f"model.path: the tokenizer of {section.path} cannot be loaded: {first_line(error)}"
             ) from None
+        # Not marked as special, or servers would drop them from answers.
+        new = [
+            token for token in section.special_tokens if token not in tokenizer.get_added_vocab()
+        ]
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
         tokenizer.chat_template = text or template_text(folder, section, tokenizer)
         try:
             return cls(tokenizer, section.template_args, _generation_stops(folder))

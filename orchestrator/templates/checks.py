@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,8 @@ def endless_answers(template: ChatTemplate, folder: Path, config: Config) -> str
         return None
     tokenizer, token = template.tokenizer, template.turns.ending.token
     name = template.decode([token])
+    if name in config.model.special_tokens:
+        return None
     untrained = _looks_untrained(folder, token, list(tokenizer.added_tokens_decoder))
     # Some instruction-tuned models leave their own template's token out of their stops.
     vouched_for = untrained is False and not config.model.template
@@ -76,7 +79,8 @@ def endless_answers(template: ChatTemplate, folder: Path, config: Config) -> str
     other = f"name a model.template that ends turns with {tokenizer.eos_token}, or "
     return (
         f"{cause} LoRA does not reach the output layer, so answers would never end. Set "
-        f"'lora.modules_to_save=[embed_tokens, lm_head]', or {other * (name != tokenizer.eos_token)}"
+        f"{shlex.quote(f'model.special_tokens={name}')} to train that token's rows, or "
+        f"'lora.modules_to_save=[embed_tokens, lm_head]' to train all, or {other * (name != tokenizer.eos_token)}"
         "take the instruction-tuned model. If this one does write that token, set "
         "model.check_end_of_turn=false."
     )

@@ -8,10 +8,24 @@ from orchestrator.config.schema import ModelSection
 from orchestrator.errors import InputError
 from orchestrator.files.text import read_small_text
 
+# Stanford Alpaca's prompt. It needs no token that a base model has not learned.
+ALPACA = r"""{{- bos_token or '' }}
+{%- if messages[0].role == 'system' %}{{ messages[0].content }}
+{%- else %}Below is an instruction that describes a task. Write a response that appropriately completes the request.
+{%- endif %}
+{%- for message in messages %}
+{%- if message.role == 'user' %}{{ '\n\n### Instruction:\n' + message.content }}
+{%- elif message.role == 'assistant' %}{{ '\n\n### Response:\n' + message.content + eos_token }}
+{%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '\n\n### Response:\n' }}{% endif %}"""  # noqa: E501
+
 
 def template_text(folder: Path, section: ModelSection, tokenizer: Any) -> str | None:
     if not section.template:
         return _joined(tokenizer.chat_template or _processor_template(folder))
+    if section.template == "alpaca":
+        return ALPACA
     path = Path(section.template)
     if not path.is_absolute():
         from orchestrator.templates.swift import swift_template

@@ -6,6 +6,7 @@ has died. Each line of its output is an event.
 
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -13,12 +14,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator import events
+from orchestrator.config.redaction import scrubbed
 from orchestrator.config.tracking_section import TrackingSection
 from orchestrator.errors import first_line
 from orchestrator.tracking.trackers import TRACKERS
 from orchestrator.tracking.uploader import Uploader
 
-POLL_SECONDS, ORPHAN_SECONDS = 1.0, 2.0
+POLL_SECONDS, ORPHAN_SECONDS, RETRY_SECONDS = 1.0, 2.0, 15.0
+CREDENTIAL = re.compile(r"(WANDB|MLFLOW|DATABRICKS)_\w*(KEY|TOKEN|PASSWORD|SECRET)")
+# It would make each try's warning a new one.
+ADDRESS_OF_OBJECT = re.compile(r" at 0x[0-9a-f]+")
 
 
 def _watch_driver(ending: threading.Event) -> None:
@@ -42,17 +47,32 @@ def main(key: str, folder: Path, settings: TrackingSection) -> int:
     ending = threading.Event()
     threading.Thread(target=_watch_driver, args=(ending,), daemon=True).start()
     with events.listening(pass_on):
-        try:
-            uploader = Uploader(TRACKERS[key](settings, folder))
-            while not ending.is_set():
-                uploader.catch_up()
-                ending.wait(POLL_SECONDS)
-            uploader.finish()
-        except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            events.warn(f"{TRACKERS[key].name} has stopped: {cause}")
-            return 1
+        while not _followed(key, folder, settings, ending):
+            if not TRACKERS[key].tries_again or ending.wait(RETRY_SECONDS):
+                return 1
     return 0
+
+
+def _followed(key: str, folder: Path, settings: TrackingSection, ending: threading.Event) -> bool:
+    """Whether it took everything, to the end."""
+    tracker = TRACKERS[key]
+    try:
+        uploader = Uploader(tracker(settings, folder))
+        while not ending.is_set():
+            uploader.catch_up()
+            ending.wait(POLL_SECONDS)
+        uploader.finish()
+    except Exception as error:
+        cause = scrubbed(f"{type(error).__name__}: {first_line(error)}", _credentials())
+        state = "is failing, and will be tried again" if tracker.tries_again else "has stopped"
+        events.warn(f"{tracker.name} {state}: {ADDRESS_OF_OBJECT.sub('', cause)}")
+        return False
+    return True
+
+
+def _credentials() -> dict[str, str]:
+    """A server may repeat what it was sent."""
+    return {name: value for name, value in os.environ.items() if CREDENTIAL.fullmatch(name)}
 
 
 # At once: a tracker's own threads may never end.

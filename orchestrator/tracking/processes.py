@@ -26,6 +26,9 @@ def check_tracking(config: Config) -> None:
         for module, remedy in TRACKERS[key].requirements(config.tracking).items():
             if find_spec(module) is None:
                 raise InputError(f"tracking.{key} needs {module}. {remedy}")
+        for name in TRACKERS[key].variables:
+            if not os.environ.get(name):
+                raise InputError(f"tracking.{key} needs {name}. Export it where the command runs.")
 
 
 def _enabled(settings: TrackingSection) -> list[str]:

@@ -75,6 +75,7 @@ class Uploader:
                 self._open[feed].log(step, values)
                 if count % LINES_BETWEEN_HEARTBEATS == 0:
                     events.emit(Heartbeat())
+        self._tracker.flush()
 
     def _close(self, feed: Feed) -> None:
         run = self._open.pop(feed)

@@ -82,9 +82,8 @@ class Checker:
         if (adapter := _key(config, "lora") + str(config.train.router)) not in self._adapters:
             lora = lora_spec(config, model)
             if lora and lineage.spec:
-                lora = replace(
-                    lineage.spec, alpha=lora.alpha, rslora=lora.rslora, dropout=lora.dropout
-                )
+                free = ("alpha", "rslora", "dropout", "plus_ratio")
+                lora = replace(lineage.spec, **{name: getattr(lora, name) for name in free})
             self._adapters[adapter] = lora, shape_of(model.skeleton, lora)
         lora, shape = self._adapters[adapter]
         if config.parallel.engine == "auto" and previous:
@@ -95,7 +94,9 @@ class Checker:
         refuse_missing(missing)
         if lineage.adapter and config.parallel.engine == "megatron":
             refuse_for_megatron(lineage.adapter)
-        if (rows := _key(config, "data", "seed") + str(config.paired)) not in self._data:
+        if (
+            rows := _key(config, "data", "seed") + str((config.paired, config.validates))
+        ) not in self._data:
             if previous:
                 data = resumed_data(config, model, previous, folder)
                 self._begun.add(rows)

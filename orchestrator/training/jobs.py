@@ -16,6 +16,7 @@ from trainers.batching.order import steps_per_epoch
 from trainers.job import EngineSpec, MegatronSpec, ObjectiveSpec, OptimizerSpec, TrainJob
 
 DEFAULT_VALIDATIONS, LONGEST_DEFAULT_INTERVAL = 5, 500
+NEVER = 2**32 - 1
 
 
 def engine_spec(config: Config, layout: Layout) -> EngineSpec:
@@ -49,6 +50,15 @@ def total_steps(train: TrainSection, rows: int) -> int:
     return steps
 
 
+def _eval_interval(train: TrainSection, rows: int, steps: int) -> int:
+    if train.eval_every == "epoch":
+        return steps_per_epoch(rows, train.global_batch)
+    if train.eval_every == "never":  # The first and the last step are always measured.
+        return NEVER
+    default = min(math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL)
+    return train.eval_every or default
+
+
 def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
     """Its micro-batch and recompute are filled in once the workers' memory is known."""
     config = inputs.config
@@ -57,9 +67,7 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
     warmup = int(train.warmup) if train.warmup >= 1 else _ceiling(train.warmup * steps)
     if steps == 1 and train.warmup < 1:
         warmup = 0  # A warm-up begins at rate 0, and that would be the whole run.
-    eval_every = train.eval_every or min(
-        math.ceil(steps / DEFAULT_VALIDATIONS), LONGEST_DEFAULT_INTERVAL
-    )
+    eval_every = _eval_interval(train, rows, steps)
     if (began := inputs.schedule) and train.schedule == "constant":  # It may have been made longer.
         warmup, eval_every = began.warmup_steps, began.eval_every
     if warmup >= steps:
@@ -82,6 +90,7 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
             train.max_grad_norm,
             train.min_lr_ratio,
             _ceiling(train.decay * steps),
+            eight_bit=train.optimizer == "adamw_8bit",
         ),
         seed=config.seed,
         train_tokens=folder.tokens("train"),
@@ -94,6 +103,8 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
         save_seconds=train.save_minutes and 60 * train.save_minutes,
         train_router=train.router,
         router_balance=train.router_balance,
+        on_prompts=train.on_prompts,
+        neftune_alpha=train.neftune_alpha,
         label=config.name,
         objective=ObjectiveSpec(train.objective, {"beta": train.beta} if config.paired else {}),
         start=folder.start if inputs.lineage.adapter else None,
@@ -103,7 +114,13 @@ def train_job(inputs: Inputs, folder: RunFolder) -> TrainJob:
 
 def _reference_key(inputs: Inputs) -> str:
     data, spec, adapter = inputs.data, inputs.model.spec, inputs.lineage.adapter
-    weights = inputs.model.fingerprint, spec.dtype, spec.quantize, spec.quantize_experts
+    weights = (
+        inputs.model.fingerprint,
+        spec.dtype,
+        spec.quantize,
+        spec.quantize_experts,
+        spec.rope_scaling,
+    )
     tokens = data.train.counts.token_sha256, data.validation.counts.token_sha256
     return key_of(weights, adapter and adapter.sha256, tokens)[:16]
 

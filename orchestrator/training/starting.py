@@ -29,7 +29,7 @@ from trainers.storage.stores import is_uri
 
 FROM_A_RUN = (
     "lora.targets", "lora.modules_to_save", "train.router", "model.template_args", "model.quantize",
-    "model.quantize_experts",
+    "model.quantize_experts", "model.special_tokens", "model.rope_scaling",
 )  # fmt: skip
 # Megatron computes each of these in one product with the second, so they have one A factor.
 FUSED_IN_MEGATRON = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -114,7 +114,10 @@ def _find(name: str) -> tuple[PeftFolder, Result | None]:
 
 
 def _inherited(config: Config, adapter: PeftFolder, run: Result | None) -> dict[str, Any]:
-    keys, named = adapter.lora_keys, adapter.settings.get("base_model_name_or_path")
+    keys, named = (
+        adapter.lora_keys | adapter.model_keys,
+        adapter.settings.get("base_model_name_or_path"),
+    )
     if not keys["lora.targets"]:
         raise InputError(f"model.adapter: {adapter.path} holds no LoRA factors. Copy it again.")
     if run:
@@ -132,8 +135,9 @@ def _conflict(key: str, ours: object, theirs: object) -> InputError:
 def _refuse_other_settings(config: Config, adapter: PeftFolder, run: Result | None) -> None:
     lora, theirs = config.lora, adapter.lora_keys
     assert lora is not None
-    if lora.rank != theirs["lora.rank"]:
-        raise _conflict("lora.rank", lora.rank, theirs["lora.rank"])
+    for key, ours in (("lora.rank", lora.rank), ("lora.dora", lora.dora)):
+        if ours != theirs[key]:
+            raise _conflict(key, ours, theirs[key])
     # An export has rsLoRA's scale in its alpha.
     if not math.isclose(scale_of(lora.rank, lora.alpha, lora.rslora), adapter.scale):
         key = "alpha" if lora.alpha != theirs["lora.alpha"] else "rslora"
@@ -184,6 +188,15 @@ def _refuse_other_layers(
         differ = any(getattr(asked, part) != getattr(spec, part) for part in parts)
         if differ and lookup(given, key) != inherited[key]:
             raise _conflict(key, lookup(given, key), inherited[key])
+    if asked and set(asked.tokens) != set(spec.tokens):
+        raise InputError(
+            f"model.special_tokens: these are the tokens {list(asked.tokens)}, and model.adapter trains "
+            f"the rows of {list(spec.tokens)}. Name those tokens, in that order; or merge the adapter, "
+            "and name the result in model.path."
+        )
+    theirs = inherited.get("model.special_tokens")
+    if theirs and config.model.special_tokens != theirs:  # Their order gives them their numbers.
+        raise _conflict("model.special_tokens", config.model.special_tokens, theirs)
 
 
 def _take_template(model: Model, adapter: PeftFolder) -> None:

@@ -44,6 +44,10 @@ def check_trial(trial: Trial, state: SweepState, trials: Trials) -> Inputs:
     """The first trial that is checked sets the rungs."""
     try:
         inputs = trials.inputs(trial.number, trial.params)
+        if inputs.config.train.eval_every == "never":
+            raise InputError(
+                "train.eval_every: a sweep compares trials by validation. Remove the key."
+            )
         attempt = new_attempt(inputs, state.folder_of(trial))
         trials.refuse_another_objective(attempt.job.objective)
     except InputError as error:

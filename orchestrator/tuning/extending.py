@@ -4,7 +4,7 @@ from itertools import islice
 
 from orchestrator.config.environment import swept_secrets
 from orchestrator.config.keys import lookup
-from orchestrator.errors import InputError
+from orchestrator.runs.identity import WouldChange
 from orchestrator.tuning.checks import refuse_secrets
 from orchestrator.tuning.space import Params, Space, shown
 from orchestrator.tuning.sweep_state import SweepState
@@ -26,7 +26,7 @@ def extend(state: SweepState, before: Space) -> None:
             values = before.config_of(trial.params).model_dump(mode="json")
             trial.params = trial.params | {key: lookup(values, key) for key in added}
         for key in space.outside(trial.params):
-            raise InputError(
+            raise WouldChange(
                 f"{state.folder.path} holds a sweep that this config would change: sweep.space no "
                 f"longer has {key}={shown(trial.params[key])}, which trial {trial.number} has. A "
                 "sweep can only be extended. Add that value, or start a new one with name=ANOTHER."

@@ -3,6 +3,7 @@
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.runs.identity import (
+    WouldChange,
     as_it_began,
     changed_keys,
     refuse_changes,
@@ -36,7 +37,7 @@ def open_state(space: Space, folder: SweepFolder) -> tuple[SweepState, SweepReco
         refuse_changes([change for change in changes if change.key not in swept], folder.path)
         state = SweepState(Space(as_it_began(space.config, stored.config)), folder, stored)
         if space.by_ranking != before.by_ranking:
-            raise InputError(
+            raise WouldChange(
                 "sweep.space: with train.beta, trials are compared by another measure, so a sweep "
                 "that has begun cannot add or drop it. Sweep again with name=ANOTHER."
             )
@@ -64,7 +65,7 @@ def finished_winner(state: SweepState, stored: SweepRecord) -> Record | None:
             check_trial(trial, state, trials)
     events.say(
         f"{state.folder.path} has already finished. To go on, extend sweep.space. "
-        "To sweep again, choose another name."
+        "To sweep again, choose another name, or add --replace."
     )
     warn_of_changed_test(record, wanted)
     return record

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.identity import WouldChange
 from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.runs.sweep import SweepRecord, SweepStatus, Trial
 from orchestrator.tuning.policy import Order
@@ -27,7 +28,7 @@ class SweepFolder(RunFolder):
         if stored is None and self.has_stepped():
             raise InputError(f"{self.sweep_file} is gone. {SweepRecord.REMEDY}")
         if stored is None and self.record_file.exists():
-            raise InputError(f"{self.path} holds a run of `raysft train`. Choose another name.")
+            raise WouldChange(f"{self.path} holds a run of `raysft train`. Choose another name.")
         return stored
 
     def has_stepped(self) -> bool:

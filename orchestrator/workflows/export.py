@@ -11,7 +11,7 @@ from orchestrator.export.card import model_card
 from orchestrator.export.destination import check_destination, drafting
 from orchestrator.export.overlap import refuse_overlap
 from orchestrator.export.serving import Written
-from orchestrator.models.model import Model
+from orchestrator.models.model import AMENDING_KEYS, Model
 from orchestrator.runs.latest_test import latest_test
 from orchestrator.runs.result import Result, open_result
 from trainers.storage.stores import is_uri
@@ -51,7 +51,10 @@ def export_run(
         check_push(push, public=public)
     record, kind = result.record, "model" if whole else "adapter"
     best = record.best.document() if record.best and not result.edited else None
-    with drafting(target, {"name": record.name, "kind": kind, "best": best}) as draft:
+    # For a later stage, which PEFT's settings would not tell.
+    amended = result.config.model.model_dump(include=AMENDING_KEYS, exclude_defaults=True)
+    manifest = {"name": record.name, "kind": kind, "best": best, "model": amended}
+    with drafting(target, manifest) as draft:
         written = write_export(
             result, base, draft, dtype if whole else None, llama_cpp, check=check
         )
@@ -79,7 +82,9 @@ def _base(result: Result, *, needed: bool) -> Model | None:
     path, trained = Path(result.config.model.path), result.record.model
     here = os.path.exists(path)  # noqa: PTH110 (never raises)
     absent = path.is_absolute() and not here and str(path) == trained.path
-    if needed or not absent or result.config.model.quantize or may_be_wrapped(trained.type or ""):
+    section = result.config.model
+    needed = needed or bool(section.quantize or section.special_tokens or section.rope_scaling)
+    if needed or not absent or may_be_wrapped(trained.type or ""):
         return result.open_base()
     events.say(f"{path} is not here, so the adapter's shapes were not checked against it.")
     return None

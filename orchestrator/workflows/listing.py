@@ -22,14 +22,8 @@ FIELDS = (
 
 def list_runs(output: Path) -> list[dict[str, Any]]:
     """Oldest first. One that cannot be read is listed as such, and does not hide the others."""
-    try:
-        folders = [output] if _is_run(output) else sorted(filter(_is_run, output.iterdir()))
-    except OSError as error:
-        raise InputError(
-            f"{output}: {error.strerror}. Name the folder that the config calls `output`."
-        ) from None
     runs = []
-    for folder in folders:
+    for folder in run_folders(output):
         path = folder.absolute()
         name = path.resolve().name if folder == output else path.name
         run: dict[str, Any] = {"name": name, "path": str(path), "status": "unreadable"}
@@ -45,6 +39,15 @@ def list_runs(output: Path) -> list[dict[str, Any]]:
             events.warn(str(error))
         runs.append(run)
     return sorted(runs, key=lambda run: run["started"] or "~")
+
+
+def run_folders(output: Path) -> list[Path]:
+    try:
+        return [output] if _is_run(output) else sorted(filter(_is_run, output.iterdir()))
+    except OSError as error:
+        raise InputError(
+            f"{output}: {error.strerror}. Name the folder that the config calls `output`."
+        ) from None
 
 
 def _is_run(folder: Path) -> bool:

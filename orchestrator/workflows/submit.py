@@ -22,6 +22,7 @@ def submit_config(
     *,
     address: str | None = None,
     run: str | None = None,
+    replace: bool = False,
     detach: bool = False,
     fetch: Path | None = None,
     shared: Sequence[Path] = (),
@@ -41,7 +42,7 @@ def submit_config(
         inputs = gather_inputs(config, rooted, shared, send_env)
         package = build_package(inputs.config, inputs.uploads)
         api = JobsApi(address)
-        status = _follow(api, start_or_join(api, command, inputs, package), detach)
+        status = _follow(api, start_or_join(api, command, inputs, package, replace=replace), detach)
     if fetch and status != 2:
         try:
             fetch_run(api, cluster_output(config, rooted), config.name, fetch / config.name)

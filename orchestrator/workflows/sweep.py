@@ -16,6 +16,7 @@ from orchestrator.runs.endings import explain_error
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, run_location
 from orchestrator.runs.record import Record
+from orchestrator.runs.replacing import delete_replaced
 from orchestrator.runs.sweep import SweepRecord
 from orchestrator.tracking import check_tracking, tracked
 from orchestrator.training.inputs import Inputs
@@ -58,6 +59,7 @@ def run_sweep(
 
         state, stored = open_state(space, folder)
         if stored and (winner := finished_winner(state, stored)):
+            delete_replaced(run_location(config), mirror)
             _show_result(stored, winner, folder, mirror)
             return stored
 
@@ -86,6 +88,7 @@ def run_sweep(
                 winner = deliver_winner(
                     best, trials.inputs(best.number, best.params), state, groups
                 )
+        delete_replaced(run_location(config), mirror)
         _show_result(result := state.record(), winner, folder, mirror)
         return result
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError, RunFailed
+from orchestrator.errors import RunFailed
 from orchestrator.evaluation.judge import check_judge
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
@@ -17,10 +17,11 @@ from orchestrator.runs.delivery import result_of
 from orchestrator.runs.endings import explain_nothing_learnt
 from orchestrator.runs.events import RunFinished, RunStarted
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import begun_run, warn_of_changed_test
+from orchestrator.runs.identity import WouldChange, begun_run, warn_of_changed_test
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, place_of, run_location
 from orchestrator.runs.record import Record
+from orchestrator.runs.replacing import delete_replaced
 from orchestrator.runs.resuming import mend_finished, refuse_to_start_again
 from orchestrator.runs.tokens import store_tokens
 from orchestrator.tracking import tracked
@@ -62,6 +63,7 @@ def train_run(
             with _published(attempt, report):
                 attempt.run(pool, until_step)
         if record.status == "finished":
+            delete_replaced(location, mirror)
             emit_result(record, folder, mirror)
         return record
 
@@ -79,7 +81,7 @@ def emit_result(record: Record, folder: RunFolder, mirror: Mirror | None) -> Non
 
 def _check_command(config: Config, folder: RunFolder) -> None:
     if folder.sweep_file.exists():
-        raise InputError(
+        raise WouldChange(
             f"{folder.path} holds a sweep. `raysft sweep` goes on with it; to train, choose another name."
         )
     if config.sweep:
@@ -97,7 +99,9 @@ def _keep_finished(finished: Record, attempt: Attempt) -> None:
     mend_finished(folder, finished, attempt.inputs.model.save_tokenizer)
     store_tokens(attempt.inputs.data, folder, finished)
     attempt.inputs.lineage.store(folder, finished)
-    events.say(f"{folder.path} has already finished. To train again, choose another name.")
+    events.say(
+        f"{folder.path} has already finished. To train again, choose another name, or add --replace."
+    )
     warn_of_changed_test(finished, attempt.record)
 
 

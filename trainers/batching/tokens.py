@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from trainers.job import TrainJob
+
 FORMAT = 1
 SCHEMA = pa.schema(
     [
@@ -50,11 +52,16 @@ class TokenSequence:
 class TokenFile:
     """Memory-mapped, so the workers of a node share one copy."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, with_prompts: bool = False) -> None:
+        """If `with_prompts`, every token but a sequence's first is labelled."""
+        self.path, self._with_prompts = path, with_prompts
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self.lengths: np.ndarray = self._table["scored_length"].to_numpy()
         self.labelled_counts: np.ndarray = self._table["labelled_count"].to_numpy()
+        if with_prompts:
+            chunks = self._table["input_ids"].chunks
+            self.lengths = np.concatenate([chunk.value_lengths().to_numpy() for chunk in chunks])
+            self.labelled_counts = self.lengths - 1
         self.starts_row: np.ndarray = np.diff(self._table["row"].to_numpy(), prepend=-1) != 0
         self.row_of: np.ndarray = self.starts_row.cumsum() - 1
         self._row_bounds = np.append(np.flatnonzero(self.starts_row), len(self._table))
@@ -73,12 +80,18 @@ class TokenFile:
         return int(self.labelled_counts[self.sequences_in(rows)].sum())
 
     def sequence(self, index: int) -> TokenSequence:
+        input_ids = self._table["input_ids"][index].values.to_numpy()
+        if self._with_prompts:
+            return TokenSequence(input_ids, np.arange(len(input_ids)) > 0)
         return TokenSequence(
-            self._table["input_ids"][index].values.to_numpy(),
-            self._table["labelled"][index].values.to_numpy().astype(bool),
+            input_ids, self._table["labelled"][index].values.to_numpy().astype(bool)
         )
 
     def origin(self, row: int) -> tuple[int, int]:
         """The index of the row's file among its split's files, and its line there."""
         first = self.sequences_of(row)[0]
         return self._table["file"][first].as_py(), self._table["line"][first].as_py()
+
+
+def training_file(job: TrainJob) -> TokenFile:
+    return TokenFile(job.train_tokens, with_prompts=job.on_prompts)

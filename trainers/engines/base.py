@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 from trainers.batching.batches import Batch
 from trainers.distributed.ranks import Ranks
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
+from trainers.modeling.adapter import RATE_RATIO
 from trainers.modeling.forward import Scores
 
-Moment = Literal["exp_avg", "exp_avg_sq"]
-MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")
+Moment = str
+"""The name of a tensor that an optimizer keeps for a parameter."""
+MOMENTS = ("exp_avg", "exp_avg_sq")
 Loss = Callable[[Scores], torch.Tensor]
 FIRST_LOSS_SCALE, LOSS_SCALE_WINDOW = 2.0**16, 1000
 
@@ -51,6 +53,9 @@ class Engine(ABC):
 
 class OptimizerState(ABC):
     """What a checkpoint keeps of an optimizer."""
+
+    def moments(self, parameter: nn.Parameter) -> dict[Moment, torch.dtype]:
+        return dict.fromkeys(MOMENTS, torch.float32)
 
     @abstractmethod
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
@@ -99,26 +104,33 @@ class Optimizer(OptimizerState):
 def adamw(
     parameters: Sequence[nn.Parameter], spec: OptimizerSpec, apart: Container[nn.Parameter] = ()
 ) -> torch.optim.AdamW:
+    groups = parameter_groups(parameters, spec, apart)
+    return torch.optim.AdamW(groups, lr=spec.lr, betas=spec.betas, eps=spec.eps, fused=True)
+
+
+def parameter_groups(
+    parameters: Sequence[nn.Parameter], spec: OptimizerSpec, apart: Container[nn.Parameter] = ()
+) -> list[dict[str, Any]]:
     """Biases and norms don't decay, as in transformers' trainer. `apart` get groups of their own."""
-    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    groups: dict[tuple[float, float, bool], list[nn.Parameter]] = {}
     for parameter in parameters:
         matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-        groups.setdefault((matrix or not spec.weight_decay, parameter in apart), []).append(
-            parameter
-        )
-    return torch.optim.AdamW(
-        [
-            {"params": members, "weight_decay": spec.weight_decay if decays else 0.0}
-            for (decays, _), members in groups.items()
-        ],
-        lr=spec.lr,
-        betas=spec.betas,
-        eps=spec.eps,
-        fused=True,
-    )
+        kind = spec.weight_decay * matrix, getattr(parameter, RATE_RATIO, 1.0), parameter in apart
+        groups.setdefault(kind, []).append(parameter)
+    return [
+        {"params": members, "weight_decay": decay, RATE_RATIO: ratio}
+        for (decay, ratio, _), members in groups.items()
+    ]
+
+
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group[RATE_RATIO]
 
 
 def set_adam_steps(optimizer: torch.optim.Optimizer, steps: int) -> None:
     for state in optimizer.state.values():
-        if "step" in state:
+        if isinstance(state.get("step"), torch.Tensor):
             state["step"].fill_(steps)
+        elif "step" in state:
+            state["step"] = steps

@@ -17,7 +17,16 @@ from torch import nn
 
 from trainers.batching.batches import Batch
 from trainers.distributed.ranks import Ranks
-from trainers.engines.base import MOMENTS, Engine, Loss, Moment, Optimizer, adamw, set_adam_steps
+from trainers.engines.base import (
+    MOMENTS,
+    Engine,
+    Loss,
+    Moment,
+    Optimizer,
+    adamw,
+    set_adam_steps,
+    set_rate,
+)
 from trainers.engines.deepspeed_config import Sizes, deepspeed_config
 from trainers.events import WorkerError
 from trainers.job import EngineSpec, ModelSpec, OptimizerSpec
@@ -223,8 +232,7 @@ class DeepSpeedOptimizer(Optimizer):
         return scores
 
     def step(self, lr: float) -> float:
-        for group in self._zero.optimizer.param_groups:
-            group["lr"] = lr
+        set_rate(self._zero.optimizer, lr)
         if self._dtype == torch.float16:
             # It raises when it overflows at the smallest scale; the loop reports that better.
             self._zero.optimizer.loss_scaler.raise_error_at_min_scale = False

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainers.batching.batches import Batcher, MicroBatch
 from trainers.batching.load_balancing import Costs
-from trainers.batching.tokens import TokenFile
+from trainers.batching.tokens import TokenFile, training_file
 from trainers.engines.base import Engine
 from trainers.events import Notice, Report
 from trainers.job import TrainJob
@@ -39,10 +39,12 @@ class Passes:
     ) -> None:
         self._job, self._base, self._timer = job, base, timer
         self._engine, self._model, self._ranks = base.engine, base.engine.model, base.engine.ranks
-        self.train, self.objective = TokenFile(job.train_tokens), create_objective(job.objective)
+        self.train, self.objective = training_file(job), create_objective(job.objective)
         if self._ranks.device.type != "cpu":
             _warn_of_missing_kernels(base.engine, report)
         self.mode = self._probe(report)
+        if job.neftune_alpha:  # Each row has noise of its own.
+            self.mode = replace(self.mode, shared_prefixes=False)
         self.batcher = self._make_batcher()
         self.routers: RouterWatch | None = None
         self._add_hooks(cleanup)

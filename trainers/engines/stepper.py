@@ -17,6 +17,7 @@ from trainers.modeling.adapter import Adapter
 from trainers.modeling.coverage import coverage
 from trainers.modeling.forward import Scores
 from trainers.modeling.module_map import is_within
+from trainers.modeling.neftune import EmbeddingNoise
 from trainers.modeling.routing import DEFAULT_BALANCE
 from trainers.step_timer import StepTimer
 from trainers.stepper import Step, StepResult, Tally
@@ -32,7 +33,10 @@ class EngineStepper:
         self._cleanup.callback(self._optimizer.close)
         self.members = [TrainState(job, engine, adapter, self._optimizer, self._idle_step)]
         self._passes = Passes(job, base, report, timer, self._cleanup)
-        self.objective = self._passes.objective
+        self.objective, self._noise = self._passes.objective, None
+        if job.neftune_alpha:
+            embeddings = self._model.get_input_embeddings()
+            self._noise = EmbeddingNoise(embeddings, job.neftune_alpha, job.seed, self._cleanup)
         report(Ready(coverage(self._model, base.module_map) | self._passes.setup))
 
     def _choose_trained(self, base: Base) -> Adapter | None:
@@ -90,6 +94,8 @@ class EngineStepper:
             return share * (loss_weight * sums[0] + balance_weight * scores.balance_sum)
 
         for micro in self._passes.batcher.batches(self._passes.train, rows):
+            if self._noise:
+                self._noise.expect(self.members[0].progress.step + 1, micro)
             self._optimizer.accumulate(micro.batch, partial(loss, micro), last=micro.last)
             self._timer.tokens += micro.batch.input_ids.numel() // self.ranks.cp.size
         return totals

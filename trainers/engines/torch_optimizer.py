@@ -17,7 +17,9 @@ from trainers.engines.base import (
     Optimizer,
     adamw,
     set_adam_steps,
+    set_rate,
 )
+from trainers.engines.eight_bit import EIGHT_BIT_MOMENTS, adamw_8bit, eight_bit_parameters
 from trainers.job import OptimizerSpec
 from trainers.modeling.forward import Scores
 
@@ -29,13 +31,20 @@ class TorchOptimizer(Optimizer):
         self, engine: Engine, trained: Sequence[nn.Parameter], spec: OptimizerSpec
     ) -> None:
         self._engine, self._trained, self._hooks = engine, list(trained), ExitStack()
-        # One operation takes many tensors, but only those of one mesh.
-        self._parts: dict[object, list[nn.Parameter]] = {}
+        self._narrow = eight_bit_parameters(engine.model, trained) if spec.eight_bit else set()
+        self._parts: dict[tuple[object, bool], list[nn.Parameter]] = {}
         for parameter in trained:
-            self._parts.setdefault(_mesh(parameter), []).append(parameter)
-        self._adams = {mesh: adamw(part, spec) for mesh, part in self._parts.items()}
+            self._parts.setdefault(self._part_of(parameter), []).append(parameter)
+        self._adams = {
+            key: adamw_8bit(part, spec) if key[1] else adamw(part, spec)
+            for key, part in self._parts.items()
+        }
         self._max_norm = spec.max_grad_norm or math.inf
         self.set_loss_scale(FIRST_LOSS_SCALE)
+
+    def _part_of(self, parameter: nn.Parameter) -> tuple[object, bool]:
+        """One operation takes many tensors, but only those of one mesh."""
+        return getattr(parameter, "device_mesh", None), parameter in self._narrow
 
     def _backward(self, module: nn.Module, batch: Batch, loss: Loss) -> Scores:
         scores = Scores(*module(batch))
@@ -44,23 +53,25 @@ class TorchOptimizer(Optimizer):
 
     def step(self, lr: float) -> float:
         norms = []
-        for mesh, part in self._parts.items():
-            self._scaler.unscale_(self._adams[mesh])
+        for key, part in self._parts.items():
+            self._scaler.unscale_(self._adams[key])
             gradients = [p.grad for p in part if p.grad is not None]
             norms.append(self._engine.read(nn.utils.get_total_norm(gradients)))
         norm = (total := nn.utils.get_total_norm(norms)).item()
-        for mesh, adam in self._adams.items():
+        for key, adam in self._adams.items():
             if math.isfinite(norm):
                 if norm > self._max_norm:
-                    nn.utils.clip_grads_with_norm_(self._parts[mesh], self._max_norm, total)
-                for group in adam.param_groups:
-                    group["lr"] = lr
+                    nn.utils.clip_grads_with_norm_(self._parts[key], self._max_norm, total)
+                set_rate(adam, lr)
                 adam.step()
             adam.zero_grad()
         self._scaler.update()
         if self.loss_scale < 1:  # What overflows unscaled has diverged.
             self.set_loss_scale(1.0)
         return norm
+
+    def moments(self, parameter: nn.Parameter) -> dict[Moment, torch.dtype]:
+        return EIGHT_BIT_MOMENTS if parameter in self._narrow else super().moments(parameter)
 
     def read(self, parameter: nn.Parameter, moment: Moment | None = None) -> torch.Tensor:
         if moment is None:
@@ -76,7 +87,7 @@ class TorchOptimizer(Optimizer):
             self._assign(held, value)
 
     def _moment(self, parameter: nn.Parameter, moment: Moment) -> torch.Tensor | None:
-        return self._adams[_mesh(parameter)].state.get(parameter, {}).get(moment)
+        return self._adams[self._part_of(parameter)].state.get(parameter, {}).get(moment)
 
     def _assign(self, held: torch.Tensor, value: torch.Tensor) -> None:
         held.copy_(value)
@@ -101,7 +112,3 @@ class TorchOptimizer(Optimizer):
         self._hooks.close()
         for adam in self._adams.values():
             adam.state.clear()
-
-
-def _mesh(parameter: nn.Parameter) -> object:
-    return getattr(parameter, "device_mesh", None)

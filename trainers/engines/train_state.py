@@ -20,7 +20,7 @@ from trainers.checkpoints.tensor_files import (
     save_tensors,
     write_shards,
 )
-from trainers.engines.base import MOMENTS, Engine, Moment, OptimizerState
+from trainers.engines.base import Engine, Moment, OptimizerState
 from trainers.job import TrainJob
 from trainers.modeling.adapter import WEIGHTS_FILE, Adapter
 from trainers.modeling.coverage import element_count
@@ -118,7 +118,7 @@ class TrainState:
                 self._optimizer.write(parameter, stored.get(f"{name}.{MASTER}", weights[name])())
             self._idle_step()
             for name, parameter in self._trained.items():
-                for moment in MOMENTS:
+                for moment in self._optimizer.moments(parameter):
                     self._optimizer.write(parameter, stored[f"{name}.{moment}"](), moment)
         if self.average:
             self.average.restore(folder)
@@ -126,14 +126,13 @@ class TrainState:
         self._optimizer.set_loss_scale(state.loss_scale)
 
     def _optimizer_tensors(self) -> dict[str, Pending]:
-        kinds: dict[str, Moment | None] = {moment: moment for moment in MOMENTS}
-        if self._weight_dtype != torch.float32:
-            kinds[MASTER] = None
-        return {
-            f"{name}.{suffix}": self._pending(parameter, moment, torch.float32)
-            for name, parameter in self._trained.items()
-            for suffix, moment in kinds.items()
-        }
+        tensors = {}
+        for name, parameter in self._trained.items():
+            for moment, dtype in self._optimizer.moments(parameter).items():
+                tensors[f"{name}.{moment}"] = self._pending(parameter, moment, dtype)
+            if self._weight_dtype != torch.float32:
+                tensors[f"{name}.{MASTER}"] = self._pending(parameter, None, torch.float32)
+        return tensors
 
     def _pending(
         self, parameter: nn.Parameter, moment: Moment | None, dtype: torch.dtype

@@ -39,7 +39,7 @@ class StoredAdapter:
         )
         if absent:  # PEFT refuses an adapter with no target, and a rank's layers may have none.
             model.add_module(SPARE, nn.Linear(1, 1, device="meta"))
-        adapter = Adapter(model, spec, 0, torch.device("cpu"), torch.Tensor.detach)
+        adapter = Adapter(model, spec, 0, torch.device("cpu"), torch.Tensor.detach, blank=True)
         adapter.parameters = {n: p for n, p in adapter.parameters.items() if SPARE not in n}
 
         shapes = self._tensors.shapes.items()

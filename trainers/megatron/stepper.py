@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from megatron.core import mpu, tensor_parallel
 
 from trainers.batching.batches import Batch, Batcher, MicroBatch
-from trainers.batching.tokens import TokenFile
+from trainers.batching.tokens import TokenFile, training_file
 from trainers.checkpoints.average import WeightAverage
 from trainers.checkpoints.state import OPTIMIZER_FOLDER, WEIGHTS_FOLDER, CheckpointState
 from trainers.checkpoints.tensor_files import save_tensors
@@ -54,7 +54,7 @@ class MegatronStepper:
         self._settings: dict[str, Any] = json.loads((self._folder / "config.json").read_text())
         arguments["padding_free"] = self._settings["model_type"] not in UNPACKED_ARCHITECTURES
         # It warms its kernels up on a row this long: by default, all the positions that the model has.
-        arguments["max_length"] = int(TokenFile(job.train_tokens).lengths.max())
+        arguments["max_length"] = int(training_file(job).lengths.max())
         self._host = Host({"model_type": swift_model_type(self._settings), **arguments}, job.seed)
         # ms-swift turns packing off by itself for some attention backends.
         self._packed: bool = self._host.args.padding_free
@@ -213,7 +213,7 @@ class MegatronStepper:
         self.progress = CheckpointState.read(folder).progress
         if self.progress.step:
             # A step with no label and no rate, for the optimizer to make its state.
-            feeds = self._feeds(TokenFile(self._job.train_tokens), [], self._new_tally())
+            feeds = self._feeds(training_file(self._job), [], self._new_tally())
             self._host.take_step(feeds, 0.0)
             with self._host.weights_in_place():
                 self._state.restore(folder / OPTIMIZER_FOLDER, self.progress.step)

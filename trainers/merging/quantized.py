@@ -7,11 +7,10 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels.packing import Nf4
-from trainers.merging.changes import Change
+from trainers.merging.changes import Change, weight_reader
 from trainers.modeling.expert_files import ExpertFiles
 from trainers.modeling.quantization import nf4_modules, through_nf4
 from trainers.modeling.quantized_experts import packable_experts
-from trainers.modeling.stored_names import StoredNames
 from trainers.storage.stored_tensors import StoredTensors
 
 
@@ -24,18 +23,10 @@ def nf4_changes(
     experts: bool,
 ) -> dict[str, Change]:
     """Blocks are cut from a weight as it is loaded, which may be a part of a stored tensor."""
-    names = StoredNames(skeleton)
-    destinations = {name: names.destination(name) for name in base.shapes}
-    same = {d.key: name for name, d in destinations.items() if not d.converted}
-    rearranged = {
-        key: group for group, made in names.rearranged(destinations, base.shapes) for key in made
-    }
+    stored = weight_reader(skeleton, base)
 
     def read(key: str, inputs_first: bool, _expert: int | None) -> torch.Tensor:
-        if key in same:
-            weight = base.read(same[key])
-        else:
-            weight = names.convert({name: base.read(name) for name in rearranged[key]})[key]
+        weight = stored(key)
         values = through_nf4(weight.T if inputs_first else weight, config, device)
         return values.T if inputs_first else values
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -14,14 +14,18 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trainers.job import LoraSpec, ModelSpec
+from trainers.modeling.dora import MAGNITUDE, add_magnitudes
 from trainers.modeling.expert_lora import divide_factors, use_factored_forward
 from trainers.modeling.experts import packing_of
 from trainers.modeling.lora_linear import use_fused_forward
 from trainers.modeling.module_map import is_within
 from trainers.modeling.precision import in_half
+from trainers.modeling.token_rows import ROWS, add_token_rows
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 NAME = "default"
+RATE_RATIO = "raysft_rate_ratio"
+"""On a parameter, its learning rate over the step's."""
 
 
 class Adapter:
@@ -37,8 +41,9 @@ class Adapter:
         *,
         start: Path | None = None,
         divided: bool = False,
+        blank: bool = False,
     ) -> None:
-        """`start` is a stored adapter, whose values it takes instead.
+        """`start` is a stored adapter, whose values it takes instead. If `blank`, the caller gives them.
 
         If `divided`, the factors of experts go with them to their owners.
         """
@@ -51,12 +56,18 @@ class Adapter:
         with _seen_unsharded(model, saved, whole):
             torch.manual_seed(seed)
             LoraModel(holder, self._config(spec.modules, spec.expert_parameters, 0.0), NAME)
-        for module in model.modules():
-            if isinstance(module, LoraLayer) and spec.dropout:
-                module.lora_dropout[NAME] = nn.Dropout(spec.dropout)
+        self.layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        for layer in self.layers if spec.dropout else ():
+            layer.lora_dropout[NAME] = nn.Dropout(spec.dropout)
+        self._undo, of_base = ExitStack(), None if start or blank else whole
+        if spec.dora:
+            add_magnitudes(self.layers, NAME, of_base)
+        else:
+            use_fused_forward(model, NAME)
+        if spec.token_tables:
+            add_token_rows(model, spec, NAME, of_base, self._undo)
         if start:
             _take_values(model, start)
-        use_fused_forward(model, NAME)
         if divided:
             divide_factors(model, NAME, device)
         self._wrapped = [
@@ -76,11 +87,12 @@ class Adapter:
             for name, buffer in model.state_dict(keep_vars=True).items()
             if f".{NAME}." in name and not isinstance(buffer, nn.Parameter)
         }
-        for parameter in self.parameters.values():
+        for name, parameter in self.parameters.items():
             parameter.data = parameter.data.to(device, torch.float32)
             parameter.requires_grad_(True)
-        self.layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
-        self._undo = use_factored_forward(model, NAME)
+            if ".lora_B." in name or parameter.ndim == 1:  # As in PEFT's LoRA+.
+                setattr(parameter, RATE_RATIO, spec.plus_ratio)
+        self._undo.enter_context(use_factored_forward(model, NAME))
         # The layers whose forward is ours cast their weights themselves.
         ours = [layer for layer in self.layers if "forward" in vars(layer)]
         masters = set(self.parameters.values()) - {p for m in ours for p in m.parameters()}
@@ -102,7 +114,8 @@ class Adapter:
         config = self._config(modules, parameters, 0.0 if parameters else self._spec.dropout)
         config.base_model_name_or_path = base.origin or str(base.folder)
         config.revision = base.revision
-        config.inference_mode = True
+        config.inference_mode, config.use_dora = True, self._spec.dora
+        config.trainable_token_indices = trainable_tokens(self._spec)
         config.save_pretrained(str(folder))
 
     def _peft_rewrites(self, target: str) -> bool:
@@ -129,10 +142,16 @@ class Adapter:
         )
 
 
+def trainable_tokens(spec: LoraSpec) -> dict[str, list[int]] | None:
+    """As PEFT's settings hold them."""
+    return {table: list(spec.tokens) for table in spec.token_tables} or None
+
+
 def read_spec(folder: Path) -> LoraSpec:
     """The inverse of `Adapter.write_config`."""
     config = json.loads((folder / CONFIG_FILE).read_text())
     parameters = config["target_parameters"] or []
+    tables = config.get("trainable_token_indices") or {}
     linears = [name.removesuffix(".weight") for name in parameters if name.endswith(".weight")]
     return LoraSpec(
         rank=config["r"],
@@ -141,6 +160,9 @@ def read_spec(folder: Path) -> LoraSpec:
         expert_parameters=tuple(name for name in parameters if not name.endswith(".weight")),
         saved_modules=tuple(config["modules_to_save"] or []),
         rslora=config["use_rslora"],
+        dora=config.get("use_dora", False),
+        tokens=tuple(next(iter(tables.values()), ())),
+        token_tables=tuple(tables),
     )
 
 
@@ -155,6 +177,8 @@ def _take_values(model: nn.Module, folder: Path) -> None:
 
 def _file_key(name: str) -> str:
     name = name.replace(f".modules_to_save.{NAME}.", ".").replace(f".{NAME}.", ".")
+    if name.endswith((f".{MAGNITUDE}.weight", f".{ROWS}.weight")):
+        name = name.removesuffix(".weight")
     return f"base_model.model.{name}"
 
 

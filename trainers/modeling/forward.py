@@ -19,6 +19,7 @@ from trainers.modeling.divided_rows import DividedRows
 from trainers.modeling.fused_layers import fused_layers
 from trainers.modeling.patching import forward_replaced
 from trainers.modeling.routing import RouterWatch
+from trainers.modeling.token_rows import head_weight
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def scoring(
             precise = torch.promote_types(dtype, head.weight.dtype)  # Some heads stay float32.
             alike = summed and cp.size == 1
             return head_log_probs(
-                states, head.weight, head.bias, targets, shaping, precise, summed=alike
+                states, head_weight(head), head.bias, targets, shaping, precise, summed=alike
             )
 
         # One call of the head, whatever the number of chunks: ZeRO-3 gathers at each call.

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels.gating import gated
 from trainers.kernels.lora import Projection, project
@@ -91,14 +92,9 @@ class LoraForward:
         return [output.unflatten(0, inputs.shape[:-1]).to(inputs.dtype) for output in outputs]
 
     def _projection(self) -> Projection:
-        base, weight = self._base, self._base.weight
+        base = self._base
         # A sharded engine empties this parameter and fills it again, so no view of it is kept.
-        dense: Callable[[], torch.Tensor] = lambda: weight  # noqa: E731
-        if is_nf4(base):
-            dense = partial(unpacked_nf4, weight, base)
-        elif packing := packing_of(base, "weight", weight):
-            dense = partial(unpacked_line, weight, packing)
-        return Projection(dense, base.bias, *self._factors())
+        return Projection(partial(dense_weight, base, base.weight), base.bias, *self._factors())
 
     def _beside_base(self, inputs: torch.Tensor) -> torch.Tensor:
         frozen = self._frozen(inputs)
@@ -113,12 +109,21 @@ class LoraForward:
         return torch.baddbmm(by_copy, rows @ down.mT, up.mT, alpha=self._scale).view_as(frozen)
 
 
+def dense_weight(base: Any, weight: torch.Tensor) -> torch.Tensor:
+    """Outputs by inputs. `weight` is the layer's own, whole and perhaps quantized."""
+    if is_nf4(base):
+        return unpacked_nf4(weight, base)
+    if packing := packing_of(base, "weight", weight):
+        return unpacked_line(weight, packing)
+    return weight.T if isinstance(base, Conv1D) else weight
+
+
 def use_fused_forward(model: nn.Module, adapter: str) -> None:
     for module in model.modules():
         layer: Any = module
         linear = isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
         if linear and adapter in layer.lora_A:
-            factors = partial(_factors_of, layer, adapter)
+            factors = partial(factors_of, layer, adapter)
             dropout = getattr(layer.lora_dropout[adapter], "p", 0.0)
             scale = layer.scaling[adapter]
             layer.forward = LoraForward(layer, layer.base_layer, factors, scale, dropout)
@@ -134,5 +139,5 @@ def join_siblings(model: nn.Module) -> None:
                 forward.siblings = [other for other in found if other.kind == forward.kind]
 
 
-def _factors_of(layer: Any, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
+def factors_of(layer: Any, adapter: str) -> tuple[torch.Tensor, torch.Tensor]:
     return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight

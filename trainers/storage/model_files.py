@@ -17,6 +17,7 @@ from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from trainers.events import WorkerError
 from trainers.job import ModelSpec
+from trainers.storage.amended_model import amended
 from trainers.storage.outages import DISK_ERRORS, Patience, StoreDown, StoreRefused
 from trainers.storage.stores import Store, cached_copy, copy_folder
 
@@ -72,6 +73,10 @@ def copy_from_store(uri: str, *, weights: bool, version: str | None = None) -> P
 
 
 def folder_with_weights(spec: ModelSpec) -> Path:
+    return amended(_published_folder(spec), spec, weights=True)
+
+
+def _published_folder(spec: ModelSpec) -> Path:
     """File locks make the workers of a node download each file once."""
     if spec.origin is None or all(file.exists() for file in weight_files(spec.folder)):
         return spec.folder

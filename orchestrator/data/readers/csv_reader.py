@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -72,8 +72,17 @@ def read(file: TextIO, path: Path, layout: Layout, note: Note) -> Iterator[Recor
     above = [line.strip(' \n",;\t') for line in islice(lines, header.line)][:-1]
     if titles := [line for line in above if line and not line.startswith("sep=")]:
         note(f"its header is on line {header.line}; {quoted(titles[0])} above it is no row")
+    yield from records_under(
+        header, _rows(lines, header, _quoting(head, header), path), path, layout, note
+    )
+
+
+def records_under(
+    header: Header, rows: Iterable[tuple[int, list[str]]], path: Path, layout: Layout, note: Note
+) -> Iterator[Record]:
+    """Each row comes with its line."""
     names = _column_names(header, layout, path)
-    for line, cells in _rows(lines, header, _quoting(head, header), path):
+    for line, cells in rows:
         cells = [cell.strip() for cell in cells] if header.padded else cells
         if not any(cell.strip() for cell in cells) or cells == ["```"]:
             continue

@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from orchestrator.data.layout import AUTO, Layout
-from orchestrator.data.readers import arrow_reader, csv_reader, json_reader, txt_reader
+from orchestrator.data.readers import (
+    arrow_reader,
+    csv_reader,
+    json_reader,
+    txt_reader,
+    workbook_reader,
+)
 from orchestrator.data.readers.records import Note, Record, head_of
 from orchestrator.errors import InputError, first_line
 from orchestrator.files.encodings import decoded
@@ -33,6 +39,7 @@ FORMATS = (
     Format(json_reader.read, (".jsonl", ".json", ".ndjson")),
     Format(csv_reader.read, (".csv", ".tsv")),
     Format(arrow_reader.read, (".parquet", ".arrow"), arrow_reader.MAGIC),
+    Format(workbook_reader.read, (".xlsx", ".xlsm", ".xls", ".ods"), workbook_reader.MAGIC),
     Format(txt_reader.read, (".txt",)),
 )
 DATA_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
@@ -42,8 +49,6 @@ NAME_THE_ENCODING = (
 )
 GZIP = b"\x1f\x8b"
 OTHER_FILES = {
-    b"PK\x03\x04": "is a spreadsheet or a zip archive. Save it as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "is an Office file. Save it as CSV UTF-8",
     b"%PDF-": "is a PDF. Extract its text into JSONL",
     **dict.fromkeys(
         (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY", b"7z\xbc\xaf"),

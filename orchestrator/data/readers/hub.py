@@ -117,7 +117,7 @@ def _split_files(repository: Repository, source: Source, split: str) -> Files:
             return splits[name]
     raise InputError(
         f"{source.hub} has no split {source.split or split}. Set `split` to one of "
-        f"{', '.join(splits)}; `rows` takes a part of it."
+        f"{', '.join(splits)}; `rows` or `sample` takes a part of it."
     )
 
 

@@ -2,12 +2,11 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, takewhile
+from itertools import compress, groupby, islice, takewhile
 from pathlib import Path
 
 from orchestrator import events
@@ -22,11 +21,14 @@ from orchestrator.errors import InputError
 from orchestrator.files.remote import local_data
 from orchestrator.files.text import file_sha256
 from orchestrator.templates.conversation import BadRow
+from trainers.batching.order import shuffled
 
 # What `Dataset.map` leaves beside a saved dataset: its rows once more, changed.
 MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 # Rows have fields of these names, but so do settings and keys.
 SETTINGS_NAMES = {"user", "system", "context", "target", "input", "output", "tools", "from", "role"}
+# Beside those of the hold-out and the mix.
+SAMPLE_STREAM = 2**32 - 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class DataFile:
     limit: int | None
     """Of rows, for all the files of that source together."""
     encoding: str | None = None
+    sample: tuple[float, int] | None = None
+    """A number or a share of rows, for those files together too, and the seed that draws them."""
 
     def identity(self) -> list[object]:
         """All that decides which rows it gives, wherever it lies."""
@@ -47,14 +51,24 @@ class DataFile:
             self.encoding,
             {k: v for k, v in vars(self.layout).items() if v is not None},
         ]
-        return [self.sha256, *reading, self.source, self.limit]
+        return [self.sha256, *reading, self.source, self.limit, *(self.sample or ())]
 
 
-def find_files(split: str, sources: list[Source], others: Sequence[Source] = ()) -> list[DataFile]:
+def find_files(
+    split: str, sources: list[Source], others: Sequence[Source] = (), seed: int = 0
+) -> list[DataFile]:
     """`others` are the sources of the other splits, whose files a folder or a glob leaves out."""
     with _blamed_on(split):
         return [
-            DataFile(path, file_sha256(path), Layout.of(s), index, s.rows, s.encoding)
+            DataFile(
+                path,
+                file_sha256(path),
+                Layout.of(s),
+                index,
+                s.rows,
+                s.encoding,
+                (s.sample, seed) if s.sample else None,
+            )
             for index, s in enumerate(sources)
             for path in source_paths(s, split, others)
         ]
@@ -79,12 +93,22 @@ def records_of(
     files: list[DataFile], note: Callable[[int, str], None] = lambda file, text: None
 ) -> Iterator[tuple[int, Record]]:
     """Each with the index of its file."""
-    taken: Counter[int] = Counter()
-    for index, file in enumerate(files):
-        left = None if file.limit is None else file.limit - taken[file.source]
-        records = read_records(file.path, file.layout, partial(note, index), file.encoding)
-        for record in islice(records, left):
-            taken[file.source] += 1
+    for _, group in groupby(enumerate(files), lambda pair: pair[1].source):
+        first = (own := list(group))[0][1]
+        records: Iterator[tuple[int, Record]] = islice(_records(own, note), first.limit)
+        if first.sample:
+            wanted, seed = first.sample
+            count = sum(1 for _ in _records(own, lambda file, text: None))
+            wanted = max(1, round(wanted * count)) if wanted < 1 else wanted
+            records = compress(records, shuffled(count, seed, SAMPLE_STREAM) < wanted)
+        yield from records
+
+
+def _records(
+    files: list[tuple[int, DataFile]], note: Callable[[int, str], None]
+) -> Iterator[tuple[int, Record]]:
+    for index, file in files:
+        for record in read_records(file.path, file.layout, partial(note, index), file.encoding):
             yield index, record
 
 

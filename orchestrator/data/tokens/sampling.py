@@ -16,7 +16,7 @@ from orchestrator.data.tokens.writer import TokenWriter
 from orchestrator.errors import InputError
 from trainers.batching.order import shuffled
 
-MOST_HELD_OUT, MOST_GROWTH = 1000, 100
+MOST_HELD_OUT, MOST_GROWTH, WATCHED_ROWS = 1000, 100, 16
 # Holding out so many costs less than a prompt on both sides would.
 FEW_ROWS = 100
 # Epochs draw from streams 0, 1, 2 and so on.
@@ -108,8 +108,17 @@ def held_groups(groups: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     return np.isin(members, chosen or [sizes.argmin()])
 
 
-def mixed(train: Split, weights: list[float], seed: int) -> Split:
-    """After the hold-out, so that no copy of a validation row is trained on."""
+def some_of(train: Split, seed: int) -> Split:
+    """Stands in for the validation rows of a run that has none. They stay in `train`."""
+    chosen = shuffled(train.counts.kept, seed, HOLD_OUT_STREAM) < WATCHED_ROWS
+    counts = Counts(rows=int(chosen.sum()), paired=train.counts.paired)
+    return replace(_selected(train, chosen, counts, "some", WATCHED_ROWS, seed), name="validation")
+
+
+def mixed(
+    train: Split, weights: list[float], seed: int, mix: str | int = "up"
+) -> tuple[Split, list[tuple[int, int]]]:
+    """With each source's rows, before and after. It follows the hold-out, so no copy is validated on."""
     [files] = metadata.read_columns(train.metadata, "file")
     sources = np.array([file.source for file in train.files])[files]
     sizes = np.bincount(sources, minlength=len(weights))
@@ -117,14 +126,18 @@ def mixed(train: Split, weights: list[float], seed: int) -> Split:
         empty = next(file for file in train.files if not sizes[file.source])
         raise InputError(f"data.train: {empty.path} has a weight, but no row to train on.")
     shares = np.array(weights) / max(weights)
-    if not (targets := (sizes / shares).max() * shares).sum() <= MOST_GROWTH * len(sources):
+    if isinstance(mix, int):
+        targets = mix * shares / shares.sum()
+    else:
+        targets = (max if mix == "up" else min)(sizes / shares) * shares
+    if not targets.sum() <= MOST_GROWTH * len(sources):
         raise InputError(
             f"data.train: these weights would make {targets.sum():,.0f} rows of {len(sources):,}. "
-            "Bring them nearer to the sets' sizes, or limit the large set with `rows`."
+            "Bring them nearer to the sets' sizes, or set data.mix to `down` or to a number of rows."
         )
     copies = np.empty(len(sources), dtype=np.int64)
     for source, (size, target) in enumerate(zip(sizes.tolist(), targets, strict=True)):
-        each, extra = divmod(round(target), size)
+        each, extra = divmod(max(1, round(target)), size)
         copies[sources == source] = each + (shuffled(size, seed, MIX_STREAM) < extra)
 
     counts, growth = train.counts, int(copies.sum()) / len(copies)
@@ -133,7 +146,10 @@ def mixed(train: Split, weights: list[float], seed: int) -> Split:
         json_answers=round(counts.json_answers * growth),
         answer_fields={name: round(n * growth) for name, n in counts.answer_fields.items()},
     )
-    return _selected(train, copies, grown, "mixed", weights, seed)
+    split = _selected(train, copies, grown, "mixed", weights, seed, *[mix] * (mix != "up"))
+    return split, list(
+        zip(sizes.tolist(), np.bincount(sources, copies).astype(int).tolist(), strict=True)
+    )
 
 
 def _selected(whole: Split, copies: np.ndarray, counts: Counts, *identity: Any) -> Split:

@@ -90,10 +90,18 @@ class Split:
 
 
 def prepare_split(
-    name: str, data: DataSection, model: Model, others: list[Path | Source], *, paired: bool = False
+    name: str,
+    data: DataSection,
+    model: Model,
+    others: list[Path | Source],
+    *,
+    paired: bool = False,
+    seed: int = 0,
 ) -> Split:
     """`others` are the sources of the other splits."""
-    files = find_files(name, data.with_defaults(getattr(data, name)), data.with_defaults(others))
+    files = find_files(
+        name, data.with_defaults(getattr(data, name)), data.with_defaults(others), seed
+    )
     holds_out = name == "train" and (data.test_fraction or not data.validation)
     group_by = data.group_by if holds_out else None
     layouts = [file.layout for file in files]

@@ -40,7 +40,8 @@ def carry_datasets(job: Job) -> None:
     for split, key in (("train", "dataset"), ("validation", "eval_dataset")):
         sources = [catalogue.source(key, name) for name in settings.names(key)]
         for source in sources if most else ():
-            source["rows"] = min(most, source.get("rows", most))
+            limit = "sample" if "sample" in source else "rows"
+            source[limit] = min(most, source.get(limit, most))
         if split == "train":
             _carry_mix(job, sources)
         common.add_sources(job, split, sources)
@@ -54,9 +55,7 @@ def _carry_mix(job: Job, sources: list[dict[str, Any]]) -> None:
         return
     common.carry_weights(job, "interleave_probs", shares or ["1"] * len(sources), sources)
     if strategy != "interleave_over":
-        settings.lose(
-            "mix_strategy", "the shares are kept, but an epoch lasts until all sets are used"
-        )
+        job.put("data.mix", "down")
 
 
 class _Catalogue:
@@ -128,8 +127,8 @@ def _place(entry: Settings, folder: Path) -> dict[str, Any]:
         problem = "is not read by raysft" if key in entry else "is missing"
         raise entry.refusal(key, f"{problem}; give the rows as a file or a hub dataset")
     if rows := entry.whole("num_samples"):
-        source["rows"] = rows
-        entry.remark("num_samples", "raysft takes the first rows, not a sample, and repeats none")
+        source["sample"] = rows
+        entry.remark("num_samples", "raysft repeats no row, if there are fewer")
     return source
 
 

@@ -41,14 +41,12 @@ def carry_datasets(job: Job) -> None:
         sources = [
             s for given in settings.items(key) for s in _sources(job, key, given, registered)
         ]
-        if any("rows" in source for source in sources):
-            settings.remark(
-                key, "for #N raysft takes the first N rows, not a sample, and repeats none"
-            )
+        if any("sample" in source for source in sources):
+            settings.remark(key, "for #N raysft repeats no row, if there are fewer")
         if split == "train" and (shares := settings.names("interleave_prob")):
             common.carry_weights(job, "interleave_prob", shares, sources)
             if settings.choice("stopping_strategy") != "all_exhausted":
-                settings.lose("interleave_prob", "kept, but an epoch lasts until all sets are used")
+                job.put("data.mix", "down")
         common.add_sources(job, split, sources)
     job.put_if_set("data.columns", columns)
     common.carry_hold_out(job, "split_dataset_ratio")
@@ -85,7 +83,7 @@ def _sources(
     sources = sources or [dict(source)]
     if rows and int(rows):
         for index, each in enumerate(sources):
-            each["rows"] = max(1, (int(rows) + index) // len(sources))
+            each["sample"] = max(1, (int(rows) + index) // len(sources))
     return sources
 
 

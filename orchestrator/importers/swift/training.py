@@ -61,6 +61,7 @@ def carry_megatron(job: Job, workers: int | None) -> None:
     if style not in ("cosine", "linear", "constant"):
         settings.lose("lr_decay_style", "raysft lacks this schedule; cosine stands in")
     job.put("train.schedule", style if style in ("linear", "constant") else "cosine")
+    job.put_if_set("train.min_lr_ratio", settings.number("min_lr") / (job.get("train.lr") or 1))
     share, count = settings.number("lr_warmup_fraction"), settings.whole("lr_warmup_iters")
     job.put("train.warmup", share or count)
     trainer.carry_adamw(job, weight_decay=0.1, beta2=0.95, eps="adam_eps")
@@ -128,7 +129,9 @@ def _carry_template(job: Job) -> None:
     scales = set(settings.choice("loss_scale", "default").split("+"))
     if "last_round" in scales:
         job.put("data.train_on", "last")
-    if scales - {"default", "last_round", "ignore_empty_think"}:
+    if "all" in scales and not job.get("train.objective"):
+        job.put("train.on_prompts", True)
+    if scales - {"default", "last_round", "all", "ignore_empty_think"}:
         settings.lose(
             "loss_scale", "raysft trains on the answers' tokens, all with the same weight"
         )

@@ -23,7 +23,7 @@ class Activations:
 def activations_of(work: Workload, layer: Layer) -> Activations:
     mixing, scan = _mixing(work, layer), _scan(work, layer.scan)
     dense, routed = _dense(work, layer), _experts(work, layer)
-    around = _norms(work, layer) + _streams(work)
+    around = _norms(work, layer) + _streams(work) + _dora(work, layer)
     # Backward meets the MLP first, and has freed what that saved before it comes to attention.
     in_mixer = max(mixing.transient, scan.transient) - dense.saved - routed.saved
     gradients = 2 * work.shape.residual_width * work.itemsize
@@ -36,6 +36,15 @@ def _norms(work: Workload, layer: Layer) -> float:
     if work.megatron or work.shape.fused_norms:
         return layer.norm_width * work.itemsize
     return layer.norm_width * (FLOAT32 + work.full * work.itemsize)
+
+
+def _dora(work: Workload, layer: Layer) -> float:
+    """A magnitude's gradient needs its layer's output; and the gate is not fused, so `down` keeps its input."""
+    if not (work.config.lora and work.config.lora.dora):
+        return 0
+    adapted = [matrix for matrix in layer.matrices if matrix.adapted]
+    gated = sum(matrix.inputs for matrix in adapted if matrix.name.endswith("down_proj"))
+    return (sum(matrix.outputs for matrix in adapted) + gated) * work.itemsize
 
 
 def _streams(work: Workload) -> float:

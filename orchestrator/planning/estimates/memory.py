@@ -19,6 +19,7 @@ from orchestrator.planning.shape import Layer
 from trainers.job import DEEPSPEED_BUCKET, logits_per_chunk
 
 ADAM_MOMENTS = 2 * FLOAT32
+EIGHT_BIT_MOMENTS = 2 * (1 + FLOAT32 / 256)  # A block of 256 has one scale.
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,11 @@ def _head_loss(work: Workload) -> float:
     chunks = math.ceil(work.tokens * shape.vocabulary / logits_per_chunk(on_gpu=work.on_gpu))
     # A chunk's gradient, and its logits.
     held = arriving = work.tokens * shape.vocabulary / chunks * size
-    if work.full or shape.saved_parameters >= shape.embedding:  # The head's own gradient.
-        held += shape.embedding * FLOAT32
+    rows = (
+        bool(work.config.model.special_tokens) and not work.full
+    )  # They go into a copy of the head.
+    if work.full or rows or shape.saved_parameters >= shape.embedding:  # The head's own gradient.
+        held += shape.embedding * (FLOAT32 + rows * size)
         arriving = max(arriving, shape.embedding * size)
     return held + arriving + work.tokens * shape.hidden * (2 * size + FLOAT32)
 
@@ -112,6 +116,9 @@ def _at_rest(work: Workload) -> Memory:
         held = (trained - routed) / (shards if work.full else 1) + routed / ep
         weights += 0 if work.full else held * FLOAT32
         gradients, optimizer = held * FLOAT32, held * ADAM_MOMENTS
+        if work.config.train.optimizer == "adamw_8bit":  # Embeddings keep theirs in float32.
+            tables = min(shape.embedding, held if work.full else shape.saved_parameters)
+            optimizer -= (held - tables) * (ADAM_MOMENTS - EIGHT_BIT_MOMENTS)
         if parallel.engine == "ddp" and world > 1 and work.micro_batches > 1:
             buffers += gradients  # DDP's buckets stand beside them until the last micro-batch.
 

@@ -18,6 +18,10 @@ class Tracker(ABC):
     name: str
     most_open = 1
     """How many runs it can hold open at once."""
+    variables: tuple[str, ...] = ()
+    """Those that it cannot do without, in the environment."""
+    tries_again = False
+    """Whether it is started anew, a while after it has failed."""
 
     def __init__(self, settings: TrackingSection, folder: Path) -> None:
         self.settings, self.folder = settings, folder
@@ -35,6 +39,9 @@ class Tracker(ABC):
     def takes_now(self, feed: Feed) -> bool:
         """If not, it is given that run only at the end."""
         return True
+
+    def flush(self) -> None:  # noqa: B027 (most send by themselves)
+        """There is nothing more to log for now."""
 
     @abstractmethod
     def open(self, feed: Feed) -> AbstractContextManager[Log]:
