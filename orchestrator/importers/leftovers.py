@@ -9,7 +9,8 @@ from orchestrator.importers.job import Job
 from orchestrator.importers.settings import Settings, truth
 
 SECRET = re.compile(
-    r"(.*_)?(token|api_?key|secret|password|access_key\w*|webhook_url)", re.IGNORECASE
+    r"(?!(bos|eos)_token)(.*_)?(token|api_?key|secret|password|access_key\w*|webhook_url)",
+    re.IGNORECASE,
 )
 # Logging, loading, kernels, launching and saving; and the options of a feature that is listed itself.
 NEEDLESS = re.compile(
@@ -68,7 +69,7 @@ REASONS = {
     ),
     r"(mcore_)?ref_(model|adapter)\w*": "DPO's reference is the model that training starts from",
     r"rpo_alpha|pref_ftx|pref_bco_weight|(dpo_)?label_smoothing|ld_alpha": "raysft's DPO loss is the plain one",
-    r"min_lr|lr_scheduler_kwargs|lr_decay_iters": "see train.schedule and train.min_lr_ratio",
+    r"min_lr|eta_min|lr_scheduler_kwargs|lr_decay_iters": "see train.schedule and train.min_lr_ratio",
     r"use_(galore|apollo|badam|adam_mini|muon)|optimizer|optim_config": "raysft trains with AdamW",
     r"(peft_)?use_dora|lora(plus|p)_lr_ratio|neftune_noise_alpha|rope_scaling": "it does not apply to this job",
     r"pissa_init|init_weights|lora_bias|peft|(relora|jagged|lisa)\w*": "raysft trains LoRA, DoRA or all weights",
@@ -76,6 +77,8 @@ REASONS = {
     r"qat|fp8\w*|use_onebitllms|llmcompressor": "raysft does not train for quantized or sparse weights",
     r"(bos|eos)_token|eot_tokens|tokens": "the tokenizer and the chat template decide how a row begins and ends",
     r"(use|enable)_\w+_loss|loss_type|label_smoothing_factor": "the loss is plain cross-entropy",
+    r"lora_(r|target_\w+)": "the job trains no adapter of its own",
+    r"quantize_moe_experts": "experts are quantized only with the rest, by model.quantize=nf4",
     r"train_on_prompt": "see train.on_prompts",
     r"double_quantization|bnb_4bit_use_double_quant": "raysft always quantizes the scales too",
     r"decoder_(first|last)_pipeline_num_layers": "the stages are even; see parallel.layout",

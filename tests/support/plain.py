@@ -65,7 +65,7 @@ def balancing_loss(model, rows):
     return sum(losses) / sum(len(tokens) - 1 for tokens, _ in rows)
 
 
-def load_base(folder, nf4=False, experts=True):
+def load_base(folder, nf4=False, experts=True, **changes):
     """transformers leaves fused `experts` out of NF4, so they are taken through it here."""
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
@@ -74,7 +74,7 @@ def load_base(folder, nf4=False, experts=True):
         bnb_4bit_compute_dtype=torch.float32,
     )
     options = {"quantization_config": quantization, "device_map": "cpu"} if nf4 else {}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options, **changes)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # It computes in bfloat16, with no gradient.
@@ -172,15 +172,27 @@ def _train(folder, train_file, validation_file, start, settings):
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=settings.lr, eps=settings.eps)
+
+    def losses(_step, order):
+        loss = mean_loss(model, batch := [rows[index] for index in order])
+        return loss, loss + balance * balancing_loss(model, batch) if balance else loss
+
+    return follow(model, optimizer, losses, len(rows), held, settings)
+
+
+def follow(model, optimizer, losses, rows, held, settings):
+    """`losses` gives the loss that is shown, and the one that is trained on."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     name = settings.schedule.replace("constant", "constant_with_warmup")
     schedule = get_scheduler(name, optimizer, int(settings.warmup), settings.steps)
     curves = {"loss": [], "grad_norm": [], "lr": [], "val_loss": []}
     for step in range(settings.steps + 1):
         if step:
-            order = rows_of_step(step, len(rows), settings.global_batch, settings.seed)
-            batch = [rows[index] for index in order]
-            loss = mean_loss(model.train(), batch)
-            (loss + balance * balancing_loss(model, batch) if balance else loss).backward()
+            model.train()
+            loss, whole = losses(
+                step, rows_of_step(step, rows, settings.global_batch, settings.seed)
+            )
+            whole.backward()
             curves["loss"].append(loss.item())
             curves["grad_norm"].append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
             curves["lr"].append(schedule.get_last_lr()[0])

@@ -1,7 +1,13 @@
-"""Reads back what the trackers wrote, and stands in for SwanLab's server on loopback."""
+"""Reads back what the trackers wrote, starts MLflow's server, and stands in for SwanLab's."""
 
 import json
+import os
+import socket
+import struct
+import subprocess
+import sys
 import threading
+import time
 from collections import defaultdict
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -112,3 +118,64 @@ def swanlab_server():
         finally:
             server.ended.set()
             server.shutdown()
+
+
+class WandbRun:
+    """The one offline run in a `wandb` folder."""
+
+    def __init__(self, folder):
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+        self.points, self.summary, self.exit_code = defaultdict(list), {}, None
+        for record in map(Record.FromString, _leveldb_records(file.read_bytes())):
+            if record.HasField("run"):
+                self.start = record.run
+            elif record.HasField("exit"):
+                self.exit_code = record.exit.exit_code
+            elif record.HasField("summary"):
+                self.summary |= _items(record.summary.update)
+            elif record.HasField("history"):
+                for key, value in _items(record.history.item).items():
+                    self.points[key].append((record.history.step.num, value))
+
+
+def _items(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def _leveldb_records(data, block=2**15, header=7):
+    """A record may come in pieces, each with a checksum, a length and a kind."""
+    place, parts = header, b""
+    while place + header <= len(data):
+        if block - place % block < header:
+            place += block - place % block
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        parts += data[place + header : (place := place + header + length)]
+        if kind in (1, 4):
+            yield parts
+            parts = b""
+
+
+@contextmanager
+def mlflow_server(folder):
+    """MLflow's own server and its SQL store. Gives its address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    store = {
+        "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
+        "_MLFLOW_SERVER_ARTIFACT_ROOT": str(folder),
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    program = f"from mlflow.server import app; app.run('127.0.0.1', {port})"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], cwd=folder, env=os.environ | store
+    ) as server:
+        try:
+            while socket.socket().connect_ex(("127.0.0.1", port)):
+                assert server.poll() is None
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()

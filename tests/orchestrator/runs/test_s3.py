@@ -14,7 +14,7 @@ from orchestrator.runs.lease import Lease
 from orchestrator.runs.output import opened
 from tests.support import plain, s3
 from tests.support.chaos import Victim
-from tests.support.cli import raysft
+from tests.support.cli import raysft, write_config
 from tests.support.clusters import assert_nothing_left, ray_cluster
 from tests.support.faulty import Answer, faulty_server, passing_on
 from tests.support.runs import Run, assert_same_curves
@@ -179,3 +179,18 @@ def test_a_result_that_the_store_has_lost_is_made_again_for_export(
     store.write(f"adapter/{name}", bytes(store.entry(f"adapter/{name}").size))
     assert raysft(capsys, "export", store.uri, "--to", tmp_path / "out").status == 0
     assert (tmp_path / "out" / name).read_bytes() == (run.folder / "adapter" / name).read_bytes()
+
+
+def test_a_run_in_a_store_is_replaced_and_cleaned(server, make_config, tmp_path, capsys):
+    job = write_config(
+        make_config("output=s3://bucket/again", "train.steps=2"), tmp_path / "job.yaml"
+    )
+    assert raysft(capsys, "train", job).status == 0
+    assert raysft(capsys, "train", job, "lora.rank=2", "--replace").status == 0
+    names = Store("s3://bucket/again").listing()
+    assert {name.split("/")[0] for name in names} == {"run"}
+    assert Run(local_run("s3://bucket/again/run")).record["config"]["lora"]["rank"] == 2
+
+    assert raysft(capsys, "clean", "s3://bucket/again").status == 0
+    gone = set(names) - set(Store("s3://bucket/again").listing())
+    assert gone == {name for name in names if name.startswith("run/checkpoints/")} != set()

@@ -119,7 +119,7 @@ def test_what_conflicts_with_the_adapter_is_refused_by_its_key(
     (template := tmp_path / "other.jinja").write_text(
         "the " + (first.folder / "adapter/chat_template.jinja").read_text()
     )
-    dora = stock_adapter(tiny_model(), tmp_path / "dora", use_dora=True)
+    uneven = stock_adapter(tiny_model(), tmp_path / "uneven", rank_pattern={"q_proj": 2})
     on_head = stock_adapter(tiny_model(), tmp_path / "head", target_modules=["q_proj", "lm_head"])
     for override, told in {
         "lora.rank=2": "lora.rank: is 2, and model.adapter has 4",
@@ -129,7 +129,7 @@ def test_what_conflicts_with_the_adapter_is_refused_by_its_key(
         f"model.template={template}": "model.template",
         f"model.path={tiny_model('qwen3')}": "model.path.*not the base of model.adapter",
         "parallel.engine=megatron": "Megatron has one A factor",
-        f"model.adapter={dora}": "use_dora",
+        f"model.adapter={uneven}": "rank_pattern",
         f"model.adapter={on_head}": "does not fit.*lm_head",
         f"model.adapter={tiny_model()}": "A whole model belongs in model.path",
     }.items():

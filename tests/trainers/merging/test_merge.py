@@ -13,7 +13,7 @@ from transformers.core_model_loading import Chunk, Interleave, Transpose, Weight
 
 from tests.support.shipping import TOKENS, distance, logits, stock_model
 from trainers.events import WorkerError
-from trainers.merging.changes import adapter_changes
+from trainers.merging.changes import adapter_changes, weight_reader
 from trainers.merging.merge import Merge
 from trainers.modeling.adapter import WEIGHTS_FILE
 from trainers.modeling.loading import skeleton
@@ -44,8 +44,8 @@ def save_adapter(base, home, **targets):
 
 def merged(base, home):
     model, trained = skeleton(base, False), StoredTensors([home / "adapter" / WEIGHTS_FILE])
-    changes = adapter_changes(model, home / "adapter", trained)
     stored = StoredTensors([base / SINGLE_FILE])
+    changes = adapter_changes(model, home / "adapter", trained, weight_reader(model, stored))
     merge = Merge(model, stored, trained, changes, torch.float32, keep_ties=False, quantized={})
     list(merge.write(home))
     untied = {"tie_word_embeddings": False} if merge.untied else {}

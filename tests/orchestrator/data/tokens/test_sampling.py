@@ -95,6 +95,37 @@ def test_weights_repeat_rows_but_never_a_held_out_one(prepare, tmp_path, monkeyp
         prepare(train=[sources[0], {**sources[1], "weight": 1e6}])
 
 
+@pytest.mark.parametrize(("mix", "expected"), [("down", (20, 10)), (90, (60, 30)), (9, (6, 3))])
+def test_a_mix_repeats_a_row_only_when_its_source_is_used_up(
+    prepare, tmp_path, capsys, mix, expected
+):
+    sources = [
+        {"path": write_jsonl(tmp_path / f"{name}.jsonl", numbered(name, size)), "weight": weight}
+        for name, size, weight in (("big", 40, 2), ("small", 10, 1))
+    ]
+    seen = Counter(prepare(train=sources, mix=mix)[1]["train"])
+    said = " ".join(capsys.readouterr().out.split())
+    for name, size, wanted in zip(("big", "small"), (40, 10), expected, strict=True):
+        copies = [count for prompt, count in seen.items() if prompt.startswith(name)]
+        assert (sum(copies), len(copies)) == (wanted, min(size, wanted))
+        assert f"{wanted} from its {size}" in said
+
+
+def test_a_sample_is_seeded_and_drawn_from_all_the_files_of_its_source(
+    make_config, prepare, tmp_path
+):
+    (folder := tmp_path / "parts").mkdir()
+    for name in "ab":
+        write_jsonl(folder / f"{name}.jsonl", numbered(name, 100))
+    drawn = prepare(train={"path": folder, "sample": 40})[1]["train"]
+    assert len(set(drawn)) == 40 and {prompt[0] for prompt in drawn} == {"a", "b"}
+    assert max(int(prompt.split()[1]) for prompt in drawn) > 80
+    assert prepare(train={"path": folder, "sample": 0.2})[1]["train"] == drawn
+    sampled = f"data.train={{path: {folder}, sample: 40}}"
+    one, other = (inspect_data(make_config(sampled, f"seed={seed}"))["train"] for seed in (1, 2))
+    assert one["token_sha256"] != other["token_sha256"]
+
+
 def test_a_group_is_held_out_whole(prepare, tmp_path):
     grouped = [row for name in "abcdef" for row in numbered(name, 3, meta={"Customer": name})]
     path = write_jsonl(tmp_path / "rows.jsonl", grouped)
