@@ -5,6 +5,10 @@ class InputError(Exception):
     """The config, the data or the model was refused. Exit status 2."""
 
 
+class WouldChange(InputError):
+    """The folder holds a run that the config does not go on with."""
+
+
 class RunFailed(Exception):
     """The work began and did not finish. Exit status 1."""
 

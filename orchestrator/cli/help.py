@@ -9,7 +9,7 @@ EXAMPLES = {
     "plan": "raysft plan job.yaml --gpu-memory 24",
     "import": "raysft import axolotl.yaml > imported.yaml",
     "schema": "raysft schema > raysft.schema.json",
-    "train": "raysft train job.yaml train.lr=2e-4 train.epochs=1",
+    "train": "raysft train job.yaml name=slower train.lr=2e-4",
     "sweep": "raysft sweep job.yaml name=search sweep.trials=4",
     "submit": "raysft submit job.yaml --address http://127.0.0.1:8265 --fetch runs",
     "doctor": "raysft doctor job.yaml",

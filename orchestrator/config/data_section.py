@@ -93,10 +93,15 @@ class Source(Section):
     sheet: Name | None = None
     """The sheet of a workbook that has rows on several."""
     format: Format | None = None
+    """Replaces `data.format` for this source."""
     columns: Columns | None = None
+    """Replaces `data.columns` for this source."""
     encoding: Encoding | None = None
+    """Replaces `data.encoding` for this source."""
     ignore_fields: Names | None = None
+    """These are ignored beside `data.ignore_fields`."""
     system: str | None = None
+    """Replaces `data.system` for this source."""
 
     @model_validator(mode="after")
     def _names_one_place(self) -> Self:

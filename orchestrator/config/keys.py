@@ -62,6 +62,7 @@ OTHER_NAMES = {
     "stage": "train.objective",
     "rlhf_type": "train.objective",
     "pref_beta": "train.beta",
+    "rate": "train.lr",
     "use_dora": "lora.dora",
     "peft_use_dora": "lora.dora",
     "use_rslora": "lora.rslora",
@@ -159,7 +160,8 @@ def nearest_key(unknown: str) -> str:
     def likeness(key: str) -> float:
         key_parent, _, key_leaf = key.rpartition(".")
         ratio = max(difflib.SequenceMatcher(None, leaf, name).ratio() for name in (key_leaf, key))
-        return ratio + 0.2 * (key_parent == parent)
+        swapped = sorted(leaf) == sorted(key_leaf)
+        return max(ratio, 0.9 * swapped) + 0.2 * (key_parent == parent)
 
     return max((key for key, _ in known_keys()), key=likeness)
 

@@ -60,6 +60,8 @@ def _static_rope(kind: Any) -> Any:
 
 def _interval(value: Any) -> Any:
     words = {"auto": None, "none": "never", "off": "never", "false": "never"}
+    if value is None:
+        return None
     value = words.get(str(value).lower(), value)
     try:
         return (

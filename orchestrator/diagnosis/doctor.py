@@ -75,7 +75,8 @@ def features_for(config: Config | None, resource: str) -> tuple[list[str], list[
     if config is None:
         return ["train"], [name for name in possible if name != "train"]
     engine = config.parallel.engine
-    wanted = {"train", engine, f"{engine}-cpu", "qlora" if config.model.quantize else "train"}
+    quantizes = config.model.quantize or config.train.optimizer == "adamw_8bit"
+    wanted = {"train", engine, f"{engine}-cpu", "qlora" if quantizes else "train"}
     taken_if_there = set(worker_imports.KERNELS)
     if engine == "auto":
         taken_if_there |= {"deepspeed", "megatron"}

@@ -9,6 +9,7 @@ REMEDIES = {
     "train": "Install raysft there with its `train` extra",
     "deepspeed": "Install raysft there with its `deepspeed` extra",
     "qlora": "Install raysft there with its `qlora` extra",
+    "compressed-tensors": "Install raysft there with its `qlora` extra",
     "megatron": "Install raysft there with its `megatron` extra, and Transformer Engine",
     "megatron-cpu": "Install raysft there with its `megatron` extra",
 }

@@ -61,6 +61,7 @@ FEATURES = {
             "torch.cuda.is_available() and bitsandbytes.cextension.get_native_library()",
         ),
     ),
+    "compressed-tensors": Feature(("compressed_tensors",), ("import compressed_tensors",)),
     # transformers hides a failure of these two, and takes a slow loop that needs far more memory.
     "flash-linear-attention": Feature(
         ("fla",), ("from fla.ops.gated_delta_rule import chunk_gated_delta_rule",)
@@ -88,7 +89,7 @@ FEATURES = {
 }
 KERNELS = ["flash-linear-attention", "causal-conv1d"]
 ON_GPUS = [name for name in FEATURES if name != "megatron-cpu"]
-ON_CPUS = ["train", "deepspeed", "qlora", "megatron-cpu"]
+ON_CPUS = ["train", "deepspeed", "qlora", "compressed-tensors", "megatron-cpu"]
 
 
 class Failure(NamedTuple):

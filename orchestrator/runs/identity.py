@@ -11,7 +11,7 @@ from orchestrator.config.environment import without_secrets
 from orchestrator.config.keys import flattened
 from orchestrator.config.rules import Conflict, settled
 from orchestrator.config.schema import INHERITED_KEYS, Config
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WouldChange
 from orchestrator.models.model import Model
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.record import Record
@@ -42,10 +42,6 @@ class Change:
 
     def __str__(self) -> str:
         return f"{self.key} ({self.how})"
-
-
-class WouldChange(InputError):
-    """The folder holds a run that the config does not go on with."""
 
 
 def as_it_began(config: Config, recorded: RecordedConfig) -> Config:

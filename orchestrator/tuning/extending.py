@@ -4,7 +4,7 @@ from itertools import islice
 
 from orchestrator.config.environment import swept_secrets
 from orchestrator.config.keys import lookup
-from orchestrator.runs.identity import WouldChange
+from orchestrator.errors import WouldChange
 from orchestrator.tuning.checks import refuse_secrets
 from orchestrator.tuning.space import Params, Space, shown
 from orchestrator.tuning.sweep_state import SweepState

@@ -4,9 +4,8 @@ import shutil
 import time
 from pathlib import Path
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WouldChange
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import WouldChange
 from orchestrator.runs.recorded_config import RecordedConfig
 from orchestrator.runs.sweep import SweepRecord, SweepStatus, Trial
 from orchestrator.tuning.policy import Order

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from orchestrator import events
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WouldChange
 from orchestrator.evaluation.judge import check_judge
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import WouldChange
 from orchestrator.runs.output import lasting_output, run_location
 from orchestrator.runs.replacing import holds_run, replaced_runs, set_aside
 from orchestrator.tracking import check_tracking

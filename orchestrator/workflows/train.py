@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.config.idle_keys import idle_key_warnings
 from orchestrator.config.schema import Config
-from orchestrator.errors import RunFailed
+from orchestrator.errors import RunFailed, WouldChange
 from orchestrator.evaluation.judge import check_judge
 from orchestrator.pool.cluster import connected
 from orchestrator.pool.pool import Pool
@@ -17,7 +17,7 @@ from orchestrator.runs.delivery import result_of
 from orchestrator.runs.endings import explain_nothing_learnt
 from orchestrator.runs.events import RunFinished, RunStarted
 from orchestrator.runs.folder import RunFolder
-from orchestrator.runs.identity import WouldChange, begun_run, warn_of_changed_test
+from orchestrator.runs.identity import begun_run, warn_of_changed_test
 from orchestrator.runs.mirror import Mirror
 from orchestrator.runs.output import lasting_output, opened, place_of, run_location
 from orchestrator.runs.record import Record

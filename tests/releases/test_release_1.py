@@ -67,12 +67,14 @@ def test_a_finished_run_and_sweep_keep_their_results(stored, train_on_gloo, caps
 @pytest.mark.parametrize("name", ["finished", "finished-sweep"])
 def test_every_command_opens_them(stored, name, capsys):
     folder = stored / "runs" / name
+    assert raysft(capsys, "export", folder).status == 0
+    assert "1 of these prompts were trained on" in (folder / "export/README.md").read_text()
     scores = evaluate_on_gloo(folder)
     assert (scores["rows"], scores["seen_rows"]) == (1, 1)
     for command in (["export"], ["export", "--merge"], ["report"]):
         assert raysft(capsys, *command, folder).status == 0
     assert "hunter2" not in (folder / "report.html").read_text()
-    assert "1 of these prompts were trained on" in (folder / "export/README.md").read_text()
+    assert "1 unseen prompts" in (folder / "export/README.md").read_text()
     [listed] = json.loads(raysft(capsys, "runs", folder, "--json").out)
     assert (listed["status"], listed["best"]["step"]) == ("finished", 6)
 

@@ -169,8 +169,9 @@ def mlflow_server(folder):
         "MLFLOW_DISABLE_TELEMETRY": "true",
     }
     program = f"from mlflow.server import app; app.run('127.0.0.1', {port})"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
-        [sys.executable, "-c", program], cwd=folder, env=os.environ | store
+        [sys.executable, "-c", program], cwd=folder, env=os.environ | store, **quiet
     ) as server:
         try:
             while socket.socket().connect_ex(("127.0.0.1", port)):

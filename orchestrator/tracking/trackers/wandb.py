@@ -51,11 +51,14 @@ class WeightsAndBiases(Tracker):
         except Exception as error:
             if not self._online:
                 raise
+            import wandb
+
+            wandb.teardown()  # Its service would keep the id of the run that did not start.
             self._online = False
             events.warn(f"W&B {_explain(error)}. The curves are kept offline, for `wandb sync`.")
             run = self._start(feed)
         events.say(f"W&B: {self._where(run, feed)}")
-        first = run.starting_step
+        first = run.step
 
         def log(step: int, values: Scalars) -> None:
             if step >= first:

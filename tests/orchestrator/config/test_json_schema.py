@@ -21,7 +21,7 @@ def test_it_takes_every_config_that_is_shipped(schema):
     files = [*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*/*.yaml")]
     assert len(files) > 5
     for file in files:
-        tree = yaml_text.parse(file.read_text(), str(file)).tree
+        tree = yaml_text.typed(yaml_text.parse(file.read_text(), str(file)).tree)
         assert not [error.message for error in schema.iter_errors(tree)], file
 
 

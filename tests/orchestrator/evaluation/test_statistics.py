@@ -29,7 +29,7 @@ def test_a_few_rows_that_all_change_alike_prove_nothing_and_many_do(size):
         return gain.low * gain.high > 0
 
     assert [sure(rows) for rows in (1, 2, 20)] == [False, False, True]
-    assert paired_gain([0.5], [0.5]).document() == {"gain": 0, "low": 0, "high": 0}
+    assert paired_gain([0.3], [0.3]).document() == {"gain": 0, "low": 0, "high": 0}
 
 
 def test_the_bootstrap_is_paired_and_seeded_and_agrees_with_the_normal_interval():

@@ -37,6 +37,8 @@ def test_an_absent_key_means_their_default(imported, project):
             "beta",
             "decay",
             "min_lr_ratio",
+            "on_prompts",
+            "optimizer",
         },
         exclude_none=True,
     ) == {
@@ -95,7 +97,7 @@ def test_keys_that_carry_over(imported, theirs, ours):
 @pytest.mark.parametrize(
     "line",
     [
-        "use_dora: true",
+        "pissa_init: true",
         "packing: true",
         "template: vicuna",
         "quantization_bit: 8",
@@ -105,7 +107,7 @@ def test_keys_that_carry_over(imported, theirs, ours):
         "val_size: 100",
         "lora_target: q_proj,lm_head",
         "resume_from_checkpoint: saves/earlier",
-        "report_to: wandb",
+        "report_to: comet_ml",
         "lerning_rate: 1e-3",
     ],
 )
@@ -122,7 +124,7 @@ def test_datasets(imported, project):
         "max_samples: 50\nmix_strategy: interleave_over\ninterleave_probs: 0.25,0.75\n"
     )
     assert [source.model_dump(exclude_none=True) for source in result.config.data.train] == [
-        {"path": project / "data/chats.jsonl", "format": "sharegpt", "rows": 30, "weight": 0.25},
+        {"path": project / "data/chats.jsonl", "format": "sharegpt", "sample": 30, "weight": 0.25},
         {
             **{"hub": "acme/tickets", "subset": "2025", "split": "closed", "format": "alpaca"},
             **{"rows": 50, "weight": 0.75},

@@ -37,9 +37,9 @@ def test_a_script(imported, project):
     result = imported(SCRIPT, "run.sh")
     config, parallel = result.config, result.config.parallel
     assert [source.model_dump(exclude_none=True) for source in config.data.train] == [
-        {"path": project / "data/chats.jsonl", "rows": 40},
-        {"hub": "acme/logs", "subset": "eu", "rows": 2},
-        {"hub": "acme/logs", "subset": "us", "rows": 3},
+        {"path": project / "data/chats.jsonl", "sample": 40},
+        {"hub": "acme/logs", "subset": "eu", "sample": 2},
+        {"hub": "acme/logs", "subset": "us", "sample": 3},
     ]
     assert (config.data.columns.prompt, config.data.columns.response) == ("ticket", "fix")
     assert config.lora.targets == ["q_proj", "v_proj"]
@@ -132,7 +132,8 @@ def test_megatron_from_yaml(imported):
     assert (train.recompute, config.data.train_on, config.model.template) == (True, "last", "qwen3")
     assert config.lora.targets == ["q_proj", "k_proj", "v_proj"]
     assert config.env == {"NCCL_DEBUG": "INFO"}
-    assert re.findall(r"job.yaml:\d+: (\w+)", result.lost) == ["target_modules", "min_lr"]
+    assert re.findall(r"job.yaml:\d+: (\w+)", result.lost) == ["target_modules"]
+    assert train.min_lr_ratio == pytest.approx(0.05)
 
 
 def test_a_local_model_and_registered_datasets(imported, project):
@@ -194,7 +195,7 @@ def test_refusals(imported, script, problem):
 def test_subsets_get_the_names_that_the_hub_has(imported):
     given = "swift/self-cognition:empty_think#9 DAMO_NLP/jd:cls modelscope/gsm8k swift/sharegpt:all"
     train = imported(f"swift sft --model acme/base --dataset {given}", "run.sh").config.data.train
-    assert (train[0].hub, train[0].rows) == ("modelscope/self-cognition", 9)
+    assert (train[0].hub, train[0].sample) == ("modelscope/self-cognition", 9)
     assert [source.subset for source in train[:4]] == [None, None, "main", "common-zh"]
 
 

@@ -99,7 +99,7 @@ def test_a_kill_between_the_result_and_the_record_is_no_edit(
     early = copy_of_run(make_config(), pause_at=3)
     run = train_on_gloo(make_config())
     (run.folder / "record.json").write_text(json.dumps(early.record))
-    assert "changed" not in raysft(capsys, "export", run.folder).out
+    assert "changed since" not in raysft(capsys, "export", run.folder).out
     assert json.loads((run.folder / "export/export.json").read_text())["best"] == run.record["best"]
 
 

@@ -30,7 +30,8 @@ def test_damaged_tokens_are_made_again(make_config, train_on_gloo, data_files):
     assert (train.read_bytes(), run.record["data"]) == (whole, unbroken.record["data"])
 
     shutil.rmtree(tokens)
-    assert evaluate_on_gloo(run.folder, [f"data.test={data_files['train']}"])["seen_rows"] == 17
+    # Two of the 17 rows share a prompt.
+    assert evaluate_on_gloo(run.folder, [f"data.test={data_files['train']}"])["seen_rows"] == 16
     train_on_gloo(config)
     assert train.read_bytes() == whole
 

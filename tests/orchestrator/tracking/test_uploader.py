@@ -13,6 +13,9 @@ class OneAtATime:
     def takes_now(self, feed):
         return True
 
+    def flush(self):
+        pass
+
     @contextmanager
     def open(self, feed):
         self.calls.append(feed.folder.name)

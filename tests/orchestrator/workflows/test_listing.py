@@ -41,7 +41,8 @@ def test_runs_are_listed_as_they_really_stand(trained, capsys, data_files, tmp_p
         "[red]broken\x1b": "unreadable",
     }
     assert listed["run"]["best"] == listed["searched"]["best"] == run.record["best"]
-    assert listed["run"]["blind_score"] == {"metric": "exact_match", "base": 0, "adapter": 0}
+    scores = {side: run.record["blind_test"][side]["chrf"] for side in ("base", "adapter")}
+    assert listed["run"]["blind_score"] == {"metric": "chrf", **scores}
     assert (listed["searching"]["trial_count"], listed["searching"]["best"]["val_loss"]) == (3, 1.5)
 
     table = raysft(capsys, "runs", output).out

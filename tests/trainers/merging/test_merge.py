@@ -119,6 +119,6 @@ def test_fp4_experts_are_unpacked(tmp_path):
         "hc_attn_scale": torch.ones(3),
     }
     save_file(stored, tmp_path / "model.safetensors")
-    tensors = StoredTensors([tmp_path / "model.safetensors"], quantized=True)
+    tensors = StoredTensors([tmp_path / "model.safetensors"], {"quant_method": "fp8"})
     assert tensors.shapes == {"w1.weight": (1, 4), "hc_attn_scale": (3,)}
     assert tensors.read("w1.weight").tolist() == [[1.0, 2.0, -0.5, 3.0]]

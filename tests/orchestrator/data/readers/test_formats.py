@@ -174,7 +174,7 @@ def test_rows_are_named_by_their_line_and_on_a_shared_line_by_their_number(saved
         ("a.csv", 'prompt,response\na,b\n"c,d\ne,f\n', "a.csv:3: a quoted cell does not end"),
         ("a.csv", "hello,world\n", "a.csv:1: no header .*data.columns"),
         ("a.csv", "prompt,response,Response\na,b,c\n", 'a.csv:1: two columns are named "Response"'),
-        ("a.csv", b"PK\x03\x04rest", "a.csv is a spreadsheet"),
+        ("a.csv", b"PK\x03\x04rest", "a.csv cannot be read as a workbook"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.jsonl", gzip.compress(ROW.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", ROW.encode("utf-16").replace(b"q\0", b"\0\xd8"), "a.jsonl:1: not UTF-16"),
