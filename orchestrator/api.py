@@ -55,7 +55,7 @@ def sweep(
         from orchestrator.workflows.sweep import run_sweep
 
         run = partial(run_sweep, space)
-        return (starting_over(space.config, run) if replace else run()).document()
+        return (starting_over(space, run) if replace else run()).document()
 
 
 def rehearse(

@@ -196,7 +196,7 @@ def shared_part(job: TrainJob) -> TrainJob:
     return replace(
         job,
         lora=job.lora and replace(job.lora, rank=0, alpha=0, rslora=False),
-        optimizer=OptimizerSpec(0),
+        optimizer=OptimizerSpec(0, eight_bit=job.optimizer.eight_bit),
         train_tokens=Path(),
         validation_tokens=Path(),
         staging=Path(),

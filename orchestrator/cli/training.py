@@ -59,7 +59,7 @@ def sweep(
         from orchestrator.workflows.start_over import starting_over
         from orchestrator.workflows.sweep import run_sweep
 
-        starting_over(space.config, partial(run_sweep, space)) if replace else run_sweep(space)
+        starting_over(space, partial(run_sweep, space)) if replace else run_sweep(space)
 
 
 def plan(

@@ -66,6 +66,12 @@ def is_as_delivered(folder: RunFolder, record: Record) -> bool:
     return known is not None and _checksums_in(result_of(folder, record)) == known.files
 
 
+def note_checksums(folder: RunFolder, record: Record) -> None:
+    """Gives a record of the first release those of its checkpoint. It writes nothing."""
+    if record.checksums is None and (delivered := _Copies(folder, record).delivered()):
+        record.deliver(*delivered)
+
+
 def restore_result(
     folder: RunFolder, record: Record, save_tokenizer: SaveTokenizer | None = None
 ) -> Condition:

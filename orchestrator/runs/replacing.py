@@ -1,17 +1,21 @@
 """Sets a run aside as NAME.replaced, beside its place, until the run that replaces it has finished."""
 
+import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 from orchestrator import events
+from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.files.remote import store_at
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.mirror import Mirror, is_hidden
-from orchestrator.runs.names import MARKERS
-from orchestrator.runs.output import opened
+from orchestrator.runs.names import MARKERS, RECORD_FILE, SWEEP_FILE
+from orchestrator.runs.output import opened, run_location
 from trainers.storage.stores import StoreDown, StoreRefused
 
 MARK = "replaced.txt"
@@ -21,6 +25,26 @@ Location = Path | str
 
 def holds_run(location: Location) -> bool:
     return not MARKERS.isdisjoint(_names_in(location))
+
+
+def is_under_way(location: Location) -> bool:
+    """Whether its command was interrupted, or is still running."""
+    for name in (SWEEP_FILE, RECORD_FILE):
+        if name in _names_in(location):
+            with suppress(ValueError, AttributeError):
+                return json.loads(_read(location, name)).get("status") in ("running", "interrupted")
+    return False
+
+
+def key_that_reads(config: Config, location: Location) -> str | None:
+    """One that names something inside `location`."""
+
+    def resolved(place: str) -> str:
+        return f"{Path(place).resolve() if place.startswith('/') else place}/"
+
+    texts = _texts(config.model_dump(mode="json", exclude={"env", "output"}), "")
+    inside = (key for key, text in texts if resolved(text).startswith(resolved(str(location))))
+    return next(inside, None)
 
 
 def replaced_runs(location: Location) -> list[Location]:
@@ -48,10 +72,12 @@ def set_aside(location: Location, patience_minutes: float) -> None:
     events.say(f"The earlier run is now {aside}. It is deleted when this one has finished.")
 
 
-def delete_replaced(location: Location, mirror: Mirror | None) -> None:
+def delete_replaced(config: Config, mirror: Mirror | None) -> None:
     """For a run that has finished, and that `mirror` may have yet to store."""
     try:
-        for place in reversed(replaced_runs(location)):
+        for place in reversed(replaced_runs(run_location(config))):
+            if key := key_that_reads(config, place):
+                raise InputError(f"{key} needs {place}.")
             if mirror:
                 mirror.flush()
             if isinstance(place, Path):
@@ -81,3 +107,21 @@ def _names_in(location: Location) -> set[str]:
 
 def _hidden(_folder: str, names: list[str]) -> list[str]:
     return list(filter(is_hidden, names))
+
+
+def _read(location: Location, name: str) -> bytes:
+    if isinstance(location, Path):
+        return (location / name).read_bytes()
+    with store_at(location) as store:
+        return store.read(name) or b""
+
+
+def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield key, value.replace("\0", "")
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _texts(inner, key)
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _texts(inner, f"{key}.{name}".lstrip("."))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator import events
-from orchestrator.errors import InputError
+from orchestrator.errors import WouldChange
 from orchestrator.runs.checkpoints import (
     CURVE_FILE,
     make_whole,
@@ -83,7 +83,7 @@ def refuse_to_start_again(
         return
     else:
         problem = f"has a {result.name}/ that is not as training left it"
-    raise InputError(
+    raise WouldChange(
         f"{folder.path} {problem}, and its checkpoints are gone, so it cannot go on. {result} "
         f"(step {best.step}) stays as it is, for `raysft eval`, `chat` and `export`. To train "
         "from step 0, move that folder out of the run, or use name=ANOTHER."

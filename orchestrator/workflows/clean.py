@@ -5,7 +5,7 @@ from pathlib import Path
 from orchestrator import events
 from orchestrator.errors import InputError
 from orchestrator.files.remote import store_at
-from orchestrator.runs.delivery import is_as_delivered, restore_result
+from orchestrator.runs.delivery import is_as_delivered, note_checksums
 from orchestrator.runs.folder import RunFolder
 from orchestrator.runs.names import MARKERS
 from orchestrator.runs.output import opened
@@ -70,9 +70,19 @@ def _clean(path: Path, *, everything: bool, dry_run: bool) -> int:
                 "Its learning rate is constant, so it can train on from them. Add --all."
             )
     freed = sum(map(_own_bytes, folders))
-    for folder in () if dry_run else folders:
-        folder.drop_checkpoints()
+    if not dry_run:
+        for folder in (home, *folders):
+            _store_checksums(folder)
+        for folder in folders:
+            folder.drop_checkpoints()
     return freed
+
+
+def _store_checksums(folder: RunFolder) -> None:
+    """Without its checkpoint, nothing else could tell that such a result was damaged."""
+    if (record := folder.read_record()) and record.checksums is None:
+        note_checksums(folder, record)
+        folder.write_record(record)
 
 
 def _check_result(folder: RunFolder) -> None:
@@ -89,8 +99,7 @@ def _is_delivered(folder: RunFolder) -> bool:
     record = folder.read_record()
     if not record or record.status != "finished":
         return False
-    if record.checksums is None:  # An earlier release's, whose checkpoint says what was trained.
-        return restore_result(folder, record).as_trained and record.checksums is not None
+    note_checksums(folder, record)
     return is_as_delivered(folder, record)
 
 

@@ -7,6 +7,7 @@ from orchestrator import events
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, RunFailed
+from orchestrator.runs.replacing import holds_run
 from orchestrator.submitting.fetching import check_destination, fetch_run
 from orchestrator.submitting.inputs import cluster_output, gather_inputs, rooted_paths
 from orchestrator.submitting.job_logs import follow
@@ -36,13 +37,19 @@ def submit_config(
     rooted, address = rooted_paths(file, overrides), jobs_address(address)
     if fetch:
         check_destination(fetch / config.name)
+    if fetch and replace and holds_run(fetch / config.name):
+        raise InputError(
+            f"--fetch: {fetch / config.name} holds the run that --replace ends. Move it away, or "
+            "name another folder."
+        )
     if command == "none":
         api, status = JobsApi(address), 0
     else:
         inputs = gather_inputs(config, rooted, shared, send_env)
         package = build_package(inputs.config, inputs.uploads)
         api = JobsApi(address)
-        status = _follow(api, start_or_join(api, command, inputs, package, replace=replace), detach)
+        job = start_or_join(api, command, inputs, package, replace=replace)
+        status = _follow(api, job, detach=detach, replace=replace)
     if fetch and status != 2:
         try:
             fetch_run(api, cluster_output(config, rooted), config.name, fetch / config.name)
@@ -61,13 +68,16 @@ def _command(config: Config, run: str | None, detach: bool, fetch: Path | None) 
     return run or ("sweep" if sweeps else "train")
 
 
-def _follow(api: JobsApi, job: str, detach: bool) -> int:
+def _follow(api: JobsApi, job: str, *, detach: bool, replace: bool) -> int:
     stopping = f"To stop it: {stop_command(api, job)}"
     if detach:
-        events.say(f"The same command without --detach follows it.\n{stopping}")
+        events.say(
+            f"The same command without --detach{' and --replace' * replace} follows it.\n{stopping}"
+        )
         return 0
     try:
         return follow(api, job)
     except KeyboardInterrupt:
-        events.say(f"\nThe job goes on, and the same command follows it again.\n{stopping}")
+        again = f"the same command{' without --replace' * replace}"
+        events.say(f"\nThe job goes on, and {again} follows it again.\n{stopping}")
         raise

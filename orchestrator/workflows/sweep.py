@@ -59,7 +59,7 @@ def run_sweep(
 
         state, stored = open_state(space, folder)
         if stored and (winner := finished_winner(state, stored)):
-            delete_replaced(run_location(config), mirror)
+            delete_replaced(config, mirror)
             _show_result(stored, winner, folder, mirror)
             return stored
 
@@ -88,7 +88,7 @@ def run_sweep(
                 winner = deliver_winner(
                     best, trials.inputs(best.number, best.params), state, groups
                 )
-        delete_replaced(run_location(config), mirror)
+        delete_replaced(config, mirror)
         _show_result(result := state.record(), winner, folder, mirror)
         return result
 

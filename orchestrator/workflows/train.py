@@ -63,7 +63,7 @@ def train_run(
             with _published(attempt, report):
                 attempt.run(pool, until_step)
         if record.status == "finished":
-            delete_replaced(location, mirror)
+            delete_replaced(config, mirror)
             emit_result(record, folder, mirror)
         return record
 

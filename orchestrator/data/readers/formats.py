@@ -35,11 +35,12 @@ class Format(NamedTuple):
     """How a binary format's files begin. Its reader is given bytes, and any other is given text."""
 
 
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 FORMATS = (
     Format(json_reader.read, (".jsonl", ".json", ".ndjson")),
     Format(csv_reader.read, (".csv", ".tsv")),
     Format(arrow_reader.read, (".parquet", ".arrow"), arrow_reader.MAGIC),
-    Format(workbook_reader.read, (".xlsx", ".xlsm", ".xls", ".ods"), workbook_reader.MAGIC),
+    Format(workbook_reader.read, WORKBOOKS, workbook_reader.MAGIC),
     Format(txt_reader.read, (".txt",)),
 )
 DATA_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.suffixes)

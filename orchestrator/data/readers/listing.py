@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.data.readers.formats import DATA_SUFFIXES, suffix_of
+from orchestrator.data.readers.formats import DATA_SUFFIXES, WORKBOOKS, suffix_of
 from orchestrator.data.readers.split_names import splits_named_by
 from orchestrator.errors import InputError
 
@@ -74,8 +74,13 @@ def in_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def without_notes(paths: list[Path]) -> list[Path]:
-    """A .txt beside other data is a note on it."""
-    return [path for path in paths if suffix_of(path) != ".txt"] or paths
+    """A .txt beside other data is a note on it, and a workbook is most often what it was saved from."""
+    rows = [path for path in paths if suffix_of(path) != ".txt"]
+    return without_workbooks(rows) or rows or paths
+
+
+def without_workbooks(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if suffix_of(path) not in WORKBOOKS]
 
 
 def some(paths: list[Path]) -> str:

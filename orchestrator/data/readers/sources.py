@@ -13,7 +13,14 @@ from orchestrator import events
 from orchestrator.config.data_section import Source
 from orchestrator.data.layout import KNOWN_NAMES, Layout
 from orchestrator.data.readers.formats import read_records, suffix_of
-from orchestrator.data.readers.listing import Listing, in_order, list_files, some, without_notes
+from orchestrator.data.readers.listing import (
+    Listing,
+    in_order,
+    list_files,
+    some,
+    without_notes,
+    without_workbooks,
+)
 from orchestrator.data.readers.records import Record
 from orchestrator.data.readers.split_names import files_for
 from orchestrator.data.values import plain_name
@@ -75,7 +82,7 @@ def find_files(
 
 
 def named_files(split: str, sources: list[Source]) -> list[Path]:
-    """Every data file that the sources name, before any is left out for its split."""
+    """Every file that the first release would read: no workbook, and none left out for its split."""
     paths: list[Path] = []
     with _blamed_on(split):
         for source in sources:
@@ -85,7 +92,8 @@ def named_files(split: str, sources: list[Source]) -> list[Path]:
                 paths += hub_paths(source, split, whole=True)
             else:
                 listing = _listing(source)
-                paths += [listing.root / file for file in without_notes(listing.data)]
+                files = without_notes(without_workbooks(listing.data))
+                paths += [listing.root / file for file in files]
     return paths
 
 

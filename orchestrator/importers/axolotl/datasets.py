@@ -86,6 +86,8 @@ def _places(job: Job, entry: Settings, split: str) -> list[dict[str, Any]]:
         or job.paths.find(path)
     ):
         key = "data_files" if files else "path"
+        if "rows" in limit and len(files) > 1:
+            entry.lose("split", "raysft takes so many rows of each file, and not of all together")
         return [{"path": job.paths.expect(entry, key, name), **limit} for name in files or [path]]
     if files:
         raise entry.refusal(
@@ -140,10 +142,12 @@ def _words(value: Any) -> set[str]:
 
 def _carry_template(job: Job, kinds: set[str]) -> None:
     settings = job.settings
-    name, own = (
-        settings.text("chat_template", "tokenizer_default"),
-        settings.text("chat_template_jinja"),
-    )
+    name = settings.text("chat_template", "tokenizer_default")
+    own = settings.text("chat_template_jinja")
+    if "alpaca" in kinds and not kinds <= set(FORMATS):
+        settings.lose(
+            "datasets", "`type: alpaca` gets the chat template too, as a run has only one"
+        )
     if "alpaca" in kinds and kinds <= set(FORMATS):
         job.put("model.template", "alpaca")
         settings.remark(

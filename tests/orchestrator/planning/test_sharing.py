@@ -5,6 +5,8 @@ from orchestrator.planning.plan import make_plan
 from orchestrator.planning.sharing import obstacle_to_sharing, shared_peak_bytes, trials_per_pass
 from orchestrator.runs.folder import RunFolder
 from orchestrator.training.inputs import Checker
+from orchestrator.training.jobs import train_job
+from trainers.job import shared_part
 
 
 @pytest.fixture
@@ -60,3 +62,14 @@ def test_what_would_change_a_curve_is_not_shared(inputs, keys, kind, obstacle):
 def test_a_model_with_dropout_of_its_own_is_not_shared(inputs, tiny_model):
     own = inputs(f"model.path={tiny_model('llama', attention_dropout=0.1)}")
     assert "dropout" in obstacle_to_sharing(own.config, own.shape)
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["train.optimizer=adamw_8bit", "lora.dora=true", "lora.plus_ratio=4", "train.neftune_alpha=5"],
+)
+def test_a_trial_that_cannot_share_never_joins_the_pass_of_one_that_can(inputs, tmp_path, key):
+    plain, other = inputs(), inputs(key)
+    assert obstacle_to_sharing(other.config, other.shape)
+    parts = [shared_part(train_job(each, RunFolder(tmp_path))) for each in (plain, other)]
+    assert parts[0] != parts[1]

@@ -76,7 +76,7 @@ def test_a_killed_and_resumed_run_is_one_run_with_one_whole_curve(
         ("killed", 0),
         ("finished", 3),
     ]
-    assert not run.record["warnings"]
+    assert not [text for text in run.record["warnings"] if "W&B" in text or "MLflow" in text]
     (after,), offline = client.runs(), WandbRun(run.folder)
     assert (after.info.run_id, after.info.status) == (before.info.run_id, "FINISHED")
     assert (first_folder.name.endswith(offline.start.run_id), offline.exit_code) == (True, 0)

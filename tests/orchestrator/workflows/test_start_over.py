@@ -2,10 +2,14 @@
 
 import pytest
 
+from orchestrator.files.text import file_sha256
 from orchestrator.runs.folder import RunFolder
+from orchestrator.runs.replacing import set_aside
 from orchestrator.workflows.start_over import starting_over
 from tests.support import plain
 from tests.support.cli import raysft, write_config
+from tests.support.folders import edit_json
+from tests.support.releases import unpack_release
 from tests.support.runs import Run
 
 
@@ -42,7 +46,7 @@ def test_the_old_run_stays_whole_until_the_new_one_has_finished(
     [
         ("data.train=absent.jsonl", "absent.jsonl"),
         ("lora.targets=nothing", "lora.targets"),
-        ("model.adapter={}", "belongs to the run that --replace would delete"),
+        ("model.adapter={}", "which --replace would delete"),
     ],
 )
 def test_a_config_that_cannot_train_moves_nothing(job, tmp_path, capsys, override, told):
@@ -50,6 +54,38 @@ def test_a_config_that_cannot_train_moves_nothing(job, tmp_path, capsys, overrid
     result = raysft(capsys, "train", job, override.format(tmp_path / "runs/run"), "--replace")
     assert (result.status, told in " ".join(result.err.split())) == (2, True)
     assert contents(tmp_path / "runs") == before
+
+
+def test_a_sweep_that_cannot_run_moves_nothing(job, tmp_path, capsys):
+    before = contents(tmp_path / "runs")
+    assert (
+        "compares trials" in raysft(capsys, "sweep", job, "train.eval_every=never", "--replace").err
+    )
+    assert contents(tmp_path / "runs") == before
+
+
+def test_a_run_that_was_killed_under_the_same_config_goes_on(
+    make_config, copy_of_run, train_on_gloo
+):
+    folder = copy_of_run(config := make_config(), pause_at=3).folder
+    edit_json(folder / "record.json", lambda record: record.update(status="running"))
+    run = starting_over(config, lambda: train_on_gloo(config))
+    assert [attempt["from_step"] for attempt in run.record["attempts"]] == [0, 3]
+
+
+def test_a_run_that_was_set_aside_stays_if_the_next_one_reads_it(job, tmp_path, capsys):
+    set_aside(tmp_path / "runs/run", 1)
+    old = tmp_path / "runs/run.replaced"
+    assert raysft(capsys, "train", job, f"model.adapter={old}").status == 0
+    assert (old / "adapter").is_dir()
+
+
+def test_a_cleaned_run_of_the_first_release_still_shows_damage(tmp_path, capsys):
+    folder = unpack_release(tmp_path) / "runs/finished"
+    assert raysft(capsys, "clean", folder).status == 0
+    assert not RunFolder(folder).checkpoint_steps()
+    weights = folder / "adapter/adapter_model.safetensors"
+    assert Run(folder).record["checksums"]["weights"][weights.name] == file_sha256(weights)
 
 
 def test_a_run_that_is_training_and_a_strangers_folder_are_not_replaced(job, tmp_path, capsys):

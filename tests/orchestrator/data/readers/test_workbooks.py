@@ -5,8 +5,10 @@ import pytest
 from openpyxl import Workbook
 
 from orchestrator import InputError
+from orchestrator.config.data_section import Source
 from orchestrator.data.layout import Layout
 from orchestrator.data.readers.formats import read_records
+from orchestrator.data.readers.sources import source_paths
 from orchestrator.templates.conversation import BadRow
 
 HEADER = ["prompt", "response"]
@@ -43,6 +45,7 @@ def test_cells_are_text_and_rows_keep_the_numbers_that_excel_shows(book):
         True: "TRUE",
         "007": "007",
     }
+    answers |= {0.00001: "0.00001", 4111111111111111: "4111111111111111"}
     answers[datetime.date(2026, 5, 1)] = "2026-05-01"
     found = rows_in(book(notes=[["Read me"]], faults=[*rows, *([None, "q", a] for a in answers)]))
     assert [(line, row["response"]) for line, row in found] == list(enumerate(answers.values(), 5))
@@ -88,3 +91,11 @@ def test_other_archives_and_cut_files_are_named(book, tmp_path):
     for path in (archive, cut):
         with pytest.raises(InputError, match=f"{path.name} cannot be read as a workbook"):
             rows_in(path)
+
+
+def test_a_folder_gives_a_workbook_unless_it_holds_other_rows(book, tmp_path):
+    path, source = book(faults=[HEADER, ["q", "a"]]), Source(path=tmp_path)
+    (tmp_path / "notes.txt").write_text("About these rows")
+    assert source_paths(source, "train") == [path]
+    (copy := tmp_path / "rows.csv").write_text("prompt,response\nq,a\n")
+    assert source_paths(source, "train") == [copy]
