@@ -26,6 +26,17 @@ OBJECT_STORE_BYTES = 200 * 2**20
 # Ray Train asks a dashboard about its controller, and without an address takes any on the machine.
 # Ray knows no such scheme, so it asks nobody.
 NO_DASHBOARD = {"RAY_API_SERVER_ADDRESS": "no-dashboard://none"}
+# Nobody reads a private Ray's statistics, and each timer that wakes stalls a CPU worker's threads.
+QUIET = {
+    "enable_metrics_collection": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "debug_dump_period_milliseconds": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "object_manager_timer_freq_ms": 1000,
+    "raylet_check_gc_period_milliseconds": 1000,
+    "kill_idle_workers_interval_ms": 1000,
+}
 
 
 @contextmanager
@@ -81,6 +92,7 @@ def private_ray(*, verbose: bool) -> Iterator[None]:
                     object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=verbose,
                     logging_level=logging.INFO if verbose else logging.CRITICAL,
+                    _system_config=QUIET,
                     _temp_dir=str(folder),
                     _node_ip_address=LOOPBACK,
                 )

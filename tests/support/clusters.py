@@ -13,22 +13,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.pool.local_ray import private_environment, replaced, silenced, without_dashboard
+from orchestrator.pool.local_ray import (
+    QUIET,
+    private_environment,
+    replaced,
+    silenced,
+    without_dashboard,
+)
 from tests.support import fork_server
 
 RAYS_OWN = ("TrainStateActor", "_StatsActor", "_AutoscalingCoordinatorActor")
 SMALL = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
-# Nobody reads these clusters' statistics, and each node's timers would take a share of two cores.
-QUIET = {
-    "enable_metrics_collection": False,
-    "event_stats": False,
-    "task_events_report_interval_ms": 0,
-    "debug_dump_period_milliseconds": 0,
-    "io_context_event_loop_lag_collection_interval_ms": -1,
-    "object_manager_timer_freq_ms": 1000,
-    "raylet_check_gc_period_milliseconds": 1000,
-    "kill_idle_workers_interval_ms": 1000,
-}
 # Ray takes a node for dead after five checks, which by default are three seconds apart.
 PROMPT = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 

@@ -29,11 +29,14 @@ class _Layout(NamedTuple):
     inputs: int
     outputs: list[int]
 
-    def split(self, factors: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """All the `down` as one matrix, and each `up`."""
+    def split(
+        self, factors: torch.Tensor, *, by_rank: bool = False
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """All the `down` as one matrix, and each `up`, which is transposed if `by_rank`."""
         sizes = [len(self.outputs) * self.inputs, *self.outputs]
         down, *ups = factors.split([self.rank * size for size in sizes], 1)
-        return down.unflatten(1, (-1, self.inputs)), [u.unflatten(1, (-1, self.rank)) for u in ups]
+        shape = (self.rank, -1) if by_rank else (-1, self.rank)
+        return down.unflatten(1, (-1, self.inputs)), [up.unflatten(1, shape) for up in ups]
 
 
 def project(
@@ -44,16 +47,14 @@ def project(
     activation: str | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """Of [tokens, width]. With a gate, they read `activation(gate) * inputs`, which is not kept."""
-    first = projections[0].down
-    copies, (rank, width) = first.shape[:-2].numel(), first.shape[-2:]
+    rank, width = projections[0].down.shape[-2:]
     parts = [each.down for each in projections] + [each.up for each in projections]
-    factors = torch.cat([part.reshape(copies, -1) for part in parts], 1).to(inputs.dtype)
     layout = _Layout(rank, width, [each.up.shape[-2] for each in projections])
     read = inputs if gate is None else gated_forward(gate, inputs, activation=activation)[0]
     weights, biases = zip(*(each[:2] for each in projections), strict=True)
     setting = _Setting(layout, weights, scale, activation)
     outputs: tuple[torch.Tensor, ...] = _Update.apply(
-        inputs, gate, factors, read.detach(), biases, setting
+        inputs, gate, read.detach(), biases, setting, *parts
     )
     # Outside the function, which has now saved all that it needs: a layer's recompute stops there,
     # before its last wide product.
@@ -78,12 +79,14 @@ class _Update(torch.autograd.Function):
         ctx: Any,
         inputs: torch.Tensor,
         gate: torch.Tensor | None,
-        factors: torch.Tensor,
         read: torch.Tensor,
         biases: Sequence[torch.Tensor | None],
         setting: _Setting,
+        *parts: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        copies, layout = len(factors), setting.layout
+        copies, layout = parts[0].shape[:-2].numel(), setting.layout
+        factors = torch.cat([part.reshape(copies, -1) for part in parts], 1).to(inputs.dtype)
+        ctx.copy_shape, ctx.factor_dtype = parts[0].shape[:-2], parts[0].dtype
         down, ups = layout.split(factors)
         thin = torch.bmm(_by_copy(read, copies), down.mT)
         ctx.save_for_backward(inputs, gate, factors, thin)
@@ -102,14 +105,16 @@ class _Update(torch.autograd.Function):
         inputs, gate, factors, thin = ctx.saved_tensors
         (layout, weights, scale, activation), copies = ctx.setting, len(factors)
         factors_grad, thin_grad = torch.empty_like(factors), torch.empty_like(thin)
-        (down, ups), (down_grad, up_grads) = layout.split(factors), layout.split(factors_grad)
+        down, ups = layout.split(factors)
+        # A product that writes long rows is several times faster than one that writes `rank` columns.
+        down_grad, up_grads = layout.split(factors_grad, by_rank=True)
         owns, own_grads = thin.split(layout.rank, 2), thin_grad.split(layout.rank, 2)
         for grad, up, up_grad, own, own_grad in zip(
             upstream, ups, up_grads, owns, own_grads, strict=True
         ):
             grad = _by_copy(grad, copies)
             own_grad.baddbmm_(grad, up, beta=0, alpha=scale)
-            up_grad.baddbmm_(grad.mT, own, beta=0, alpha=scale)
+            up_grad.baddbmm_(own.mT, grad, beta=0, alpha=scale)
         read, inputs_grad, gate_grad = inputs, None, None
         if gate is not None or ctx.needs_input_grad[0]:
             inputs_grad = torch.bmm(thin_grad, down).flatten(0, 1)
@@ -120,7 +125,10 @@ class _Update(torch.autograd.Function):
                 inputs_grad, gate, inputs, activation=activation, again=True
             )
         down_grad.baddbmm_(thin_grad.mT, _by_copy(read, copies), beta=0)
-        return inputs_grad, gate_grad, factors_grad, None, None, None
+        down_grad, up_grads = layout.split(factors_grad.to(ctx.factor_dtype), by_rank=True)
+        parts = (*down_grad.split(layout.rank, 1), *(up.mT for up in up_grads))
+        grads = (part.reshape(*ctx.copy_shape, *part.shape[1:]) for part in parts)
+        return inputs_grad, gate_grad, None, None, None, *grads
 
 
 def _by_copy(rows: torch.Tensor, copies: int) -> torch.Tensor:

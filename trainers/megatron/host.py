@@ -3,6 +3,7 @@
 The names that are private to ms-swift are used here and nowhere else.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -28,8 +29,10 @@ class Feed(NamedTuple):
     """A micro-batch for Megatron."""
 
     inputs: dict[str, torch.Tensor]
+    scored: torch.Tensor
+    """The positions that a label follows."""
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    """From each position's log-probability of the next label, and whether that was the likeliest."""
+    """From the log-probability of each of those labels, and whether it was the likeliest."""
 
 
 def swift_model_type(settings: dict[str, Any]) -> str | None:
@@ -53,7 +56,12 @@ class Host(MegatronTrainer):
         self._log = _KeepLog(self)
         self.callbacks = [self._log]
         for chunk in self.unwrapped_models:
-            self._note_right_tokens(getattr(chunk, "language_model", chunk))
+            self._note_right_tokens(model := getattr(chunk, "language_model", chunk))
+            # Sequence parallelism gives the head a part of the row, and MTP has labels of its own.
+            if model.post_process and not (
+                self.config.sequence_parallel or self.config.mtp_num_layers
+            ):
+                self._skip_unlabelled(model)
         self.token_multiple: int = get_padding_to(self.args) or 1
         self.setup_model_training()
 
@@ -90,10 +98,29 @@ class Host(MegatronTrainer):
 
         model.compute_language_model_loss = noting
 
+    def _skip_unlabelled(self, model: Any) -> None:
+        """The head then computes no logits for prompts."""
+        losses_of = model.compute_language_model_loss
+
+        def select(_head: Any, given: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+            return given[0][self._waiting[0].scored], *given[1:]
+
+        def spread(labels: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            scored = self._waiting[0].scored
+            losses, self._correct = (
+                values.new_zeros(labels.shape).index_copy(1, scored, values)
+                for values in (losses_of(labels[:, scored], logits), self._correct)
+            )
+            return losses
+
+        model.output_layer.register_forward_pre_hook(select)
+        model.compute_language_model_loss = spread
+
     def loss_func(self, output_tensor: torch.Tensor, **options: Any) -> Any:
         """Only the last stage calls it, for one batch after another."""
         _, labelled, metrics = super().loss_func(output_tensor, **options)
-        loss = next(self._losses)(-output_tensor.float().flatten(), self._correct.flatten())
+        _, scored, loss_of = self._waiting.popleft()
+        loss = loss_of(-output_tensor.float().flatten()[scored], self._correct.flatten()[scored])
         return loss, labelled, metrics
 
     def take_step(self, batches: list[Feed], lr: float) -> dict[str, float]:
@@ -117,7 +144,7 @@ class Host(MegatronTrainer):
 
     def _feed(self, batches: list[Feed], *, training: bool) -> Any:
         """Each interleaved chunk reads the batches for itself, and changes what it reads."""
-        self._losses = iter([batch.loss for batch in batches])
+        self._waiting: deque[Feed] = deque(batches)
         self.args.num_microbatches = len(batches)
         for chunk in self.wrapped_models:
             chunk.train(training)

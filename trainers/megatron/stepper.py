@@ -139,11 +139,13 @@ class MegatronStepper:
         """The last stage adds them to the tally as it runs them."""
 
         def loss(micro: MicroBatch, log_probs: torch.Tensor, correct: torch.Tensor) -> torch.Tensor:
-            scored = micro.batch.scored_slots
-            return weight * tally.add(Predictions(micro, log_probs[scored], correct[scored]))[0]
+            return weight * tally.add(Predictions(micro, log_probs, correct))[0]
 
         batches = self._batcher.batches(file, rows)
-        return [Feed(self._inputs(micro.batch), partial(loss, micro)) for micro in batches]
+        return [
+            Feed(self._inputs(micro.batch), micro.batch.scored_slots, partial(loss, micro))
+            for micro in batches
+        ]
 
     def _new_tally(self) -> Tally:
         return Tally(self.objective, 1, 0, self.ranks.device)
