@@ -113,7 +113,7 @@ def _layout(entry: Settings, *, paired: bool) -> dict[str, Any]:
         layout = {"format": FORMATS[kind]}
     elif not RECOGNISED.fullmatch(kind):
         problem = (
-            f"is {kind[:60]}, which is code of Axolotl's"
+            f"is {kind[:60]}, a prompt strategy that raysft does not have"
             if kind
             else "is missing, so the rows are tokens"
         )

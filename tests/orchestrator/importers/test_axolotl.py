@@ -77,7 +77,7 @@ def test_what_is_lost_is_named_with_its_cause(axolotl):
     [
         ({"rl": "grpo"}, "rl is grpo"),
         ({"processor_type": "AutoProcessor"}, "text only"),
-        ({"datasets": [{"path": "acme/rows", "type": "jeopardy"}]}, "code of Axolotl's"),
+        ({"datasets": [{"path": "acme/rows", "type": "jeopardy"}]}, "a prompt strategy"),
         ({"datasets": "acme/rows"}, "should list the datasets"),
     ],
 )
