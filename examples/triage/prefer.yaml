@@ -8,6 +8,6 @@ data:
   test: pairs-test.jsonl
 train:
   objective: orpo
-  steps: 30
-  lr: 5e-4
-  eval_every: 15
+  steps: 60
+  lr: 2e-4
+  eval_every: 20

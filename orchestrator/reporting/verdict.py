@@ -160,7 +160,9 @@ def _remarks(scores: Scores, metric: str) -> Iterator[str]:
         yield f"Worse: {', '.join(worse[:MOST_NAMED])}."
     if (cut := scores.base.get("cut_off", 0)) >= OFTEN:
         did = "hardly ever stops: it was" if cut >= NEARLY_ALWAYS else "was"
-        yield f"The base {did} cut off at the token limit in {cut:.0%} of its answers."
+        own = scores.adapter.get("cut_off", 0)
+        too = f", and the adapter in {own:.0%}" * (own >= OFTEN)
+        yield f"The base {did} cut off at the token limit in {cut:.0%} of its answers{too}."
     before, after = (side.get("length", 0) for side in (scores.base, scores.adapter))
     if max(before, after) > NOTABLE_RATIO * max(1, min(before, after)):
         yield f"Answers went from {before:.0f} to {after:.0f} words."

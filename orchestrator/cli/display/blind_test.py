@@ -79,7 +79,7 @@ def _show_scores(title: str, scores: Scores, terminal: Terminal, before: str = "
     names = shown_metrics(scores)[:MOST_METRICS]
     terminal.table(headings, (_cells(name, scores) for name in names))
     if seen:
-        terminal.say(f"{seen:,} more rows were left out: {why}.")
+        terminal.say(f"Further rows were left out, {seen:,} in all: {why}.")
 
 
 def _cells(name: str, scores: Scores) -> tuple[object, ...]:
