@@ -109,6 +109,8 @@ class Group:
 def run_on(size, job, report=None, local_size=None, megatron=False):
     """Groups are shared between tests, so each job also checks that the last left nothing behind."""
     key = (size, local_size or size, megatron)  # Megatron leaves a process unfit for the others.
+    if key in _groups and not all(process.is_alive() for process in _groups[key].processes):
+        _groups.pop(key).end()  # The kernel hangs up on stopped processes when their shell ends.
     if key not in _groups:
         _groups[key] = Group(*key[:2])
     group, outcomes = _groups[key], {}
