@@ -38,4 +38,5 @@ def test_swift_infer_gives_the_adapters_answer(trained, capsys, monkeypatch, tmp
     monkeypatch.setattr("sys.stdin", io.StringIO("disk full"))
     ours = raysft(capsys, "chat", run.folder, "--base", "--max-new-tokens", 6).out
     tuned, _, base = ours.removeprefix("adapter: ").partition("\nbase: ")
+    tuned = tuned.replace("<pad>", "")  # ms-swift hides special tokens.
     assert printable(answer["response"]).strip() == tuned.strip() != base.strip()
