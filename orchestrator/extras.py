@@ -12,7 +12,6 @@ _IN_TRAIN_EXTRA = {
     "optuna",
     "pandas",
     "peft",
-    "python_calamine",
     "rapidfuzz",
     "sacrebleu",
     "safetensors",

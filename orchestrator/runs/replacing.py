@@ -29,8 +29,9 @@ def holds_run(location: Location) -> bool:
 
 def is_under_way(location: Location) -> bool:
     """Whether its command was interrupted, or is still running."""
+    names = _names_in(location)
     for name in (SWEEP_FILE, RECORD_FILE):
-        if name in _names_in(location):
+        if name in names:
             with suppress(ValueError, AttributeError):
                 return json.loads(_read(location, name)).get("status") in ("running", "interrupted")
     return False

@@ -1,9 +1,8 @@
 """What the same command does with a sweep that has begun: it goes on, or shows the result again."""
 
 from orchestrator import events
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, WouldChange
 from orchestrator.runs.identity import (
-    WouldChange,
     as_it_began,
     changed_keys,
     refuse_changes,

@@ -83,9 +83,8 @@ def _head_loss(work: Workload) -> float:
     chunks = math.ceil(work.tokens * shape.vocabulary / logits_per_chunk(on_gpu=work.on_gpu))
     # A chunk's gradient, and its logits.
     held = arriving = work.tokens * shape.vocabulary / chunks * size
-    rows = (
-        bool(work.config.model.special_tokens) and not work.full
-    )  # They go into a copy of the head.
+    # The rows of special tokens go into a copy of the head.
+    rows = bool(work.config.model.special_tokens) and not work.full
     if work.full or rows or shape.saved_parameters >= shape.embedding:  # The head's own gradient.
         held += shape.embedding * (FLOAT32 + rows * size)
         arriving = max(arriving, shape.embedding * size)
